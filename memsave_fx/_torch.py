@@ -1,0 +1,251 @@
+"""Every private torch name that the package uses, so that a new release breaks one file."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.fx
+from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+    in_kernel_invocation_manager,
+    is_fake,
+)
+from torch.amp.autocast_mode import _enter_autocast as enter_autocast
+from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "NormBase",
+    "TorchDispatchMode",
+    "enter_autocast",
+    "exit_autocast",
+    "is_fake",
+    "no_dispatch_modes",
+    "pytree",
+    "suggest_memory_format",
+]
+
+OpOverload = torch._ops.OpOverload
+NEEDS_VALUES = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+"""What a fake tensor raises for an op that cannot run without real values."""
+
+set_grad_enabled = torch._C._set_grad_enabled
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+no_torch_function = torch._C.DisableTorchFunction
+batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
+read_scalar = torch.ops.aten._local_scalar_dense.default
+ADAPTIVE_AVG_POOL_BACKWARD = {
+    2: torch.ops.aten._adaptive_avg_pool2d_backward,
+    3: torch.ops.aten._adaptive_avg_pool3d_backward,
+}
+
+
+# Autograd
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is in effect."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for a batch of tensors, as under `is_grads_batched=True`."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
+
+
+def can_mutate(tensor: Tensor) -> bool:
+    """Whether autograd allows an in-place op on `tensor`, which requires a gradient."""
+    if tensor._base is None:
+        return not tensor.is_leaf
+    autograd = torch._C._autograd
+    plain_view = autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT
+    return plain_view and not tensor._base.is_leaf
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def in_autograd_function() -> bool:
+    """Whether this is the forward of an `autograd.Function`, or inference mode."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def next_sequence_number() -> int:
+    """The number that the next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_sequence_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_transform_target(target: object) -> bool:
+    """Whether Dynamo emits `target` to enter or leave a `torch.func` transform."""
+    module = getattr(target, "__module__", None) or ""
+    return "functorch" in module or module == "torch.autograd.forward_ad"
+
+
+# Operators and storages
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def on_meta(like: FakeTensor, make: Callable[[], Tensor], device: torch.device) -> FakeTensor:
+    """A fake tensor from `make`, which runs on meta tensors with no Python dispatch."""
+    with no_dispatch(), in_kernel_invocation_manager(like.fake_mode):
+        return FakeTensor(like.fake_mode, make(), device)
+
+
+def attention_backends() -> tuple[bool, ...]:
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+    )
+
+
+# Modules
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+SHARED_TABLES = (*MEMBER_TABLES, "_non_persistent_buffers_set")
+GLOBAL_STATE: tuple[tuple[dict[str, Any], tuple[str, ...]], ...] = (
+    (vars(nn.modules.module), tuple(f"_global{name}" for name in HOOK_TABLES)),
+    (vars(nn.utils.parametrize), ("_cache", "_cache_enabled")),
+)
+"""The globals of torch that change what calling a module does."""
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """The tables of every hook that a call of `module` fires, the global ones included."""
+    own = [getattr(module, name) for name in HOOK_TABLES]
+    return own + [getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name) for name in HOOK_TABLES)
+
+
+def call_with_forward(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls `module`, so that its hooks fire and get `module` itself, with another `forward`."""
+    own = vars(module).get("forward")
+
+    def put_back() -> None:
+        vars(module).pop("forward", None)
+        if own is not None:
+            vars(module)["forward"] = own
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        put_back()
+        return forward(*args, **kwargs)
+
+    vars(module)["forward"] = once
+    try:
+        return module._call_impl(*args, **kwargs)
+    finally:
+        put_back()
+
+
+RANK_CHECK = "_check_input_dim"
+
+
+def accepts_rank(norm: NormBase, rank: int) -> bool:
+    try:
+        norm._check_input_dim(torch.empty([1] * rank, device="meta"))
+    except ValueError:
+        return False
+    return True
+
+
+def uncompiled(model: Any) -> Any:
+    """`model` without the wrapper that `torch.compile` put round it."""
+    if isinstance(model, nn.Module):
+        return model._modules.get("_orig_mod", model)
+    return getattr(model, "_torchdynamo_orig_callable", model)
+
+
+# fx and Dynamo
+
+
+def is_fx_tracing() -> bool:
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def autowrap(tracer: torch.fx.Tracer, module: Any) -> None:
+    """Makes `tracer` also look in `module` for the functions that it records whole."""
+    tracer._autowrap_search.append(module)
+
+
+def is_dynamo_checkpoint(target: object) -> bool:
+    return getattr(target, "__name__", None) == "tag_activation_checkpoint"
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> dict[str, Any]:
+    """The `context_fn` argument of a user's checkpoint, which Dynamo moves to its body."""
+    context_fn = body.meta.get("_checkpoint_context_fn")
+    return {} if context_fn is None else {"context_fn": context_fn}
+
+
+def called_module(frame: FrameType) -> nn.Module | None:
+    """The module that `frame` is calling, if it is a frame of `Module.__call__`."""
+    if frame.f_code in (nn.Module._wrapped_call_impl.__code__, nn.Module._call_impl.__code__):
+        return frame.f_locals["self"]
+    return None
+
+
+def enters_compiled_code(frame: FrameType) -> bool:
+    code = frame.f_code
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+
+
+@contextlib.contextmanager
+def compiled_once(function: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Any]:
+    """`torch.compile` for one use, which does not count towards the model's recompile limit."""
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        yield torch.compile(function, backend=backend, dynamic=False, isolate_recompiles=True)
+        return
+    from torch._dynamo.convert_frame import input_codes
+
+    known = set(input_codes.seen_ids)
+    try:
+        yield torch.compile(function, backend=backend, dynamic=False)
+    finally:
+        for code in (reference() for reference in input_codes.seen):
+            if code is not None and id(code) not in known:
+                torch._C._dynamo.eval_frame.reset_code(code)

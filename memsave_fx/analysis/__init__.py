@@ -1,0 +1,1 @@
+"""Watching a training step on fake tensors, which have shapes but no memory."""

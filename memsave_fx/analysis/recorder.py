@@ -1,0 +1,195 @@
+"""Following every allocation of one forward and backward pass."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx import _torch, modes, source
+from memsave_fx.analysis.kernels import FakeKernels
+from memsave_fx.plan.step import Step, Storage
+
+_MAX_GUESSES = 1000  # ends a loop that waits for a value
+
+
+class NeedsValue(RuntimeError):
+    """The step depends on the values in a tensor, which a fake tensor does not have."""
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif is_dataclass(value) and hasattr(value, "__dict__"):
+        yield from tensors_in(vars(value))
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    return _torch.storage_id(tensor) if tensor.layout == torch.strided else None
+
+
+class _UnknownLoss(torch.autograd.Function):
+    """Sends a dense gradient to every output."""
+
+    @staticmethod
+    def forward(ctx: Any, *outputs: Tensor) -> Tensor:
+        ctx.layouts = [(t.shape, t.dtype, t.device) for t in outputs]
+        return outputs[0].new_empty((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.empty(s, dtype=dtype, device=device) for s, dtype, device in ctx.layouts)
+
+
+class Recorder(_torch.TorchDispatchMode):
+    """Writes a `Step`. Enter it under fake tensors."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.step = Step()
+        self.node: str | None = None
+        self.branch: bool | None = False  # the way that a branch on a value goes; None stops it
+        self._live: dict[int | None, tuple[Storage, weakref.ref[Any]]] = {}
+        self._sequence_numbers: list[int] = []
+        self._sequence_nodes: list[str | None] = []
+        self._guesses = 0
+        self._kernels = FakeKernels()
+
+    def begin(self, node: str | None) -> None:
+        """Charges to `node` the kernels from now on, and the backward of what they record."""
+        self.node, self._guesses = node, 0
+        self._sequence_numbers.append(_torch.next_sequence_number())
+        self._sequence_nodes.append(node)
+
+    def storage_of(self, tensor: Tensor) -> Storage | None:
+        found = self._live.get(storage_id(tensor))
+        return found and found[0]
+
+    def track(self, tensor: Tensor) -> Storage:
+        raw, key = tensor.untyped_storage(), storage_id(tensor)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        storage = Storage(raw.nbytes(), tuple(tensor.shape), dtype, born=len(self.step.nodes) - 1)
+
+        def on_free(_: object) -> None:
+            storage.freed = len(self.step.nodes) - 1
+            del self._live[key]
+
+        self._live[key] = storage, weakref.ref(raw, on_free)
+        self.step.storages.append(storage)
+        return storage
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return args[0].fake_device if type(args[0]) is _torch.FakeTensor else func(*args)
+        try:
+            result = self._kernels.run(func, args, kwargs)
+        except _torch.NEEDS_VALUES as error:
+            if getattr(func, "namespace", None) != "aten":
+                raise NeedsValue(f"`{func}` cannot run on fake tensors") from error
+            result = self._guess(func, args, kwargs)
+        self.step.nodes.append(self._node_at_work())
+        known = {None, *map(storage_id, tensors_in((args, kwargs)))}
+        for tensor in tensors_in(result):
+            if (key := storage_id(tensor)) not in known and key not in self._live:
+                self.track(tensor)
+        return result
+
+    def _node_at_work(self) -> str | None:
+        if (number := _torch.running_sequence_number()) is not None and self._sequence_numbers:
+            index = bisect.bisect_right(self._sequence_numbers, number) - 1
+            if index >= 0 and len(self.step.nodes) >= self.step.forward_end:
+                self.node = self._sequence_nodes[index] or self.node
+        return self.node
+
+    def _guess(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result for made-up values: masks that select everything, and indices of zero."""
+        self._guesses += 1
+        returns_bool = _torch.schema(func).returns[0].type == torch.BoolType.get()
+        is_branch = returns_bool or (func is _torch.read_scalar and args[0].dtype == torch.bool)
+        if self._guesses > _MAX_GUESSES or (is_branch and self.branch is None):
+            raise NeedsValue("the model branches on a tensor's value")
+        where = source.at(source.line_of_stack(sys._getframe(1), Recorder.run.__code__))
+        note = f"The figures rest on made-up values for a tensor that is read{where}."
+        if note not in self.step.notes:
+            self.step.notes.append(note)
+        if is_branch:
+            return self.branch
+        if func is _torch.read_scalar:
+            return 1.0 if args[0].is_floating_point() else 1
+
+        def made_up(fake: Tensor) -> Tensor:
+            is_index = fake.dtype in (torch.int32, torch.int64) and func is not _REPEAT
+            value = torch.full((), not is_index, dtype=fake.dtype, device="cpu")
+            return value.expand(fake.shape)
+
+        like: Any = next(tensors_in(args))
+        with _torch.no_dispatch_modes():
+            real_args, real_kwargs = _torch.pytree.tree_map_only(Tensor, made_up, (args, kwargs))
+            real = func(*real_args, **real_kwargs)
+        return _torch.pytree.tree_map_only(
+            Tensor, lambda tensor: like.new_empty(tensor.shape, dtype=tensor.dtype), real
+        )
+
+    def run(self, forward: Callable[[], Any]) -> Step:
+        """Records `forward`, and a backward pass from every result that has a gradient."""
+        try:
+            with self:
+                results = forward()
+                self.begin(None)
+                with torch.enable_grad():
+                    roots = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+                    loss = _UnknownLoss.apply(*roots) if roots else None
+                self.step.forward_end = len(self.step.nodes) - 1
+                del results, roots
+                if loss is not None:
+                    _backward(loss)
+        except Exception as error:
+            self.stop(error)
+        self._live.clear()
+        return self.step
+
+    def stop(self, error: Exception, line: source.Line | None = None) -> None:
+        why = str(error) if isinstance(error, NeedsValue) else source.summary(error)
+        where = source.at(line or source.line_of_error(error))
+        self.step.stopped = self.step.stopped or f"The analysis stopped{where}: {why}."
+        self.step.forward_end = min(self.step.forward_end, len(self.step.nodes) - 1)
+
+
+_REPEAT = torch.ops.aten.repeat_interleave.Tensor
+
+
+def _backward(loss: Tensor) -> None:
+    leaves, seen, pending = [], set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += (edge for edge, _ in node.next_functions)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+    del seen
+    # A real tensor that slipped in must not get a fake gradient. But a reentrant checkpoint
+    # refuses `inputs`, so they are named only when that is needed.
+    fakes = [leaf for leaf in leaves if _torch.is_fake(leaf)]
+    modes.set_autocast_state(tuple(a._replace(enabled=False) for a in modes.autocast_state()))
+    if fakes:
+        torch.autograd.backward(loss, inputs=None if len(fakes) == len(leaves) else fakes)

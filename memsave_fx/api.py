@@ -1,0 +1,112 @@
+"""`rewrite` and `explain`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from memsave_fx import _torch
+from memsave_fx.capture.symbolic import Arguments
+from memsave_fx.errors import OptionError
+from memsave_fx.module import Compiler, RewrittenModule
+from memsave_fx.options import Options
+from memsave_fx.rehearsal import explain_compiled
+from memsave_fx.report import Report
+from memsave_fx.runner import report
+
+
+def rewrite(
+    model: nn.Module,
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> fx.GraphModule:
+    """Returns a module that trains like `model`, on the same parameters, in less memory.
+
+    Only the shapes of the examples are used. Without examples, the graph shows the swaps that its
+    structure suggests until the first call settles them.
+
+    Raises:
+        CaptureError: if the `forward` of `model` itself cannot be traced faithfully.
+    """
+    lean = RewrittenModule(_module(model), Options.parse(options))
+    if example_args is None and example_kwargs is None:
+        lean._compiler.suggest()
+    else:
+        with torch.enable_grad():
+            lean._compiler.prepare(Arguments(*_call(lean._compiler.model, example_args, example_kwargs)))
+    return lean
+
+
+def explain(
+    model: Callable[..., Any],
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    capture: str = "backend",
+    **options: Any,
+) -> Report:
+    """Predicts the peaks of one training step, and says what becomes of each kept storage.
+
+    The step runs on fake tensors, so the model may be too big to train, or on the meta device.
+
+    Args:
+        loss_fn: Takes the model's output and returns the loss. By default the loss is the output's
+            `loss` if it has one; otherwise every output gets a gradient.
+        capture: The way in to explain: `"backend"` or `"rewrite"`.
+    """
+    parsed = Options.parse(options)
+    if capture not in ("backend", "rewrite"):
+        raise OptionError(f"Unknown `capture`: {capture!r}. The valid ones are: backend, rewrite.")
+    if loss_fn is not None and not callable(loss_fn):
+        raise OptionError(f"`loss_fn` must be a function of the model's output, not {loss_fn!r}.")
+    if capture == "rewrite" or isinstance(_torch.uncompiled(model), nn.Module):
+        model = _module(model)
+        parsed.for_model(model)
+    elif not callable(model := _torch.uncompiled(model)):
+        raise OptionError(f"Expected a module or a function, not {type(model).__name__}.")
+    args, kwargs = _call(model, example_args, example_kwargs)
+    with torch.enable_grad():
+        if capture == "backend":
+            return explain_compiled(model, args, kwargs, loss_fn or _own_loss, parsed)
+        arguments = Arguments(args, kwargs)
+        *_, program = Compiler(_module(model), parsed).prepare(arguments)
+        return report(program, arguments.inputs, loss_fn=loss_fn or _own_loss)
+
+
+def _own_loss(output: Any) -> Any:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, Tensor) else output
+
+
+def _module(model: Any) -> nn.Module:
+    """The user's own module, without the wrapper of an earlier rewrite or compile."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. "
+            'For a function, use torch.compile(function, backend="memsave").'
+        )
+    model = _torch.uncompiled(model)
+    return model._compiler.model if isinstance(model, RewrittenModule) else model
+
+
+def _call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args = () if args is None else (args,) if isinstance(args, Tensor) else args
+    if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
+        raise OptionError(
+            "`example_args` must be a tuple of the model's positional arguments, and "
+            "`example_kwargs` a dict of its keyword arguments."
+        )
+    args, kwargs = tuple(args), dict(kwargs or {})
+    try:
+        inspect.signature(getattr(model, "forward", model)).bind(*args, **kwargs)
+    except TypeError as error:
+        raise OptionError(f"The examples do not fit the model's arguments: {error}.") from None
+    except ValueError:
+        pass  # a built-in function has no signature to check
+    return args, kwargs

@@ -1,0 +1,75 @@
+"""The backend behind `torch.compile(model, backend="memsave")`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from torch import fx, nn
+
+from memsave_fx.capture.dynamo import adopt, find_caller
+from memsave_fx.errors import OptionError
+from memsave_fx.options import Options
+from memsave_fx.pipeline import Program
+from memsave_fx.runner import Runner, records_gradients
+from memsave_fx.source import origin
+
+
+class Fragment:
+    """One graph from Dynamo. It may serve many modules, of many models."""
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self._captured, self._options = adopt(module), options
+        self._runners: dict[Options, Runner] = {}
+        self._seen = weakref.WeakKeyDictionary[nn.Module, Runner]()
+
+    def __call__(self, *inputs: Any) -> Any:
+        if not records_gradients() and not self._captured.enables_gradients:
+            return self._captured.forward(*inputs)
+        runner, program = self.plan(inputs)
+        return runner.run(program.module, inputs)
+
+    def plan(self, inputs: Sequence[Any]) -> tuple[Runner, Program]:
+        runner = self._runner_here() if self._options.exclude else self._runner(self._options)
+        return runner, runner.program_for(inputs, lambda: find_caller().path())
+
+    def _runner(self, options: Options) -> Runner:
+        if options not in self._runners:
+            self._runners[options] = Runner(self._captured, options)
+        return self._runners[options]
+
+    def _runner_here(self) -> Runner:
+        """The runner whose `exclude` is spelled in the paths of this graph, for this caller."""
+        caller, options = find_caller(), self._options
+        if caller.model is None or caller.innermost is None:
+            return self._runner(options)
+        if caller.innermost not in self._seen:
+            if caller.is_compiled_model:
+                options = options.for_model(caller.model)
+            prefix, paths = caller.path(), {origin(n).module for n in self._captured.graph.nodes}
+            local = (path for path in paths if options.excludes(f"{prefix}.{path}".strip(".")))
+            self._seen[caller.innermost] = self._runner(replace(options, exclude=(*sorted(local),)))
+        return self._seen[caller.innermost]
+
+
+def memsave(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Planning waits for the first call, which has real sizes where `example_inputs` may not."""
+    try:
+        if mode is not None:
+            raise OptionError(f"The memsave backend has no mode {mode!r}. Pass `options` instead.")
+        return Fragment(module, Options.parse(options or {}))
+    except OptionError as error:
+        message = str(error)
+
+    def refuse(*inputs: Any) -> NoReturn:
+        raise OptionError(message)  # from here, as Dynamo would wrap an error of the backend's
+
+    return refuse

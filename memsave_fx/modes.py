@@ -1,0 +1,58 @@
+"""The switches of a thread that change what a graph computes: grad mode and autocast."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+_DEVICES = tuple(d for d in ("cpu", "cuda", "xpu", "mps") if torch.amp.is_autocast_available(d))
+
+
+class Autocast(NamedTuple):
+    """The arguments of `torch.autocast`."""
+
+    device: str
+    dtype: torch.dtype
+    enabled: bool
+    cache_enabled: bool
+
+
+def autocast_state() -> tuple[Autocast, ...]:
+    cache = torch.is_autocast_cache_enabled()
+    return tuple(
+        Autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), cache)
+        for device in _DEVICES
+    )
+
+
+def set_autocast_state(state: tuple[Autocast, ...]) -> None:
+    for device, dtype, enabled, cache_enabled in state:
+        torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_cache_enabled(cache_enabled)
+
+
+def is_any_autocast() -> bool:
+    return any(torch.is_autocast_enabled(device) for device in _DEVICES)
+
+
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Puts the switches back after a graph, which has no `with` to do so when it stops early."""
+    grad, autocast = torch.is_grad_enabled(), autocast_state()
+    # One level deeper, so that a graph which leaves an outer autocast does not clear its cache.
+    depth = torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        torch.set_grad_enabled(grad)
+        set_autocast_state(autocast)
+        while torch.autocast_increment_nesting() < depth:
+            pass
+        while torch.autocast_decrement_nesting() >= depth:
+            pass
+        if depth == 1:
+            torch.clear_autocast_cache()

@@ -1,0 +1,158 @@
+"""The module that `rewrite` returns."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from memsave_fx import _torch, modes
+from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.capture.symbolic import Arguments, Trace, trace
+from memsave_fx.errors import CaptureError
+from memsave_fx.options import Options
+from memsave_fx.passes.swap import find_offers, looking_useful, swap
+from memsave_fx.pipeline import Program
+from memsave_fx.runner import Recent, Runner, records_gradients
+
+
+class Compiler:
+    """Keeps the traces and the plans of one model, and makes new ones when none applies."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.model, self.options = model, options
+        self.latest: BoundGraph | None = None
+        self._traces = Recent[tuple[Trace, Runner]](8)
+        self._runners = Recent[Runner](8)
+
+    def _capture(self, arguments: Arguments) -> tuple[Trace, Runner]:
+        found = trace(self.model, arguments, self.options)
+        # Most changes of Python state leave the graph as it was, and then its plans still apply.
+        options = self.options.for_model(self.model)
+        return found, self._runners.get(found.identity(), lambda: Runner(found.module, options))
+
+    def prepare(self, arguments: Arguments) -> tuple[Trace, Runner, Program]:
+        key: Hashable = (arguments.form, modes.autocast_state(), self.model.training)
+        if key in self._traces.items and not self._traces.items[key][0].holds():
+            del self._traces.items[key]
+        found, runner = self._traces.get(key, lambda: self._capture(arguments))
+        program = runner.program_for(arguments.inputs)
+        self.latest = program.module
+        return found, runner, program
+
+    def suggest(self) -> BoundGraph:
+        """The graph with the swaps that its structure suggests, for when no inputs are known."""
+        with torch.enable_grad():
+            captured = trace(self.model, Arguments.required_by(self.model), self.options).module
+        offers = find_offers(captured, self.options.for_model(self.model), None)
+        self.latest = swap(captured, looking_useful(captured, offers))
+        return self.latest
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs)
+        found, runner, program = self.prepare(arguments)
+        with modes.restored():
+            output = runner.run(program.module, arguments.inputs)
+        found.after_call()
+        return output
+
+
+class RewrittenModule(fx.GraphModule):
+    """Another face of a model: it has the model's own submodules, tensors and modes."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        own = vars(self)
+        own.update(vars(nn.Module()), _compiler=Compiler(model, options), meta={})
+        own.update({name: getattr(model, name) for name in _torch.SHARED_TABLES})
+        del own["training"]
+        type(self).__name__ = f"Rewritten{type(model).__name__}"
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        compiler, model = self._compiler, self._compiler.model
+        if _torch.is_fx_tracing():
+            raise CaptureError("A rewritten model cannot be traced again. Trace the original.")
+        if not records_gradients():
+            return model(*args, **kwargs)
+        if not _torch.has_own_hooks(model):
+            return compiler(*args, **kwargs)
+        return _torch.call_with_forward(model, compiler, args, kwargs)
+
+    def _latest(self) -> BoundGraph:
+        return self._compiler.latest or self._compiler.suggest()
+
+    # What a GraphModule shows is the latest graph.
+
+    @property  # type: ignore[misc]
+    def graph(self) -> fx.Graph:
+        return self._latest().graph
+
+    _graph = graph  # type: ignore[assignment]
+
+    @property
+    def code(self) -> str:
+        return self._latest().code
+
+    def recompile(self) -> Any:
+        return self._latest().recompile()
+
+    def __str__(self) -> str:
+        return f"{nn.Module.__repr__(self)}\n{self.code}"
+
+    # Everything else is the model's.
+
+    def __getattr__(self, name: str) -> Any:
+        compiler = vars(self).get("_compiler")
+        if compiler is None or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(compiler.latest or compiler.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or hasattr(nn.Module, name):
+            vars(self)[name] = value
+        else:
+            setattr(self._compiler.model, name, value)
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        return self._compiler.model.training
+
+    def train(self, mode: bool = True) -> RewrittenModule:
+        self._compiler.model.train(mode)
+        return self
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> RewrittenModule:
+        self._compiler.model._apply(fn, *(() if recurse else (False,)))
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiler.model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiler.model.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._compiler.model._load_from_state_dict(*args, **kwargs)
+
+    # A copy or a pickle holds the model and the options. It plans again at its first call.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        hooks = {name: vars(self)[name] for name in vars(self) if "hook" in name}
+        return restore, (self._compiler.model, self._compiler.options.to_dict()), hooks
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> RewrittenModule:
+        _, args, hooks = self.__reduce__()
+        twin = memo[id(self)] = restore(*copy.deepcopy(args, memo))
+        vars(twin).update(copy.deepcopy(hooks, memo))
+        return twin
+
+    def __copy__(self) -> RewrittenModule:
+        return RewrittenModule(self._compiler.model, self._compiler.options)
+
+
+def restore(model: nn.Module, options: dict[str, Any]) -> RewrittenModule:
+    """Opens a pickle. Pickles store this function's name and its arguments, so they stay."""
+    return RewrittenModule(model, Options.parse(options))

@@ -1,0 +1,41 @@
+"""Boolean masks at one bit per element, packed in the order in which they lie in memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Eight flags, one in each byte of an int64, meet in its top byte when multiplied by this.
+_GATHER = 0x0102040810204080
+# The way back: copy one byte into all eight, then keep bit i of byte i.
+_SPREAD = 0x0101010101010101
+_SELECT = 0x8040201008040201 - 2**64
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+
+def pack(mask: Tensor) -> tuple[Tensor, Layout]:
+    """Packs `mask`, a dense bool tensor that starts its storage, and destroys it."""
+    if mask.is_contiguous():
+        mask = mask.view(-1).view(mask.shape)  # as kernels do, ignore the strides of unit sizes
+    flags = mask.as_strided((mask.numel(),), (1,))
+    if spare := -len(flags) % 8:
+        flags = torch.constant_pad_nd(flags, (0, spare))
+    words = flags.view(torch.int64).mul_(_GATHER).bitwise_right_shift_(56)
+    return words.to(torch.uint8), Layout(mask.shape, mask.stride())
+
+
+def unpack(bits: Tensor, layout: Layout) -> Tensor:
+    """The mask as uint8 zeros and ones, which convert to floats faster than bools do."""
+    words = bits.long().mul_(_SPREAD).bitwise_and_(_SELECT)
+    return words.view(torch.uint8).clamp_max_(1).as_strided(*layout)
+
+
+def can_hold_result(buffer: Tensor, grad: Tensor) -> bool:
+    """Whether `buffer` has the layout that eager gives an elementwise op on `grad` and it."""
+    return grad.stride() == buffer.stride() or not any(grad.stride())

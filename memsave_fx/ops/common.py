@@ -1,0 +1,106 @@
+"""What all ops share: when they apply, how they cast, and how they let go of a tensor."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from memsave_fx import _torch
+
+Sizes = int | Sequence[int]
+
+_PLAIN = (Tensor, nn.Parameter, _torch.FakeTensor)
+
+
+def applies(*tensors: Tensor | None, inplace: bool = False) -> bool:
+    """Whether autograd will record a call on `tensors`, and they are all of an ordinary kind."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    return (
+        all(_is_ordinary(tensor) for tensor in given)
+        and torch.is_grad_enabled()
+        and any(tensor.requires_grad for tensor in given)
+        and not _torch.is_transformed()
+        # Torch refuses a forbidden in-place op before it writes; an autograd function, after.
+        and (not inplace or _torch.can_mutate(given[0]))
+    )
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and tensor.is_floating_point()
+        and tensor.numel() > 0
+    )
+
+
+def is_plain_backward(grad: Tensor) -> bool:
+    """Whether backward may reuse memory: it is neither being differentiated nor batched."""
+    return not torch.is_grad_enabled() and _is_ordinary(grad) and not _torch.is_batched(grad)
+
+
+def per_dimension(sizes: Sizes, dims: int) -> list[int]:
+    values = list(sizes) if isinstance(sizes, Sequence) else [sizes]
+    return values * dims if len(values) == 1 else values
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a convolution or a matrix product would read `tensor`."""
+    if is_autocast(tensor) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(autocast_dtype(tensor))
+
+
+class Anchor:
+    """The place of a tensor in the autograd graph, without its values.
+
+    Eager's second derivative through a ReLU is zero, not `None`, because its gradient formula
+    reads the saved tensor. Tying the substitute to an anchor gives the same graph.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        with torch.enable_grad():
+            self._empty = tensor.expand(0, *tensor.shape).clone() if tensor.requires_grad else None
+
+    def tie(self, substitute: Tensor) -> Tensor:
+        if self._empty is None or not torch.is_grad_enabled():
+            return substitute
+        return substitute + self._empty.sum()
+
+
+class Dropped:
+    """The layout of a tensor that a backward kernel asks for but takes no values from."""
+
+    def __init__(self, tensor: Tensor, dtype: torch.dtype | None = None) -> None:
+        self._shape, self._stride = tensor.shape, tensor.stride()
+        self._dtype = dtype or tensor.dtype
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._anchor = Anchor(tensor)
+
+    def substitute(self, grad: Tensor) -> Tensor:
+        """A tensor of the same layout, on memory that is held anyway where there is enough."""
+        span = 1 + sum(
+            (size - 1) * step for size, step in zip(self._shape, self._stride, strict=True)
+        )
+        if not is_plain_backward(grad):
+            zeros = torch.zeros(span, dtype=self._dtype, device=grad.device)
+            return self._anchor.tie(zeros.as_strided(self._shape, self._stride))
+        for storage in (grad.untyped_storage(), self._storage()):
+            if storage is not None and storage.nbytes() >= span * self._dtype.itemsize:
+                return grad.new_empty(0, dtype=self._dtype).set_(
+                    storage, 0, self._shape, self._stride
+                )
+        return grad.new_empty_strided(self._shape, self._stride, dtype=self._dtype)

@@ -1,0 +1,130 @@
+"""Convolutions that keep the input only for the weight's gradient, and the reverse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from memsave_fx.ops.common import Dropped, Sizes, applies, autocast, autocast_dtype, per_dimension
+
+
+class _Geometry(NamedTuple):
+    """The arguments of `torch.convolution` that follow its tensors."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        for_input, for_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
+        ctx.input = None if for_weight else Dropped(input)
+        ctx.weight = None if for_input else Dropped(weight, input.dtype)
+        ctx.bias_shape = None if bias is None else bias.shape
+        ctx.geometry = geometry
+        return torch.convolution(input, weight.to(input.dtype), bias, *geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        input, weight = ctx.saved_tensors
+        input = ctx.input.substitute(grad) if input is None else input
+        weight = ctx.weight.substitute(grad) if weight is None else weight.to(input.dtype)
+        needs = ctx.needs_input_grad[:3]
+        grads = torch.ops.aten.convolution_backward(
+            grad, input, weight, ctx.bias_shape, *ctx.geometry, needs
+        )
+        return *(found if need else None for found, need in zip(grads, needs, strict=True)), None
+
+
+def _saves_something(input: Tensor, weight: Tensor, bias: Tensor | None, dims: int) -> bool:
+    if not applies(input, weight, bias) or weight.dim() != dims + 2:
+        return False
+    dtypes = {autocast_dtype(tensor) for tensor in (input, weight, bias) if tensor is not None}
+    if len(dtypes) > 1 or input.dim() not in (dims + 1, dims + 2):
+        return False  # torch has the better error
+    # Autocast shares its copy of a trained weight among calls, and sums their gradients on it.
+    return not weight.requires_grad or (not input.requires_grad and weight.dtype in dtypes)
+
+
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
+    if input.dim() < weight.dim():
+        return _convolve(input.unsqueeze(0), weight, bias, geometry).squeeze(0)
+    return _Convolution.apply(input, weight, None if bias is None else autocast(bias), geometry)
+
+
+def _pad_to_same(input: Tensor, weight: Tensor, dilation: list[int]) -> tuple[Tensor, list[int]]:
+    """The input and the symmetric padding that keep the size; an odd total pads the far side."""
+    totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
+    if any(total % 2 for total in totals):
+        far = [amount for total in reversed(totals) for amount in (0, total % 2)]
+        input = torch.constant_pad_nd(input, far)
+    return input, [total // 2 for total in totals]
+
+
+def _conv(dims: int, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        strides, dilations = per_dimension(stride, dims), per_dimension(dilation, dims)
+        is_same = padding == "same" and set(strides) == {1}
+        is_valid = is_same or padding == "valid" or not isinstance(padding, str)
+        if not is_valid or not _saves_something(input, weight, bias, dims):
+            return native(input, weight, bias, stride, padding, dilation, groups)
+        input = autocast(input)
+        if is_same:
+            input, padding = _pad_to_same(input, weight, dilations)
+        paddings = per_dimension(0 if isinstance(padding, str) else padding, dims)
+        geometry = _Geometry(strides, paddings, dilations, False, [0] * dims, groups)
+        return _convolve(input, weight, bias, geometry)
+
+    return conv
+
+
+def _conv_transpose(dims: int, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def conv_transpose(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Tensor:
+        if not _saves_something(input, weight, bias, dims):
+            return native(input, weight, bias, stride, padding, output_padding, groups, dilation)
+        strides, paddings, dilations, extras = (
+            per_dimension(sizes, dims) for sizes in (stride, padding, dilation, output_padding)
+        )
+        geometry = _Geometry(strides, paddings, dilations, True, extras, groups)
+        return _convolve(autocast(input), weight, bias, geometry)
+
+    return conv_transpose
+
+
+conv1d = _conv(1, torch.conv1d)
+conv2d = _conv(2, torch.conv2d)
+conv3d = _conv(3, torch.conv3d)
+conv_transpose1d = _conv_transpose(1, torch.conv_transpose1d)
+conv_transpose2d = _conv_transpose(2, torch.conv_transpose2d)
+conv_transpose3d = _conv_transpose(3, torch.conv_transpose3d)

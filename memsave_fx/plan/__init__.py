@@ -1,0 +1,1 @@
+"""The planner. It works on plain data and imports no torch."""

@@ -1,0 +1,84 @@
+"""The report that `explain` returns."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from memsave_fx.plan.units import format_bytes
+
+_ROWS = 15
+
+
+@dataclass(frozen=True)
+class KeptStorage:
+    """A storage that eager keeps from the forward pass, and what becomes of it."""
+
+    bytes: int
+    shape: tuple[int, ...]
+    dtype: str
+    module: str  # a path from `named_modules()`
+    source: str  # "file:line", or empty
+    op: str
+    action: str  # "dropped", "compressed" or "kept"
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """Peaks are predictions, in bytes above what is held before the step."""
+
+    eager_peak: int
+    peak: int
+    no_grad_peak: int
+    storages: tuple[KeptStorage, ...]  # the largest first
+    notes: tuple[str, ...]
+    stopped: str | None  # if set, the figures cover only the step up to there
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report, in the types of JSON."""
+        storages = [{**asdict(row), "shape": list(row.shape)} for row in self.storages]
+        return {**vars(self), "storages": storages, "notes": list(self.notes)}
+
+    def __str__(self) -> str:
+        stopped = self.stopped and f"{self.stopped} The figures cover the step up to there."
+        parts = (stopped, self._peaks(), self._table(), "\n".join(self.notes))
+        return "\n\n".join(filter(None, parts))
+
+    __repr__ = __str__
+
+    def _peaks(self) -> str:
+        peaks = {"eager": self.eager_peak, "memsave": self.peak, "no_grad": self.no_grad_peak}
+        rows = [
+            (name, format_bytes(peak), f"{peak / (self.eager_peak or 1):.0%}")
+            for name, peak in peaks.items()
+        ]
+        return tabulate(rows, ("predicted peak", "bytes", "of eager"), colalign=_ALIGN[:3])
+
+    def _table(self) -> str:
+        if not self.storages:
+            return "Nothing is kept for the backward pass."
+        rows = [
+            (
+                format_bytes(row.bytes),
+                row.module or "(model)",
+                os.path.basename(row.source),
+                row.op,
+                row.action,
+                row.reason,
+            )
+            for row in self.storages[:_ROWS]
+        ]
+        headers = ("eager keeps", "module", "line", "made by", "action", "why")
+        table = tabulate(rows, headers, disable_numparse=True, colalign=("right",))
+        totals: dict[str, int] = {}
+        for row in self.storages:
+            totals[row.action] = totals.get(row.action, 0) + row.bytes
+        sums = ", ".join(f"{format_bytes(size)} {action}" for action, size in totals.items())
+        return f"{table}\nThe largest {len(rows)} of {len(self.storages)} storages. In all: {sums}."
+
+
+_ALIGN = ("left", "right", "right")

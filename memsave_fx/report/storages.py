@@ -1,0 +1,85 @@
+"""Saying, for each storage that eager keeps, what was done to it or why nothing was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import fx
+
+from memsave_fx.capture.canonical import canonical
+from memsave_fx.capture.graph import OPAQUE, BoundGraph
+from memsave_fx.passes.swap import Offers
+from memsave_fx.plan.step import Key, Step, Storage
+from memsave_fx.report.data import KeptStorage
+from memsave_fx.source import origin
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """All that the passes saw and chose for one graph."""
+
+    captured: BoundGraph
+    offers: Offers
+    eager: Step
+    all_swapped: Step  # which shows who would still hold a storage
+    final: Step
+
+
+def largest_first(rows: Iterable[KeptStorage]) -> tuple[KeptStorage, ...]:
+    return tuple(sorted(rows, key=lambda row: -row.bytes))
+
+
+def kept_storages(decisions: Decisions, prefix: str = "") -> list[KeptStorage]:
+    """`prefix` is the path of the module from which the paths in the graph start."""
+    describer = _Describer(decisions, prefix)
+    kept = decisions.eager.kept.items()
+    return [describer.row(key, storage) for key, storage in kept if not storage.is_input]
+
+
+def opaque_modules(captured: BoundGraph) -> list[str]:
+    nodes = (node for node in captured.graph.nodes if OPAQUE in node.meta)
+    return list({f"`{origin(n).module}` is left whole: it {n.meta[OPAQUE]}.": 0 for n in nodes})
+
+
+def _op_name(node: fx.Node) -> str:
+    if call := canonical(node):
+        return call.op
+    return "module" if node.op == "call_module" else getattr(node.target, "__name__", node.target)
+
+
+class _Describer:
+    def __init__(self, decisions: Decisions, prefix: str) -> None:
+        self._decisions, self._prefix = decisions, prefix
+        self._nodes = {node.name: node for node in decisions.captured.graph.nodes}
+
+    def row(self, key: Key, storage: Storage) -> KeptStorage:
+        node = self._nodes[key.node]
+        where = self._path(node), str(origin(node).line or ""), _op_name(node)
+        is_kept = key in self._decisions.final.kept
+        fate = ("kept", self._why_kept(key, storage)) if is_kept else self._how_freed(storage)
+        return KeptStorage(storage.nbytes, storage.shape, storage.dtype, *where, *fate)
+
+    def _path(self, node: fx.Node) -> str:
+        return f"{self._prefix}.{origin(node).module}".strip(".")
+
+    def _how_freed(self, storage: Storage) -> tuple[str, str]:
+        rules = self._decisions.offers.rules
+        swaps = {_op_name(self._nodes[n]): rules[n] for n in storage.holders if n in rules}
+        action = min((rule.action for rule in swaps.values()), default="dropped")
+        return action, "; ".join(f"{op} keeps {rule.keeps}" for op, rule in swaps.items())
+
+    def _why_kept(self, key: Key, storage: Storage) -> str:
+        stubborn = self._decisions.all_swapped.kept.get(key)
+        if stubborn is None:
+            return "a swap would not lower the peak"
+        if storage.is_output:
+            return "it is a result of the graph"
+        refusals = self._decisions.offers.refusals
+        # A holder that needs the values is the better reason, as no option would free them.
+        name = min(stubborn.holders or [key.node], key=refusals.__contains__)
+        node = self._nodes[name]
+        holder = " in ".join(filter(None, (_op_name(node), self._path(node)))).removeprefix(
+            "module in "
+        )
+        return f"{holder} {refusals.get(name, 'needs its values')}"
