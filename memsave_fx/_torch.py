@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -42,7 +42,6 @@ __all__ = [
     "suggest_memory_format",
 ]
 
-OpOverload = torch._ops.OpOverload
 NEEDS_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -52,6 +51,7 @@ NEEDS_VALUES = (
 
 set_grad_enabled = torch._C._set_grad_enabled
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+native_functional = torch._C._nn
 no_torch_function = torch._C.DisableTorchFunction
 batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
 read_scalar = torch.ops.aten._local_scalar_dense.default
@@ -121,14 +121,22 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def schema(op: OpOverload) -> torch.FunctionSchema:
+def is_aten(op: object) -> bool:
+    return type(op) is torch._ops.OpOverload and op.namespace == "aten"
+
+
+def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
-def on_meta(like: FakeTensor, make: Callable[[], Tensor], device: torch.device) -> FakeTensor:
+def mark_as_parameter(fake: Any) -> None:
+    fake._is_param = True
+
+
+def on_meta(mode: FakeTensorMode, make: Callable[[], Tensor], device: torch.device) -> FakeTensor:
     """A fake tensor from `make`, which runs on meta tensors with no Python dispatch."""
-    with no_dispatch(), in_kernel_invocation_manager(like.fake_mode):
-        return FakeTensor(like.fake_mode, make(), device)
+    with no_dispatch(), in_kernel_invocation_manager(mode):
+        return FakeTensor(mode, make(), device)
 
 
 def attention_backends() -> tuple[bool, ...]:
@@ -162,7 +170,9 @@ def has_own_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name) for name in HOOK_TABLES)
 
 
-def call_with_forward(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_with_forward(
+    module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     """Calls `module`, so that its hooks fire and get `module` itself, with another `forward`."""
     own = vars(module).get("forward")
 
@@ -207,9 +217,9 @@ def is_fx_tracing() -> bool:
     return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
 
 
-def autowrap(tracer: torch.fx.Tracer, module: Any) -> None:
-    """Makes `tracer` also look in `module` for the functions that it records whole."""
-    tracer._autowrap_search.append(module)
+def autowrap(tracer: torch.fx.Tracer, modules: Iterable[Any]) -> None:
+    """Makes `tracer` also look in `modules` for the functions that it records whole."""
+    tracer._autowrap_search += modules
 
 
 def is_dynamo_checkpoint(target: object) -> bool:
@@ -238,7 +248,8 @@ def enters_compiled_code(frame: FrameType) -> bool:
 def compiled_once(function: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Any]:
     """`torch.compile` for one use, which does not count towards the model's recompile limit."""
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-        yield torch.compile(function, backend=backend, dynamic=False, isolate_recompiles=True)
+        isolated: dict[str, Any] = {"isolate_recompiles": True}
+        yield torch.compile(function, backend=backend, dynamic=False, **isolated)
         return
     from torch._dynamo.convert_frame import input_codes
 

@@ -38,7 +38,9 @@ def rewrite(
         lean._compiler.suggest()
     else:
         with torch.enable_grad():
-            lean._compiler.prepare(Arguments(*_call(lean._compiler.model, example_args, example_kwargs)))
+            lean._compiler.prepare(
+                Arguments(*_call(lean._compiler.model, example_args, example_kwargs))
+            )
     return lean
 
 

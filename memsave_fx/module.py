@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class Compiler:
         return found, self._runners.get(found.identity(), lambda: Runner(found.module, options))
 
     def prepare(self, arguments: Arguments) -> tuple[Trace, Runner, Program]:
-        key: Hashable = (arguments.form, modes.autocast_state(), self.model.training)
+        key: Any = (arguments.form, modes.autocast_state(), self.model.training)
         if key in self._traces.items and not self._traces.items[key][0].holds():
             del self._traces.items[key]
         found, runner = self._traces.get(key, lambda: self._capture(arguments))
@@ -75,18 +75,17 @@ class RewrittenModule(fx.GraphModule):
         compiler, model = self._compiler, self._compiler.model
         if _torch.is_fx_tracing():
             raise CaptureError("A rewritten model cannot be traced again. Trace the original.")
-        if not records_gradients():
-            return model(*args, **kwargs)
-        if not _torch.has_own_hooks(model):
-            return compiler(*args, **kwargs)
-        return _torch.call_with_forward(model, compiler, args, kwargs)
+        forward = compiler if records_gradients() else model.forward
+        if _torch.has_own_hooks(model):
+            return _torch.call_with_forward(model, forward, args, kwargs)
+        return forward(*args, **kwargs)
 
     def _latest(self) -> BoundGraph:
         return self._compiler.latest or self._compiler.suggest()
 
     # What a GraphModule shows is the latest graph.
 
-    @property  # type: ignore[misc]
+    @property
     def graph(self) -> fx.Graph:
         return self._latest().graph
 

@@ -43,7 +43,7 @@ def records_gradients() -> bool:
     return torch.is_grad_enabled() and not _torch.is_transformed()
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> Any:
     """What a plan depends on. Every plan is right at any size, so sizes need only be near."""
     if isinstance(value, Tensor):
         sizes = () if value.is_nested else tuple(size.bit_length() for size in value.shape)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from memsave_fx import _torch, modes
+from memsave_fx.ops.common import is_dense
 from memsave_fx.state import preserved
 
 
@@ -40,6 +41,7 @@ class _Fakes:
     def __init__(self) -> None:
         self.mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
         self._made: dict[int, Tensor] = {}
+        self._storages: dict[int, torch.UntypedStorage] = {}
 
     def __call__(self, real: Tensor) -> Tensor:
         if id(real) not in self._made:
@@ -49,18 +51,29 @@ class _Fakes:
     def _make(self, real: Tensor) -> Tensor:
         if nn.parameter.is_lazy(real):
             raise RuntimeError("a lazy module has no shapes before its first call")
-        if real.dim() == 0 and real.is_cpu and type(real) in (Tensor, nn.Parameter):
+        fake = self._detached(real).requires_grad_(real.requires_grad)
+        if isinstance(real, nn.Parameter):
+            _torch.mark_as_parameter(fake)
+        elif is_activation(real):
+            with torch.enable_grad():
+                return _Activation.apply(fake)
+        return fake
+
+    def _detached(self, real: Tensor) -> Tensor:
+        if not is_dense(real):
+            return self.mode.from_tensor(real.detach())
+        if real.dim() == 0 and real.is_cpu and not _torch.is_fake(real):
             # Dynamo passes Python floats this way, and the graph reads them back.
             value = real.item()
             with self.mode:
-                fake = torch.tensor(value, dtype=real.dtype, device="cpu")
-        else:
-            fake = self.mode.from_tensor(real.detach())
-        with self.mode, torch.enable_grad():
-            if isinstance(real, nn.Parameter):
-                return nn.Parameter(fake, real.requires_grad)
-            fake.requires_grad_(real.requires_grad)
-            return _Activation.apply(fake) if is_activation(real) else fake
+                return torch.tensor(value, dtype=real.dtype, device="cpu")
+        key, dtype = _torch.storage_id(real), real.dtype
+        layout = real.storage_offset(), real.shape, real.stride()
+        if key not in self._storages:
+            nbytes = real.untyped_storage().nbytes()
+            self._storages[key] = torch.UntypedStorage(nbytes, device="meta")
+        meta = torch.empty(0, dtype=dtype, device="meta").set_(self._storages[key], *layout)
+        return _torch.FakeTensor(self.mode, meta, real.device)
 
 
 @contextlib.contextmanager
@@ -69,10 +82,10 @@ def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
 
     Without `hooks`, the user's hooks do not fire. Those of torch, which compute weights, do.
     """
-    boxed = [_torch.pytree.tree_map(lambda leaf: leaf, inputs)]
-    with _torch.no_dispatch_modes(), preserved(model, boxed) as state, modes.restored():
+    inputs = _torch.pytree.tree_map(lambda leaf: leaf, inputs)  # the caller's lists stay its own
+    with _torch.no_dispatch_modes(), preserved(model, inputs) as state, modes.restored():
         fakes = _Fakes()
-        fake_inputs = _torch.pytree.tree_map_only(Tensor, fakes, boxed[0])
+        fake_inputs = _torch.pytree.tree_map_only(Tensor, fakes, inputs)
         state.replace_tensors(fakes)
         for module in () if hooks else state.modules():
             for table in _torch.hook_tables(module):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from memsave_fx import _torch, modes, source
-from memsave_fx.analysis.kernels import FakeKernels
+from memsave_fx.analysis.kernels import run_kernel
 from memsave_fx.plan.step import Step, Storage
 
 _MAX_GUESSES = 1000  # ends a loop that waits for a value
@@ -70,7 +70,6 @@ class Recorder(_torch.TorchDispatchMode):
         self._sequence_numbers: list[int] = []
         self._sequence_nodes: list[str | None] = []
         self._guesses = 0
-        self._kernels = FakeKernels()
 
     def begin(self, node: str | None) -> None:
         """Charges to `node` the kernels from now on, and the backward of what they record."""
@@ -102,9 +101,9 @@ class Recorder(_torch.TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return args[0].fake_device if type(args[0]) is _torch.FakeTensor else func(*args)
         try:
-            result = self._kernels.run(func, args, kwargs)
+            result = run_kernel(func, args, kwargs)
         except _torch.NEEDS_VALUES as error:
-            if getattr(func, "namespace", None) != "aten":
+            if not _torch.is_aten(func):
                 raise NeedsValue(f"`{func}` cannot run on fake tensors") from error
             result = self._guess(func, args, kwargs)
         self.step.nodes.append(self._node_at_work())

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from memsave_fx import _torch
+
 
 @dataclass(frozen=True)
 class Call:
@@ -72,6 +74,7 @@ def _spellings() -> dict[Any, _Spelling]:
             for target, parameters in (
                 (getattr(F, spelled, None), signature),
                 (getattr(torch, spelled, None), native),
+                (getattr(_torch.native_functional, spelled, None), native),
                 (getattr(torch.Tensor, spelled, None), native),
                 (spelled if hasattr(torch.Tensor, spelled) else None, native),
                 (packet, native),

@@ -28,7 +28,8 @@ class BoundGraph(fx.GraphModule):
         vars(self).update({name: getattr(model, name) for name in _torch.SHARED_TABLES})
         self.graph = graph
         self.enables_gradients = any(
-            node.args[0] for node in graph.find_nodes(op="call_function", target=_torch.set_grad_enabled)
+            node.args[0]
+            for node in graph.find_nodes(op="call_function", target=_torch.set_grad_enabled)
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -72,11 +72,11 @@ def _makes_tensor(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         return isinstance(func(*args, **kwargs), Tensor)
 
 
-def user_functions(base: type[Function] = Function) -> Iterator[type[Function]]:
+def _user_functions(base: type[Function] = Function) -> Iterator[type[Function]]:
     for kind in base.__subclasses__():
         if kind.__module__.partition(".")[0] not in ("torch", "memsave_fx"):
             yield kind
-        yield from user_functions(kind)
+        yield from _user_functions(kind)
 
 
 @contextlib.contextmanager
@@ -109,7 +109,7 @@ def autograd_functions(tracer: Any) -> Iterator[None]:
 
         return staticmethod(forward)
 
-    kinds = {kind: kind.setup_context is Function.setup_context for kind in user_functions()}
+    kinds = {kind: kind.setup_context is Function.setup_context for kind in _user_functions()}
     with contextlib.ExitStack() as stack:
         for kind, takes_ctx in kinds.items():
             stack.enter_context(_shadowed(kind, "forward", recorder(kind, takes_ctx)))

@@ -42,6 +42,11 @@ def _is_calling_isinstance(frame: FrameType) -> bool:
     )
 
 
+def next_name(frame: FrameType) -> Any:
+    """The attribute that `frame` is about to look up, if that is what it does next."""
+    return next(i for i in _instructions(frame.f_code) if i.offset > frame.f_lasti).argval
+
+
 def _line_inspects(frame: FrameType) -> bool:
     return any(
         i.opname == "IS_OP" or i.opname.endswith("_NONE") or i.argval == "hasattr"

@@ -17,10 +17,13 @@ from torch import Tensor, fx, nn
 from memsave_fx import _torch, modes, source
 from memsave_fx.capture import intercept
 from memsave_fx.capture.graph import OPAQUE, target_of
-from memsave_fx.capture.proxy import Proxy
+from memsave_fx.capture.proxy import Proxy, next_name
 from memsave_fx.state import Change, RandomState, Snapshot, methods_run, names_in
 
 _MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault"}
+# These take sizes one by one, and reject a proxy as the first before any mode sees the call.
+_SIZED = (torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn)
+_SIZED_METHODS = ("expand", "repeat", "tile", "reshape", "new_zeros", "new_ones", "new_empty")
 
 
 class Unfaithful(Exception):
@@ -40,16 +43,17 @@ class Tracer(fx.Tracer):
     ) -> None:
         checkpoint = torch.utils.checkpoint
         super().__init__(
-            autowrap_functions=(checkpoint.checkpoint, checkpoint.checkpoint_sequential)
+            autowrap_functions=(checkpoint.checkpoint, checkpoint.checkpoint_sequential, *_SIZED)
         )
-        _torch.autowrap(self, checkpoint)
+        homes = {f.__module__ for f in state.reached.values() if type(f) is FunctionType}
+        _torch.autowrap(self, {torch, checkpoint, *filter(None, map(sys.modules.get, homes))})
         self.opaque = opaque
         self.constants: dict[str, Any] = {}
         self.entered: dict[str, nn.Module] = {}
         self.changes: list[Change] = []  # made by modules that have become opaque for it
         self.has_side_effects = False
         self._state, self._careful = state, careful
-        self._streams, self._functions = RandomState(), set(intercept.user_functions())
+        self._streams = RandomState()
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._slots = {
             id(value): (place, key)
@@ -59,6 +63,7 @@ class Tracer(fx.Tracer):
         self._scope = [""]
         self._refusal: str | None = None
         self._context = self._unrecordable_context()
+        self._sequence_number = _torch.next_sequence_number()
         self._autocasts: list[tuple[tuple[modes.Autocast, ...], list[fx.Node]]] = []
 
     def run(self, model: nn.Module, call: Callable[[], Any]) -> fx.Graph:
@@ -84,7 +89,12 @@ class Tracer(fx.Tracer):
         raise Unfaithful(self._refusal)
 
     def _line(self) -> source.Line | None:
-        return source.line_of_stack(sys._getframe(1), until=Tracer.run.__code__)
+        """The running line of the model; between its lines, the start of the module's code."""
+        if line := source.line_of_stack(sys._getframe(1), until=Tracer.run.__code__):
+            return line
+        methods = methods_run(type(self.entered.get(self._scope[-1])))
+        codes = (method.__code__ for method in methods)
+        return source.best_line(source.Line(c.co_filename, c.co_firstlineno) for c in codes)
 
     # Modules
 
@@ -114,10 +124,13 @@ class Tracer(fx.Tracer):
             yield
         except Exception as error:
             where = source.at(source.line_of_error(error))
-            self.opaque[path] = self._refusal or f"cannot be traced{where} ({source.summary(error)})"
+            self.opaque[path] = (
+                self._refusal or f"cannot be traced{where} ({source.summary(error)})"
+            )
             self.changes += self._state.changes()
             self._state.restore()
             self._streams.restore()
+            self._sequence_number = _torch.next_sequence_number()
         finally:
             self._refusal = outer
 
@@ -128,6 +141,7 @@ class Tracer(fx.Tracer):
         try:
             with intercept.rank_check(self, module):
                 yield
+            self._check_context()
             if self._refusal:
                 raise Unfaithful(self._refusal)
             self._check_state()
@@ -152,18 +166,11 @@ class Tracer(fx.Tracer):
             return f"changes Python state (`{change.name}`)"
         if RandomState() != self._streams:
             return "draws random numbers outside torch, or seeds a generator"
-        if set(intercept.user_functions()) - self._functions:
-            return "defines an autograd function"
         return None
 
     def _check_state(self) -> None:
         if self._careful and (effect := self._side_effect()):
-            self._functions.update(intercept.user_functions())
-            methods = methods_run(type(self.entered[self._scope[-1]]))
-            code = methods[0].__code__ if methods else None
-            line = code and source.Line(code.co_filename, code.co_firstlineno)
-            self._refusal = effect + source.at(line)
-            raise Unfaithful(self._refusal)
+            self.refuse(effect)
 
     @staticmethod
     def _unrecordable_context() -> tuple[Any, ...]:
@@ -181,6 +188,9 @@ class Tracer(fx.Tracer):
     def _check_context(self) -> None:
         if self._unrecordable_context() != self._context:
             self.refuse("runs ops in a context that a graph cannot record")
+        # No op runs while tracing, so a new autograd node is that of a function we did not see.
+        if self._sequence_number != _torch.next_sequence_number():
+            self.refuse("applies an autograd function that tracing cannot record")
 
     def _follow_autocast(self) -> None:
         """Emits the nodes that take the graph from its last autocast state to the present one."""
@@ -216,13 +226,17 @@ class Tracer(fx.Tracer):
 
     def record_whole(self, function: Any, args: Any, kwargs: Any) -> Proxy:
         """Records a call from inside an autograd function, whose context is of no concern."""
+        self._sequence_number = min(self._sequence_number + 1, _torch.next_sequence_number())
         if self._unrecordable_context()[1:] != self._context[1:]:
             self._check_context()
         args, kwargs = self.create_arg((args, kwargs))
         return self.proxy(self.create_node("call_function", function, args, kwargs, whole=True))
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
-        return attr_val  # real tensors become nodes where they are used
+        """Real tensors become nodes where they are used, so that their shapes stay known."""
+        if isinstance(attr_val, Tensor) and next_name(sys._getframe(2)) in _SIZED_METHODS:
+            return self.proxy(self._tensor(attr_val))
+        return attr_val
 
     def to_bool(self, obj: fx.Proxy) -> bool:
         self.refuse("branches on a tensor's value or shape")

@@ -36,6 +36,11 @@ def unpack(bits: Tensor, layout: Layout) -> Tensor:
     return words.view(torch.uint8).clamp_max_(1).as_strided(*layout)
 
 
-def can_hold_result(buffer: Tensor, grad: Tensor) -> bool:
-    """Whether `buffer` has the layout that eager gives an elementwise op on `grad` and it."""
-    return grad.stride() == buffer.stride() or not any(grad.stride())
+def in_result_layout(mask: Tensor, grad: Tensor) -> Tensor | None:
+    """`mask` in the dtype and layout of `grad * mask`, so that it can take that result.
+
+    None if the layout is a blend of the two, which only the kernel can work out.
+    """
+    if not any(grad.stride()) or (grad.is_contiguous() and mask.is_contiguous()):
+        return mask.to(grad.dtype)
+    return torch.empty_like(grad).copy_(mask) if all(grad.stride()) else None

@@ -28,14 +28,14 @@ def applies(*tensors: Tensor | None, inplace: bool = False) -> bool:
     )
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether `tensor` is no more than sizes and strides over a storage."""
+    is_special = tensor.is_nested or tensor.is_quantized
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not is_special
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and tensor.is_floating_point()
-        and tensor.numel() > 0
-    )
+    return is_dense(tensor) and tensor.is_floating_point() and tensor.numel() > 0
 
 
 def is_plain_backward(grad: Tensor) -> bool:

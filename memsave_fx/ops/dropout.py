@@ -32,10 +32,10 @@ class _Dropout(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if grad is None:
             return None, None, None
-        noise = bits.unpack(*ctx.saved_tensors, ctx.layout).to(grad.dtype).div_(1 - ctx.p)
-        if is_plain_backward(grad) and bits.can_hold_result(noise, grad):
-            return torch.mul(grad, noise, out=noise), None, None
-        return grad * noise, None, None
+        mask = bits.unpack(ctx.saved_tensors[0], ctx.layout)
+        if is_plain_backward(grad) and (noise := bits.in_result_layout(mask, grad)) is not None:
+            return noise.div_(1 - ctx.p).mul_(grad), None, None
+        return grad * mask.to(grad.dtype).div_(1 - ctx.p), None, None
 
 
 class _FusedDropout(torch.autograd.Function):
@@ -54,7 +54,7 @@ class _FusedDropout(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         if grad is None:
             return None, None
-        mask = bits.unpack(*ctx.saved_tensors, ctx.layout).view(torch.bool)
+        mask = bits.unpack(ctx.saved_tensors[0], ctx.layout).view(torch.bool)
         if torch.is_grad_enabled():
             return grad * (mask.type_as(grad) * ctx.scale), None
         return torch.ops.aten.native_dropout_backward(grad, mask, ctx.scale), None

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from memsave_fx import _torch
 from memsave_fx.ops import bits
 from memsave_fx.ops.common import Anchor, applies, is_plain_backward
 
@@ -54,11 +55,14 @@ class _Bitmask(torch.autograd.Function):
         if grad is None:
             return None, None
         kernel, args = ctx.activation.kernel, ctx.activation.args
-        mask = bits.unpack(*ctx.saved_tensors, ctx.layout).to(grad.dtype)
-        # The result takes the layout of the saved tensor, but in hardtanh that of the gradient.
-        in_place = kernel is not aten.hardtanh_backward or bits.can_hold_result(mask, grad)
-        if in_place and is_plain_backward(grad):
-            return kernel.grad_input(grad, mask, *args, grad_input=mask), None
+        mask = bits.unpack(ctx.saved_tensors[0], ctx.layout)
+        if is_plain_backward(grad):
+            # The result takes the layout of the saved tensor, but in hardtanh that of the gradient.
+            follows_grad = kernel is aten.hardtanh_backward
+            result = bits.in_result_layout(mask, grad) if follows_grad else mask.to(grad.dtype)
+            if result is not None:
+                return kernel.grad_input(grad, result, *args, grad_input=result), None
+        mask = mask.to(grad.dtype)
         if ctx.activation.has_second_derivative:
             mask = ctx.anchor.tie(mask)
         return kernel(grad, mask, *args), None
@@ -84,15 +88,20 @@ def leaky_relu_bitmask(
     return _Bitmask.apply(input, leaky_relu)
 
 
+def _has_nan_on_cpu(input: Tensor) -> bool:
+    """No mask can match eager there: whether a NaN passes depends on the gradient's layout."""
+    return input.is_cpu and not _torch.is_fake(input) and bool(input.detach().amax().isnan())
+
+
 def hardtanh_bitmask(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
     forward = partial(F.hardtanh, min_val=min_val, max_val=max_val, inplace=inplace)
-    if not applies(input, inplace=inplace):
+    if not applies(input, inplace=inplace) or _has_nan_on_cpu(input):
         return forward(input)
 
     def passes(x: Tensor) -> Tensor:
-        # Only the kernel knows: on a CPU it stops a NaN in a vector lane and passes one after it.
+        # The kernel itself says, as it rounds the bounds in its own way.
         return aten.hardtanh_backward(x.new_ones(()).expand_as(x), x, min_val, max_val).bool()
 
     return _Bitmask.apply(input, _Activation(forward, passes, aten.hardtanh_backward, (0, 2)))

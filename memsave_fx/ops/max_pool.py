@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memsave_fx import _torch
-from memsave_fx.ops.common import Dropped, Sizes, applies, is_plain_backward, per_dimension
+from memsave_fx.ops.common import (
+    Dropped,
+    Sizes,
+    applies,
+    is_autocast,
+    is_plain_backward,
+    per_dimension,
+)
 
 aten = torch.ops.aten
 _KERNELS = {
@@ -122,6 +129,8 @@ def _max_pool(dims: int, native: Callable[..., Any]) -> Callable[..., Any]:
         window = _Window(size, step or size, pad, gap, ceil_mode)
         if return_indices or not applies(input) or not _is_indexable(input, window, dims):
             return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+        if dims == 3 and input.is_cpu and is_autocast(input) and input.dtype != torch.float64:
+            input = input.float()  # as autocast does for this one op
         if dims > 1:
             return _MaxPool.apply(input, window)
         row = _Window([1, *size], [1, *window.stride], [0, *pad], [1, *gap], ceil_mode)

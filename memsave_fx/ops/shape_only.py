@@ -95,7 +95,7 @@ adaptive_avg_pool3d = _adaptive_avg_pool(3, F.adaptive_avg_pool3d)
 
 def adaptive_avg_pool1d(input: Tensor, output_size: Sizes) -> Tensor:
     if not applies(input) or input.dim() not in (2, 3):
-        return F.adaptive_avg_pool1d(input, output_size)
+        return F.adaptive_avg_pool1d(input, per_dimension(output_size, 1))
     row = input.unsqueeze(-2)
     return adaptive_avg_pool2d(row, [1, *per_dimension(output_size, 1)]).squeeze(-2)
 

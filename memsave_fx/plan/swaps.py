@@ -37,9 +37,7 @@ def paying_groups(eager: Step, swapped: Step, candidates: Collection[str]) -> li
     return list(filter(pays, _groups(eager, freed, added)))
 
 
-def _groups(
-    eager: Step, freed: dict[str, set[Key]], added: dict[str, set[Key]]
-) -> Iterator[Group]:
+def _groups(eager: Step, freed: dict[str, set[Key]], added: dict[str, set[Key]]) -> Iterator[Group]:
     remaining = dict(freed)
     while remaining:
         node, keys = remaining.popitem()

@@ -45,7 +45,9 @@ def opaque_modules(captured: BoundGraph) -> list[str]:
 def _op_name(node: fx.Node) -> str:
     if call := canonical(node):
         return call.op
-    return "module" if node.op == "call_module" else getattr(node.target, "__name__", node.target)
+    return (
+        "module" if node.op == "call_module" else getattr(node.target, "__name__", str(node.target))
+    )
 
 
 class _Describer:

@@ -1,0 +1,57 @@
+import os
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.helpers")
+
+from memsave_fx.runner import Runner
+from tests.helpers import WayIn
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Every rewritten graph that has run, so that a test can assert that the rewrite happened."""
+    ran, run = [], Runner.run
+
+    def recording(self, module, inputs):
+        ran.append(module)
+        return run(self, module, inputs)
+
+    monkeypatch.setattr(Runner, "run", recording)
+    return ran
+
+
+@pytest.fixture(params=["backend", "rewrite"])
+def way(request, graphs):
+    return WayIn(request.param, graphs)
+
+
+@pytest.fixture
+def backend(graphs):
+    return WayIn("backend", graphs)
+
+
+@pytest.fixture
+def rewrite(graphs):
+    return WayIn("rewrite", graphs)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield request.param

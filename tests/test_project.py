@@ -1,0 +1,51 @@
+"""The package as a user gets it: built, installed elsewhere, and through its examples."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*args, **options):
+    run = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_backend_works_from_an_installed_wheel(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "memsave_fx", source / "memsave_fx")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source)
+    program = """
+import sys, torch
+x = torch.randn(64, 64, requires_grad=True)
+f = lambda x: (x * 2).relu() * 3
+torch.compile(f, backend="memsave", options={"verbose": True})(x).sum().backward()
+assert torch.equal(x.grad, (x > 0) * 6.0)
+print(sys.modules["memsave_fx"].__file__)
+"""
+    printed = python("-c", program, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    assert "relu_bitmask" in printed
+    assert str(site) in printed
+
+
+def test_quickstart():
+    printed = python(ROOT / "examples/quickstart.py", "--batch=8", "--size=128", "--steps=2")
+    eager, lean = map(int, re.findall(r"peak +(\d+) MiB", printed))
+    assert lean < 0.8 * eager
+    assert "memsave_fx_ops" in printed
+    assert float(printed.split()[-1]) < 1e-4
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
+    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []

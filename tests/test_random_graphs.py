@@ -1,0 +1,110 @@
+"""Seeded random graphs with branches, views, mutation and random freezing."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.helpers import assert_same, image, step, step_peak
+
+C = 8
+LAYERS = {
+    "conv": lambda: nn.Conv2d(C, C, 3, padding=1),
+    "reflect": lambda: nn.Conv2d(C, C, 3, padding=1, padding_mode="reflect", groups=2),
+    "transposed": lambda: nn.ConvTranspose2d(C, C, 3, padding=1),
+    "linear": lambda: nn.Linear(18, 18),
+    "norm": lambda: nn.BatchNorm2d(C),
+    "fixed_norm": lambda: nn.BatchNorm2d(C).eval(),
+    "group_norm": lambda: nn.GroupNorm(2, C),
+    "relu": nn.ReLU,
+    "relu_": lambda: nn.ReLU(inplace=True),
+    "relu6_": lambda: nn.ReLU6(inplace=True),
+    "leaky": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "silu_": lambda: nn.SiLU(inplace=True),
+    "dropout": nn.Dropout,
+    "dropout_": lambda: nn.Dropout(inplace=True),
+    "max_pool": lambda: nn.MaxPool2d(3, 1, 1),
+    "avg_pool": lambda: nn.AvgPool2d(3, 1, 1),
+}
+FUNCTIONS = {
+    "add": lambda a, b: a + b,
+    "mul": lambda a, b: a * b,
+    "add_": lambda a, b: a.add_(b * 0.5),
+    "tanh": lambda a, b: a.tanh(),
+    "softmax": lambda a, b: a.softmax(-1),
+    "clamp": lambda a, b: a.clamp(-1, 1),
+    "transpose": lambda a, b: a.transpose(2, 3),
+    "reshape": lambda a, b: a.reshape(-1, C * 18 * 18).view(-1, C, 18, 18),
+    "cat": lambda a, b: torch.cat([a, b], 1)[:, 4 : 4 + C],
+    "chunk": lambda a, b: torch.cat(a.chunk(2, 1)[::-1], 1),
+    "detach": lambda a, b: a.detach() * b,
+    "noise": lambda a, b: a * torch.rand_like(b),
+    "relu_on_view": lambda a, b: (a[:, :3].relu_(), a)[1],
+    "scale_view": lambda a, b: (a[1:].mul_(0.5), a)[1],
+    "resample": lambda a, b: F.interpolate(F.max_pool2d(a, 2), scale_factor=2.0),
+}
+back = st.sampled_from([1, 1, 1, 2, 3, 5])
+programs = st.lists(
+    st.tuples(st.sampled_from([*LAYERS, *FUNCTIONS]), back, back, st.booleans()),
+    min_size=4,
+    max_size=16,
+)
+
+
+class RandomNet(nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.program = program
+        self.layers = nn.ModuleList(
+            LAYERS.get(name, nn.Identity)().requires_grad_(trained) for name, *_, trained in program
+        )
+
+    def forward(self, x):
+        values, result = [x * 1], 0
+        for layer, (name, first, second, _) in zip(self.layers, self.program, strict=True):
+            a, b = (values[max(0, len(values) - n)] for n in (first, second))
+            values.append(FUNCTIONS[name](a, b) if name in FUNCTIONS else layer(a))
+            result = result + values[-1].mean((2, 3))
+            del a, b
+        return result
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def eager_step(model, x):
+    try:
+        return step(model, model, [x])
+    except RuntimeError as error:
+        assert "inplace" in str(error) or "in-place" in str(error)
+        assume(False)
+
+
+def test_results_are_eagers_and_the_peak_is_no_higher(way):
+    swapped = []
+
+    @seeded(25 if way.name == "backend" else 100)
+    @given(programs)
+    def check(program):
+        torch.compiler.reset()
+        way.graphs.clear()
+        model, x = RandomNet(program), image(4, C, 18, 18)
+        eager = copy.deepcopy(model)
+        expected, lean = eager_step(eager, x), way(model, x)
+        assert_same(step(lean, model, [x]), expected)
+        assert step_peak(lean, model, x) <= step_peak(eager, eager, x)
+        swapped.append(bool(way.swaps))
+
+    check()
+    assert sum(swapped) > len(swapped) / 3
