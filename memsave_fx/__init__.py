@@ -2,6 +2,6 @@
 
 from memsave_fx import ops
 from memsave_fx.api import explain, rewrite
-from memsave_fx.errors import CaptureError, MemsaveError
+from memsave_fx.errors import BudgetError, CaptureError, MemsaveError
 
-__all__ = ["CaptureError", "MemsaveError", "explain", "ops", "rewrite"]
+__all__ = ["BudgetError", "CaptureError", "MemsaveError", "explain", "ops", "rewrite"]

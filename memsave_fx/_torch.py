@@ -54,6 +54,7 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 native_functional = torch._C._nn
 no_torch_function = torch._C.DisableTorchFunction
 batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
+math_attention = torch.ops.aten._scaled_dot_product_attention_math
 read_scalar = torch.ops.aten._local_scalar_dense.default
 ADAPTIVE_AVG_POOL_BACKWARD = {
     2: torch.ops.aten._adaptive_avg_pool2d_backward,
@@ -108,6 +109,11 @@ def running_sequence_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def keeps_graph() -> bool:
+    """Whether the backward pass in progress, if any, leaves the graph fit for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_transform_target(target: object) -> bool:
     """Whether Dynamo emits `target` to enter or leave a `torch.func` transform."""
     module = getattr(target, "__module__", None) or ""
@@ -129,6 +135,10 @@ def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def mark_as_parameter(fake: Any) -> None:
     fake._is_param = True
 
@@ -139,6 +149,24 @@ def on_meta(mode: FakeTensorMode, make: Callable[[], Tensor], device: torch.devi
         return FakeTensor(mode, make(), device)
 
 
+def cpu_allocations(work: Callable[[], Any]) -> list[int]:
+    """The sizes that this thread allocates, and frees, during `work`, whose result stays alive."""
+    autograd, profiler = torch.autograd, torch._C._profiler
+    flags = False, True, False, False, False  # only memory
+    config = autograd.ProfilerConfig(
+        autograd.ProfilerState.CPU, *flags, profiler._ExperimentalConfig()
+    )
+    autograd._enable_profiler_legacy(config)  # unlike Kineto, it belongs to one thread
+    try:
+        result = work()
+    finally:
+        threads = autograd._disable_profiler_legacy()
+    del result
+    return [
+        e.cpu_memory_usage() for events in threads for e in events if e.kind() == "memory_alloc"
+    ]
+
+
 def attention_backends() -> tuple[bool, ...]:
     return (
         torch._C._get_flash_sdp_enabled(),
@@ -146,6 +174,13 @@ def attention_backends() -> tuple[bool, ...]:
         torch._C._get_math_sdp_enabled(),
         torch._C._get_cudnn_sdp_enabled(),
     )
+
+
+def set_attention_backends(enabled: tuple[bool, ...]) -> None:
+    cuda = torch.backends.cuda
+    setters = cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_math_sdp
+    for setter, flag in zip((*setters, cuda.enable_cudnn_sdp), enabled, strict=True):
+        setter(flag)
 
 
 # Modules
@@ -220,6 +255,18 @@ def is_fx_tracing() -> bool:
 def autowrap(tracer: torch.fx.Tracer, modules: Iterable[Any]) -> None:
     """Makes `tracer` also look in `modules` for the functions that it records whole."""
     tracer._autowrap_search += modules
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_traced_autograd_function(target: object) -> bool:
+    return getattr(target, "__name__", None) == "autograd_function_apply"
+
+
+def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:
+    return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
 
 
 def is_dynamo_checkpoint(target: object) -> bool:

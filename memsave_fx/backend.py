@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from torch import fx, nn
+from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
 
-from memsave_fx.capture.dynamo import adopt, find_caller
+from memsave_fx import _torch
+from memsave_fx.account import Account
+from memsave_fx.capture.dynamo import Caller, adopt, find_caller
 from memsave_fx.errors import OptionError
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program
+from memsave_fx.plan.budget import Budget
 from memsave_fx.runner import Runner, records_gradients
 from memsave_fx.source import origin
+
+_accounts = WeakIdKeyDictionary()  # by compiled model or function, then by options
 
 
 class Fragment:
@@ -22,27 +27,42 @@ class Fragment:
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self._captured, self._options = adopt(module), options
+        self._ends_in_break = _torch.ends_in_graph_break(module)
         self._runners: dict[Options, Runner] = {}
-        self._seen = weakref.WeakKeyDictionary[nn.Module, Runner]()
+        self._seen = WeakIdKeyDictionary()
 
     def __call__(self, *inputs: Any) -> Any:
         if not records_gradients() and not self._captured.enables_gradients:
             return self._captured.forward(*inputs)
-        runner, program = self.plan(inputs)
-        return runner.run(program.module, inputs)
+        caller, budget = find_caller(), self._options.budget
+        call = caller.call()
+        call.graphs += 1
+        is_whole = caller.is_direct and call.graphs == 1 and not self._ends_in_break
+        runner = self._runner_for(caller) if self._options.exclude else self._runner(self._options)
+        program = runner.program_for(inputs, is_whole, caller.path)
 
-    def plan(self, inputs: Sequence[Any]) -> tuple[Runner, Program]:
-        runner = self._runner_here() if self._options.exclude else self._runner(self._options)
-        return runner, runner.program_for(inputs, lambda: find_caller().path())
+        def run(program: Program) -> Any:
+            return self.run(runner, program, inputs, caller)
+
+        if is_whole or not budget or program.decisions.plan is None:
+            return run(program)
+        return self.account(caller.compiled(), budget).run(call, program, inputs, run)
+
+    def run(self, runner: Runner, program: Program, inputs: Sequence[Any], caller: Caller) -> Any:
+        return runner.run(program, inputs)
+
+    def account(self, compiled: Any, budget: Budget) -> Account:
+        accounts = _accounts.setdefault(self if compiled is None else compiled, {})
+        return accounts.setdefault(self._options, Account(budget))
 
     def _runner(self, options: Options) -> Runner:
         if options not in self._runners:
             self._runners[options] = Runner(self._captured, options)
         return self._runners[options]
 
-    def _runner_here(self) -> Runner:
+    def _runner_for(self, caller: Caller) -> Runner:
         """The runner whose `exclude` is spelled in the paths of this graph, for this caller."""
-        caller, options = find_caller(), self._options
+        options = self._options
         if caller.model is None or caller.innermost is None:
             return self._runner(options)
         if caller.innermost not in self._seen:

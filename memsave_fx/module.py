@@ -55,7 +55,7 @@ class Compiler:
         arguments = Arguments(args, kwargs)
         found, runner, program = self.prepare(arguments)
         with modes.restored():
-            output = runner.run(program.module, arguments.inputs)
+            output = runner.run(program, arguments.inputs)
         found.after_call()
         return output
 

@@ -11,11 +11,12 @@ from typing import Any
 from torch import nn
 
 from memsave_fx.errors import OptionError
+from memsave_fx.plan.budget import Budget
 
-NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad")
+NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "recompute")
 """The rules and passes that `only` and `skip` choose among."""
 
-_OPTIONS = ("only", "skip", "exclude", "verbose")
+_OPTIONS = ("budget", "only", "skip", "exclude", "verbose")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Options:
     enabled: frozenset[str] = frozenset(NAMES)
     exclude: tuple[str, ...] = ()
     verbose: bool = False
+    budget: Budget | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -35,12 +37,14 @@ class Options:
         if verbose not in (True, False, None):
             raise OptionError(f"`verbose` must be True or False, not {verbose!r}.")
         exclude = _strings("exclude", given.get("exclude"))
-        return cls(frozenset(only) - frozenset(skip), exclude, bool(verbose))
+        budget = None if given.get("budget") is None else Budget.parse(given["budget"])
+        return cls(frozenset(only) - frozenset(skip), exclude, bool(verbose), budget)
 
     def to_dict(self) -> dict[str, Any]:
         """What `parse` would turn into these options, in this release or one with more rules."""
         skip = [name for name in NAMES if name not in self.enabled]
-        return {"skip": skip, "exclude": list(self.exclude), "verbose": self.verbose}
+        budget = self.budget and self.budget.spelled()
+        return {"budget": budget, "skip": skip, "exclude": [*self.exclude], "verbose": self.verbose}
 
     def excludes(self, path: str) -> bool:
         """Whether `exclude` names the module at `path`, or one that contains it."""

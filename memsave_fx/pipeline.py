@@ -6,28 +6,62 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from memsave_fx import _torch
 from memsave_fx.analysis.observe import observe
 from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.errors import MemsaveError
+from memsave_fx.fit import Choice, check_size, choose
 from memsave_fx.options import Options
-from memsave_fx.passes.swap import find_offers, swap
+from memsave_fx.passes.attention import split_attention
+from memsave_fx.passes.recompute import as_part, recompute
+from memsave_fx.passes.swap import Offers, find_offers, swap
+from memsave_fx.plan.step import Step
 from memsave_fx.plan.swaps import blameless, paying_groups
 from memsave_fx.report.storages import Decisions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     module: BoundGraph
     decisions: Decisions
+    warning: str | None = None
 
 
-def compile_graph(captured: BoundGraph, inputs: Sequence[Any], options: Options) -> Program:
-    eager = observe(captured, inputs)
+def compile_graph(
+    captured: BoundGraph, inputs: Sequence[Any], options: Options, is_whole: bool
+) -> Program:
+    """`is_whole` is false for one of several graphs in a step."""
+    if too_big := check_size(captured):
+        if options.budget:
+            raise MemsaveError(too_big)
+        eager = Step(stopped=too_big)
+    else:
+        eager = observe(captured, inputs)
+    if (split := split_attention(captured, eager, options)) is not captured:
+        captured, eager = split, observe(split, inputs)
+
     offers = find_offers(captured, options, eager)
+    swapped, step, all_swapped = _swap_what_pays(captured, inputs, offers, eager)
 
+    part = as_part(swapped, step, options)
+    obstacle = step.stopped or _hooks_in_the_way()
+    choice = Choice() if obstacle else choose(part, eager, options.budget, is_whole, swapped)
+    decisions = Decisions(
+        captured, offers, eager, all_swapped, swapped, part, choice.plan, choice.budget
+    )
+    warning = (
+        f"The budget is not enforced. {obstacle}" if obstacle and options.budget else eager.stopped
+    )
+    return Program(recompute(swapped, part, choice.plan), decisions, warning)
+
+
+def _swap_what_pays(
+    captured: BoundGraph, inputs: Sequence[Any], offers: Offers, eager: Step
+) -> tuple[BoundGraph, Step, Step]:
     # Try every swap at once, which shows what all the holders of each storage can let go of.
     module = swap(captured, offers.rules)
     step = all_swapped = observe(module, inputs) if offers.rules else eager
-    is_comparable = (all_swapped.stopped, all_swapped.observed) == (eager.stopped, eager.observed)
+    is_comparable = (step.stopped, len(step.nodes)) == (eager.stopped, len(eager.nodes))
     groups = paying_groups(eager, all_swapped, offers.rules) if is_comparable else []
 
     # Keep those that pay, but never let the peak rise above eager's.
@@ -38,5 +72,11 @@ def compile_graph(captured: BoundGraph, inputs: Sequence[Any], options: Options)
             module, tried = swap(captured, chosen), chosen
             step = observe(module, inputs) if chosen else eager
         if step.peak <= eager.peak:
-            return Program(module, Decisions(captured, offers, eager, all_swapped, step))
+            return module, step, all_swapped
         groups = blameless(groups, step)
+
+
+def _hooks_in_the_way() -> str | None:
+    if _torch.saved_tensor_hooks() is None:
+        return None
+    return "A checkpoint or saved-tensor hooks round the model decide what it keeps."

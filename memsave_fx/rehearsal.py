@@ -2,52 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from memsave_fx import _torch, source
+from memsave_fx.account import Account
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.backend import Fragment
-from memsave_fx.capture.dynamo import find_caller
+from memsave_fx.capture.dynamo import Caller, find_caller
 from memsave_fx.options import Options
+from memsave_fx.pipeline import Program
+from memsave_fx.plan.budget import Budget
 from memsave_fx.plan.step import Step, Storage
-from memsave_fx.report import KeptStorage, Report
-from memsave_fx.report.storages import kept_storages, largest_first
+from memsave_fx.report import KeptStorage, Report, make_report
+from memsave_fx.report.storages import kept_storages
+from memsave_fx.runner import Runner
 
+_NO_GRAPH = "Dynamo captured no graph, so the backend changes nothing in this model."
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
 
 
 class _Rehearsal(Recorder):
-    """A recorder that is also a backend, and so knows what is made outside every graph."""
+    """A recorder that is told when a graph runs, and so knows what is made outside them all."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.branch = None
-        self.rows: list[KeptStorage] = []
-        self.graphs = 0
-        self._options = options
+        self.programs: list[tuple[Program, str]] = []
         self._outside: dict[Storage, source.Origin] = {}
-
-    def backend(self, module: fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
-        fragment = Fragment(module, self._options)
-
-        def run(*inputs: Any) -> Any:
-            _, program = fragment.plan(inputs)
-            self.graphs += 1
-            self.rows += kept_storages(program.decisions, find_caller().path())
-            self.begin("graph")
-            try:
-                return program.module.forward(*inputs)
-            finally:
-                self.begin(None)
-
-        return run
 
     def track(self, tensor: Tensor) -> Storage:
         storage = super().track(tensor)
@@ -64,6 +51,36 @@ class _Rehearsal(Recorder):
         ]
 
 
+class _Stage:
+    """The backend, with an account of its own, reporting to a rehearsal."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.rehearsal = options, _Rehearsal()
+        self.account: Account | None = None
+
+    def backend(self, module: fx.GraphModule, example_inputs: Any) -> Fragment:
+        return _StagedFragment(module, self)
+
+
+class _StagedFragment(Fragment):
+    def __init__(self, module: fx.GraphModule, stage: _Stage) -> None:
+        super().__init__(module, stage.options)
+        self._stage = stage
+
+    def run(self, runner: Runner, program: Program, inputs: Sequence[Any], caller: Caller) -> Any:
+        rehearsal = self._stage.rehearsal
+        rehearsal.programs.append((program, caller.path()))
+        rehearsal.begin("graph")
+        try:
+            return program.module.forward(*inputs)
+        finally:
+            rehearsal.begin(None)
+
+    def account(self, compiled: Any, budget: Budget) -> Account:
+        self._stage.account = self._stage.account or Account(budget)
+        return self._stage.account
+
+
 def explain_compiled(
     model: Callable[..., Any],
     args: tuple[Any, ...],
@@ -71,26 +88,31 @@ def explain_compiled(
     loss_fn: Callable[[Any], Any],
     options: Options,
 ) -> Report:
-    def rehearse(hooks: bool, compiled: bool = False) -> _Rehearsal:
-        rehearsal = _Rehearsal(options)
-        with contextlib.ExitStack() as stack:
-            fakes = stack.enter_context(pretend((model, loss_fn), (args, kwargs), hooks=hooks))
-            run = model
-            if compiled:
-                run = stack.enter_context(_torch.compiled_once(model, rehearsal.backend))
-            rehearsal.run(lambda: loss_fn(run(*fakes[0], **fakes[1])))
-        return rehearsal
+    def rehearse(hooks: bool) -> Step:
+        with pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes:
+            return _Rehearsal().run(lambda: loss_fn(model(*fakes[0], **fakes[1])))
 
     # Hooks stay silent unless the model cannot do without them, as when they collect features.
-    hooks, eager = False, rehearse(False).step
-    if eager.stopped and not (hooked := rehearse(True).step).stopped:
+    hooks, eager = False, rehearse(False)
+    if eager.stopped and not (hooked := rehearse(True)).stopped:
         hooks, eager = True, hooked
     with torch.no_grad():
-        floor: Step = rehearse(hooks).step
-    lean = rehearse(hooks, compiled=True)
-    notes = list(eager.notes)
-    if not lean.graphs:
-        notes.append("Dynamo captured no graph, so the backend changes nothing in this model.")
-    rows = largest_first(lean.rows + lean.rows_outside())
-    stopped = eager.stopped or lean.step.stopped
-    return Report(eager.peak, lean.step.peak, floor.peak, rows, tuple(notes), stopped)
+        floor = rehearse(hooks)
+
+    stage = _Stage(options)
+    with (
+        pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
+        _torch.compiled_once(model, stage.backend) as compiled,
+    ):
+        stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
+        if stage.account:  # with graph breaks, the plan for a budget applies from the second step
+            stage.rehearsal = _Rehearsal()
+            stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
+
+    lean = stage.rehearsal
+    rows = [
+        row for program, path in lean.programs for row in kept_storages(program.decisions, path)
+    ]
+    budget = next((program.decisions.budget for program, _ in lean.programs), None)
+    notes = [] if lean.programs else [_NO_GRAPH]
+    return make_report(eager, lean.step, floor, rows + lean.rows_outside(), notes, budget)

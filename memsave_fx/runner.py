@@ -14,12 +14,14 @@ from memsave_fx import _torch, modes
 from memsave_fx.analysis.fake import is_activation
 from memsave_fx.analysis.observe import observe
 from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.ops.common import is_dense
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program, compile_graph
-from memsave_fx.report import Report
-from memsave_fx.report.storages import kept_storages, largest_first, opaque_modules
+from memsave_fx.report import Report, make_report
+from memsave_fx.report.storages import kept_storages, opaque_modules
 
 T = TypeVar("T")
+_NEAR = 0.75  # a plan for a budget in bytes also serves sizes down to this share of its own
 
 
 class Recent(Generic[T]):
@@ -43,37 +45,79 @@ def records_gradients() -> bool:
     return torch.is_grad_enabled() and not _torch.is_transformed()
 
 
-def _kind(value: Any) -> Any:
-    """What a plan depends on. Every plan is right at any size, so sizes need only be near."""
-    if isinstance(value, Tensor):
-        sizes = () if value.is_nested else tuple(size.bit_length() for size in value.shape)
-        traits = value.dtype, value.device, value.requires_grad, is_activation(value)
-        return sizes, traits, value.layout == torch.strided and value.is_contiguous()
-    return value.bit_length() if type(value) is int else type(value)
+def _traits(value: Any) -> Any:
+    """All that a plan depends on, but for sizes."""
+    if not isinstance(value, Tensor):
+        return type(value)
+    traits = value.dtype, value.device, value.requires_grad, is_activation(value)
+    if not is_dense(value):
+        return traits
+    if (
+        value.dim() == 0
+        and value.is_cpu
+        and value.dtype == torch.float64
+        and not _torch.is_fake(value)
+    ):
+        return (
+            traits,
+            value.item() == 0,
+            value.item() == 1,
+        )  # one of Dynamo's floats, such as dropout's `p`
+    if value.is_contiguous():
+        return traits, value.dim()
+    return traits, tuple(sorted(range(value.dim()), key=value.stride))
+
+
+def _sizes(inputs: Sequence[Any]) -> tuple[int, ...]:
+    sizes: list[int] = []
+    for value in inputs:
+        if isinstance(value, Tensor) and not value.is_nested:
+            sizes += value.shape
+        elif type(value) is int:
+            sizes.append(value)
+    return tuple(sizes)
 
 
 class Runner:
     def __init__(self, captured: BoundGraph, options: Options) -> None:
         self.captured, self.options = captured, options
         self._programs = Recent[Program](64)
-        self._warning: str | None = None
+        self._warned: set[str] = set()
 
-    def program_for(self, inputs: Sequence[Any], prefix: Callable[[], str] = str) -> Program:
+    def program_for(
+        self, inputs: Sequence[Any], is_whole: bool = True, prefix: Callable[[], str] = str
+    ) -> Program:
         def plan() -> Program:
-            program = compile_graph(self.captured, inputs, self.options)
-            self._warning = program.decisions.eager.stopped
+            program = compile_graph(self.captured, inputs, self.options, is_whole)
             if self.options.verbose:
                 print(program.module.code.strip(), report(program, inputs, prefix()), sep="\n\n")
             return program
 
-        return self._programs.get((modes.autocast_state(), *map(_kind, inputs)), plan)
+        context = modes.autocast_state(), _torch.attention_backends(), is_whole
+        kind = *context, _torch.saved_tensor_hooks() is None, *map(_traits, inputs)
+        return self._programs.get((kind, self._planned_sizes(kind, _sizes(inputs))), plan)
 
-    def run(self, module: BoundGraph, inputs: Sequence[Any]) -> Any:
-        output = module.forward(*inputs)
+    def _planned_sizes(self, kind: Hashable, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        """Every plan is right at any size, so sizes need only be near enough for it to be good."""
+        budget = self.options.budget
+        if budget is None:
+            return tuple(size.bit_length() for size in sizes)
+        if budget.share is None and (kind, sizes) not in self._programs.items:
+            keys: Any = self._programs.items
+            for other_kind, planned in keys:
+                pairs = zip(sizes, planned, strict=False)
+                if other_kind == kind and all(_NEAR * b <= a <= b for a, b in pairs):
+                    return planned
+        return sizes
+
+    def run(self, program: Program, inputs: Sequence[Any]) -> Any:
+        output = program.module.forward(*inputs)
         # Only now, because the analysis also stops at a mistake that the real run will name.
-        if warning := self._warning:
-            self._warning = None
-            warnings.warn(f"memsave left a part of the model as it is. {warning}", stacklevel=2)
+        if program.warning and program.warning not in self._warned:
+            self._warned.add(program.warning)
+            warnings.warn(
+                f"memsave left part of the model as it is. {program.warning}", stacklevel=2
+            )
         return output
 
 
@@ -81,15 +125,14 @@ def report(
     program: Program,
     inputs: Sequence[Any],
     prefix: str = "",
-    loss_fn: Callable[[Any], Any] | None = None,
+    loss_fn: Callable[[Any], Any] = lambda output: output,
 ) -> Report:
-    """The report on one graph, followed by `loss_fn` if there is one."""
+    """The report on one graph, followed by `loss_fn`."""
     decisions = program.decisions
-    eager, final = decisions.eager, decisions.final
-    if loss_fn is not None:
-        eager, final = (observe(m, inputs, loss_fn) for m in (decisions.captured, program.module))
+    eager, final = (observe(m, inputs, loss_fn) for m in (decisions.captured, program.module))
     with torch.no_grad():
-        floor = observe(decisions.captured, inputs, loss_fn or (lambda output: output))
-    rows = largest_first(kept_storages(decisions, prefix))
-    notes = (*opaque_modules(decisions.captured), *eager.notes)
-    return Report(eager.peak, final.peak, floor.peak, rows, notes, eager.stopped)
+        floor = observe(decisions.captured, inputs, loss_fn)
+    notes = opaque_modules(decisions.captured)
+    return make_report(
+        eager, final, floor, kept_storages(decisions, prefix), notes, decisions.budget
+    )

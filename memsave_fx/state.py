@@ -214,6 +214,9 @@ class Snapshot:
             if any(map(operator.is_not, contents.values(), place.saved.values())):
                 place.write(contents)
 
+    def has_hooks(self) -> bool:
+        return any(any(_torch.hook_tables(module)) for module in self.modules())
+
     def modules(self) -> list[nn.Module]:
         return [item for item in self.reached.values() if issubclass(type(item), nn.Module)]
 

@@ -26,9 +26,9 @@ def graphs(monkeypatch):
     """Every rewritten graph that has run, so that a test can assert that the rewrite happened."""
     ran, run = [], Runner.run
 
-    def recording(self, module, inputs):
-        ran.append(module)
-        return run(self, module, inputs)
+    def recording(self, program, inputs):
+        ran.append(program.module)
+        return run(self, program, inputs)
 
     monkeypatch.setattr(Runner, "run", recording)
     return ran

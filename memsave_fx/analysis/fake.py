@@ -11,20 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from memsave_fx import _torch, modes
-from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.common import Computed, is_dense
 from memsave_fx.state import preserved
-
-
-class _Activation(torch.autograd.Function):
-    """Gives a fake the standing of a computed tensor, which in-place ops may change."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        return leaf.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
 
 
 def is_activation(tensor: Tensor) -> bool:
@@ -56,7 +44,7 @@ class _Fakes:
             _torch.mark_as_parameter(fake)
         elif is_activation(real):
             with torch.enable_grad():
-                return _Activation.apply(fake)
+                return Computed.apply(fake)
         return fake
 
     def _detached(self, real: Tensor) -> Tensor:
@@ -76,6 +64,10 @@ class _Fakes:
         return _torch.FakeTensor(self.mode, meta, real.device)
 
 
+def _silent(*args: Any) -> None:
+    """A hook that does nothing."""
+
+
 @contextlib.contextmanager
 def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
     """Yields `inputs` with fake tensors, and fills `model` with them too until the block ends.
@@ -91,7 +83,7 @@ def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
             for table in _torch.hook_tables(module):
                 for key, hook in list(table.items()):
                     if not type(hook).__module__.startswith("torch.nn.utils"):
-                        del table[key]
+                        table[key] = _silent
         with fakes.mode, warnings.catch_warnings(), torch.autograd.set_detect_anomaly(False):
             warnings.simplefilter("ignore")
             yield fake_inputs

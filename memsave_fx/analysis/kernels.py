@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from memsave_fx import _torch
+from memsave_fx.analysis.cost import describe_kernel
+from memsave_fx.plan.step import Kernel
 
 _SCALARS = {bool, int, float, str, type(None)}
 _SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -19,28 +21,61 @@ class _Unusual(Exception):
     """The call has an argument that a key cannot describe."""
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
+    @property
+    def span(self) -> int:
+        steps = zip(self.shape, self.stride, strict=True)
+        return 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in steps)
+
+
+class _Scalar(NamedTuple):
+    kind: type  # or 1, 1.0 and True would be one key
+    value: Any
+
+
+class Signature(NamedTuple):
+    """A call of a kernel, without its values."""
+
+    func: Any
+    args: tuple[Any, ...]
+    names: tuple[str, ...]  # of the last of `args`
+    nbytes: int = 0  # of its operands and results
+
+    def arguments(self, make: Callable[[Layout], Any]) -> tuple[list[Any], dict[str, Any]]:
+        def build(item: Any) -> Any:
+            if type(item) is tuple:
+                return list(map(build, item))
+            return make(item) if type(item) is Layout else item.value
+
+        values, count = build(self.args), len(self.args) - len(self.names)
+        return values[:count], dict(zip(self.names, values[count:], strict=True))
+
+    def layouts(self) -> list[Layout]:
+        found: list[Layout] = []
+        self.arguments(found.append)
+        return found
+
 
 _Replay = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-_replays: dict[Hashable, _Replay] = {}
-_MAX_REPLAYS = 50_000
+_known: dict[Hashable, tuple[_Replay, Kernel]] = {}
+_MAX_KNOWN = 50_000
 
 
-def _layout(fake: Any) -> _Layout:
-    return _Layout(fake.shape, fake.stride(), fake.dtype, fake.fake_device)
+def _layout(fake: Any) -> Layout:
+    return Layout(fake.shape, fake.stride(), fake.dtype, fake.fake_device)
 
 
 def _describe(value: Any) -> Any:
     kind = type(value)
     if kind in _SCALARS:
-        return kind, value
+        return _Scalar(kind, value)
     if kind is _torch.FakeTensor:
-        if value.constant is None and value.layout == torch.strided and not value.is_complex():
+        if value.layout == torch.strided and not (value.is_complex() or value.is_nested):
             return _layout(value)
     elif isinstance(value, tuple | list):
         return tuple(map(_describe, value))
@@ -57,23 +92,30 @@ def _is_new(tensor: Any, inputs: set[int]) -> bool:
     )
 
 
-def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:
     """Asks torch once for each kernel and layout, and replays the answer ten times faster."""
-    if func is torch.ops.aten.set_.source_Storage_storage_offset:
-        return _without_cache(func, args)
-    if not args or not _torch.is_aten(func) or type(args[0]) is not _torch.FakeTensor:
-        return func(*args, **kwargs)
     try:
-        key = func, _describe(args), *kwargs, _describe(tuple(kwargs.values()))
+        if not args or not _torch.is_aten(func):
+            raise _Unusual
+        key = Signature(func, _describe((*args, *kwargs.values())), tuple(kwargs))
     except _Unusual:
-        return func(*args, **kwargs)
-    if replay := _replays.get(key):
-        return replay(func, args, kwargs)
+        is_set = func is torch.ops.aten.set_.source_Storage_storage_offset
+        result = _without_cache(func, args) if is_set else func(*args, **kwargs)
+        return result, describe_kernel(func, args, kwargs, result, None)
+    # Torch works out the values of scalars that depend only on constants; a replay would not.
+    has_values = getattr(args[0], "constant", True) is not None
+    if key in _known:
+        replay, kernel = _known[key]
+        return (_ask if has_values else replay)(func, args, kwargs), kernel
     result = func(*args, **kwargs)
-    if len(_replays) >= _MAX_REPLAYS:
-        _replays.clear()
-    _replays[key] = _replay_for(func, args, kwargs, result)
-    return result
+    results = (t for t in _torch.pytree.tree_leaves(result) if type(t) is _torch.FakeTensor)
+    layouts = (*key.layouts(), *(_layout(t) for t in results if t.layout == torch.strided))
+    signature = key._replace(nbytes=sum(item.span * item.dtype.itemsize for item in layouts))
+    kernel = describe_kernel(func, args, kwargs, result, signature)
+    if len(_known) >= _MAX_KNOWN:
+        _known.clear()
+    _known[key] = _replay_for(func, args, kwargs, result), kernel
+    return result, kernel
 
 
 def _replay_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> _Replay:
@@ -102,8 +144,8 @@ def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _torch.on_meta(args[0].fake_mode, partial(func, *args, **kwargs), args[0].fake_device)
 
 
-def _allocate(layouts: list[_Layout | None], is_tuple: bool, func: Any, args: Any, _: Any) -> Any:
-    def make(layout: _Layout) -> Tensor:
+def _allocate(layouts: list[Layout | None], is_tuple: bool, func: Any, args: Any, _: Any) -> Any:
+    def make(layout: Layout) -> Tensor:
         empty = partial(torch.empty_strided, *layout[:2], dtype=layout.dtype, device="meta")
         return _torch.on_meta(args[0].fake_mode, empty, layout.device)
 

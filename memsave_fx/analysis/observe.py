@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, fx
 
 from memsave_fx import _torch, modes, source
+from memsave_fx.analysis.effects import watch_effects
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import Recorder, storage_id, tensors_in
-from memsave_fx.plan.step import FOREVER, Key, Step
+from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.tape import tensor_arguments
+from memsave_fx.plan.step import FOREVER, Key, Node, Save, Step, Storage
 
 
 def observe(
@@ -45,63 +48,121 @@ class _Unseen(torch.autograd.Function):
         return tuple(map(torch.empty_like, ctx.saved_tensors[1:]))
 
 
+class _Saved:
+    """Stands in autograd's place for a saved tensor, and notes when it is read and let go."""
+
+    def __init__(self, tensor: Tensor, save: Save, step: Step) -> None:
+        self._tensor = tensor.detach()  # an output that held its own node would never be freed
+        self._save, self._step = save, step
+
+    def read(self) -> Tensor:
+        if self._save.first_read is None:
+            self._save.first_read = self._step.now + 1
+        return self._tensor
+
+    def __del__(self) -> None:
+        self._save.released = self._step.now
+
+
 class _Observer(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._recorder, self._step = recorder, recorder.step
         self._cast_users: defaultdict[int, set[str]] = defaultdict(set)
+        self._saves: list[tuple[Storage, Save]] = []
 
     def forward(self, inputs: list[Any], loss_fn: Callable[[Any], Any]) -> Any:
-        nodes, output = iter(self.graph.nodes), None
-        with torch.autograd.graph.saved_tensors_hooks(self._on_save, lambda tensor: tensor):
-            self.env, self.args_iter = {}, iter(inputs)
-            for node in nodes:
+        self.env, self.args_iter = {}, iter(inputs)
+        with torch.autograd.graph.saved_tensors_hooks(self._on_save, _Saved.read):
+            for node in self.graph.nodes:
                 try:
-                    output = self.env[node] = self._observe(node)
+                    self.env[node] = self._observe(node)
                 except Exception as error:
                     self._recorder.stop(error, source.origin(node).line)
                     # Whatever is still to be used may yet be saved, so it counts as kept.
                     return list(self.env.values())
-                if node.op != "output":
-                    output = None
-                    unused = () if node.users else (node,)
-                    for dead in (*self.user_to_last_uses.get(node, ()), *unused):
-                        del self.env[dead]
-        self.env = {}
+                is_unused = not node.users and node.op != "output"
+                for dead in (*self.user_to_last_uses.get(node, ()), *[node] * is_unused):
+                    self._release(dead)
         self._step.shared_casts.update(*(s for s in self._cast_users.values() if len(s) > 1))
         self._recorder.begin(None)
-        return loss_fn(output)
+        return loss_fn(self.env.pop(node))
 
-    def _on_save(self, tensor: Tensor) -> Tensor:
+    def _release(self, node: fx.Node) -> None:
+        for tensor in tensors_in(self.env.pop(node)):
+            if storage := self._recorder.storage_of(tensor):
+                storage.last_use = self._step.now
+
+    def _storage(self, tensor: Tensor) -> Storage | None:
         storage = self._recorder.storage_of(tensor)
-        if storage is not None and self._recorder.node is not None:
-            storage.holders.append(self._recorder.node)
-        return tensor.detach()  # an output that held its own node would never be freed
+        if storage is None and is_dense(tensor):
+            storage = self._recorder.track(tensor)
+            storage.is_external, storage.is_input = True, not tensor.is_leaf
+        return storage
+
+    def _on_save(self, tensor: Tensor) -> _Saved:
+        save = Save(self._recorder.node or "", 0, self._step.now + 1)
+        if storage := self._storage(tensor):
+            self._saves.append((storage, save))
+        return _Saved(tensor, save, self._step)
 
     def _observe(self, node: fx.Node) -> Any:
-        recorder, first = self._recorder, len(self._step.storages)
-        recorder.begin(node.name)
-        if modes.is_any_autocast() and node.op.startswith("call"):
-            for tensor in tensors_in([self.env[used] for used in node.all_input_nodes]):
-                if tensor.requires_grad and tensor.is_leaf and node.target not in _METADATA:
+        step, first = self._step, len(self._step.storages)
+        self._recorder.begin(node.name)
+        record, self._saves = Node(node.name, step.now + 1), []
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        tensors = tensor_arguments(args, kwargs)
+        record.reads = [(s, s.version if s else 0) for s in map(self._storage, tensors)]
+        if modes.is_any_autocast() and node.op.startswith("call") and node.target not in _METADATA:
+            for tensor in tensors:
+                if tensor.requires_grad and tensor.is_leaf:
                     self._cast_users[id(tensor)].add(node.name)
-        value = self.run_node(node)
-        for index, tensor in enumerate(tensors_in(value)):
-            storage = recorder.storage_of(tensor)
-            if storage is None and node.op == "placeholder" and _is_activation(tensor):
-                storage = recorder.track(tensor)
-                storage.is_input = True
+
+        with watch_effects(node, self.module, args, kwargs, record):
+            value = getattr(self, node.op)(node.target, args, kwargs)
+
+        record.end = step.now
+        record.results = [self._storage(tensor) for tensor in tensor_arguments(value)]
+        record.made = [storage for storage in step.storages[first:] if not storage.is_external]
+        self._note_effects(record, tensors)
+        self._name_storages(record, value)
+        if node.op == "output":
+            step.outputs = [self._storage(tensor) for tensor in tensors_in(value)]
+            for storage in filter(None, step.outputs):
+                storage.is_output = True
+        step.nodes[node.name] = record
+        return value
+
+    def _note_effects(self, record: Node, tensors: list[Tensor]) -> None:
+        recorder = self._recorder
+        written = recorder.written
+        record.writes = [i for i, tensor in enumerate(tensors) if storage_id(tensor) in written]
+        record.results += [record.reads[position][0] for position in record.writes]
+        for storage in set(recorder.written.values()) - set(record.made):
+            if storage is None or storage not in record.results:
+                record.hazard = record.hazard or "changes a tensor that it was not given"
             if storage is not None:
-                storage.key = storage.key or Key(node.name, index)
-                storage.is_output |= node.op == "output"
+                storage.version += 1
+        if not recorder.is_plain:
+            record.hazard = record.hazard or "does what the analysis cannot see"
+        visible = {*record.results, *(storage for storage, _ in record.reads)}
+        for storage, save in self._saves:
+            save.version = storage.version
+            storage.saves.append(save)
+            if storage not in visible and storage not in record.inner:
+                record.inner.append(storage)
+
+    def _name_storages(self, record: Node, value: Any) -> None:
+        for index, tensor in enumerate(tensors_in(value)):
+            if storage := self._storage(tensor):
+                storage.key = storage.key or Key(record.name, index)
         counts: defaultdict[int, int] = defaultdict(int)
-        for storage in self._step.storages[first:]:
+        for storage in record.made:
+            storage.last_use = min(storage.freed, record.end)
             if storage.key is None and storage.freed == FOREVER:
                 counts[storage.nbytes] += 1
-                storage.key = Key(node.name, None, (storage.nbytes, counts[storage.nbytes]))
-        self._step.observed.add(node.name)
-        return value
+                storage.key = Key(record.name, None, (storage.nbytes, counts[storage.nbytes]))
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         return None if target == "register_hook" else super().call_method(target, args, kwargs)
@@ -120,11 +181,8 @@ class _Observer(fx.Interpreter):
             f"`{target}` cannot run on fake tensors ({failure}). "
             "Its output is assumed to be like its input."
         )
+        self._recorder.is_plain = False
         return _Unseen.apply(*tensors_in((args, kwargs)))
 
 
 _METADATA = (getattr, "size", "dim")
-
-
-def _is_activation(tensor: Tensor) -> bool:
-    return not tensor.is_leaf and storage_id(tensor) is not None

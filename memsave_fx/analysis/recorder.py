@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +14,13 @@ import torch
 from torch import Tensor
 
 from memsave_fx import _torch, modes, source
+from memsave_fx.analysis.cost import describe_kernel
 from memsave_fx.analysis.kernels import run_kernel
+from memsave_fx.errors import BudgetError
 from memsave_fx.plan.step import Step, Storage
 
+_CUDA_ROUNDING = 512
+_REPEAT = torch.ops.aten.repeat_interleave.Tensor
 _MAX_GUESSES = 1000  # ends a loop that waits for a value
 
 
@@ -70,10 +75,12 @@ class Recorder(_torch.TorchDispatchMode):
         self._sequence_numbers: list[int] = []
         self._sequence_nodes: list[str | None] = []
         self._guesses = 0
+        self.written: dict[int | None, Storage | None] = {}  # what `node` changed, by id
+        self.is_plain = True  # whether it ran only aten kernels, and none on made-up values
 
     def begin(self, node: str | None) -> None:
         """Charges to `node` the kernels from now on, and the backward of what they record."""
-        self.node, self._guesses = node, 0
+        self.node, self._guesses, self.written, self.is_plain = node, 0, {}, True
         self._sequence_numbers.append(_torch.next_sequence_number())
         self._sequence_nodes.append(node)
 
@@ -84,10 +91,12 @@ class Recorder(_torch.TorchDispatchMode):
     def track(self, tensor: Tensor) -> Storage:
         raw, key = tensor.untyped_storage(), storage_id(tensor)
         dtype = str(tensor.dtype).removeprefix("torch.")
-        storage = Storage(raw.nbytes(), tuple(tensor.shape), dtype, born=len(self.step.nodes) - 1)
+        unit = _CUDA_ROUNDING if tensor.is_cuda else 1
+        nbytes = -(-raw.nbytes() // unit) * unit
+        storage = Storage(nbytes, tuple(tensor.shape), dtype, born=self.step.now)
 
         def on_free(_: object) -> None:
-            storage.freed = len(self.step.nodes) - 1
+            storage.freed = self.step.now
             del self._live[key]
 
         self._live[key] = storage, weakref.ref(raw, on_free)
@@ -101,28 +110,41 @@ class Recorder(_torch.TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return args[0].fake_device if type(args[0]) is _torch.FakeTensor else func(*args)
         try:
-            result = run_kernel(func, args, kwargs)
+            result, kernel = run_kernel(func, args, kwargs)
         except _torch.NEEDS_VALUES as error:
             if not _torch.is_aten(func):
                 raise NeedsValue(f"`{func}` cannot run on fake tensors") from error
             result = self._guess(func, args, kwargs)
-        self.step.nodes.append(self._node_at_work())
+            kernel = describe_kernel(func, args, kwargs, result, None)
+        self.step.working.append(self._node_at_work())
+        self.step.kernels.append(kernel)
+        if not _torch.is_aten(func):
+            self.is_plain = False
+        elif names := _written_arguments(func):
+            self._note_writes(func, names, args, kwargs)
         known = {None, *map(storage_id, tensors_in((args, kwargs)))}
         for tensor in tensors_in(result):
             if (key := storage_id(tensor)) not in known and key not in self._live:
                 self.track(tensor)
         return result
 
+    def _note_writes(self, func: Any, names: tuple[str, ...], args: Any, kwargs: Any) -> None:
+        given = dict(zip(_argument_names(func), args, strict=False)) | kwargs
+        if "running_mean" not in names or given.get("training", True):
+            for tensor in tensors_in([given.get(name) for name in names]):
+                self.written[storage_id(tensor)] = self.storage_of(tensor)
+
     def _node_at_work(self) -> str | None:
         if (number := _torch.running_sequence_number()) is not None and self._sequence_numbers:
             index = bisect.bisect_right(self._sequence_numbers, number) - 1
-            if index >= 0 and len(self.step.nodes) >= self.step.forward_end:
+            if index >= 0 and self.step.now >= self.step.forward_end:
                 self.node = self._sequence_nodes[index] or self.node
         return self.node
 
     def _guess(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result for made-up values: masks that select everything, and indices of zero."""
         self._guesses += 1
+        self.is_plain = False
         returns_bool = _torch.schema(func).returns[0].type == torch.BoolType.get()
         is_branch = returns_bool or (func is _torch.read_scalar and args[0].dtype == torch.bool)
         if self._guesses > _MAX_GUESSES or (is_branch and self.branch is None):
@@ -151,44 +173,78 @@ class Recorder(_torch.TorchDispatchMode):
 
     def run(self, forward: Callable[[], Any]) -> Step:
         """Records `forward`, and a backward pass from every result that has a gradient."""
+        leaves: list[Tensor] = []
         try:
-            with self:
+            with self, modes.restored():
                 results = forward()
                 self.begin(None)
                 with torch.enable_grad():
-                    roots = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+                    roots = _roots(results)
+                    self.step.loss_input_bytes = sum(
+                        root.numel() * max(4, root.element_size()) for root in roots if root.dim()
+                    )
                     loss = _UnknownLoss.apply(*roots) if roots else None
-                self.step.forward_end = len(self.step.nodes) - 1
+                self.step.forward_end = self.step.now
                 del results, roots
                 if loss is not None:
-                    _backward(loss)
+                    leaves = _backward(loss)
+        except BudgetError:
+            raise
         except Exception as error:
             self.stop(error)
         self._live.clear()
+        for leaf in leaves:
+            leaf.grad = None
         return self.step
 
     def stop(self, error: Exception, line: source.Line | None = None) -> None:
         why = str(error) if isinstance(error, NeedsValue) else source.summary(error)
         where = source.at(line or source.line_of_error(error))
         self.step.stopped = self.step.stopped or f"The analysis stopped{where}: {why}."
-        self.step.forward_end = min(self.step.forward_end, len(self.step.nodes) - 1)
+        self.step.forward_end = min(self.step.forward_end, self.step.now)
 
 
-_REPEAT = torch.ops.aten.repeat_interleave.Tensor
+@functools.cache
+def _argument_names(func: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in _torch.schema(func).arguments)
 
 
-def _backward(loss: Tensor) -> None:
-    leaves, seen, pending = [], set(), [loss.grad_fn]
+@functools.cache
+def _written_arguments(func: Any) -> tuple[str, ...]:
+    if torch.Tag.inplace_view in func.tags and "resize" not in func.__name__:
+        return ()
+    arguments = _torch.schema(func).arguments
+    declared = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    # Batch norm updates its running statistics, though its schema does not say so.
+    is_norm = "running_mean" in _argument_names(func) and "backward" not in func.__name__
+    return (*declared, "running_mean", "running_var") if is_norm else declared
+
+
+def _roots(results: Any) -> list[Tensor]:
+    """The results from which backward starts: all but those that a scalar among them is made of."""
+    roots = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+    scalars = [root.grad_fn for root in roots if root.dim() == 0]
+    upstream = _ancestors(scalars) if len(scalars) < len(roots) else set()
+    return [root for root in roots if root.dim() == 0 or root.grad_fn not in upstream]
+
+
+def _ancestors(pending: list[Any]) -> set[Any]:
+    seen = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending += (edge for edge, _ in node.next_functions)
-            leaves += [node.variable] if hasattr(node, "variable") else []
-    del seen
+    return seen
+
+
+def _backward(loss: Tensor) -> list[Tensor]:
+    """Returns the leaves that got a gradient."""
+    leaves = [node.variable for node in _ancestors([loss.grad_fn]) if hasattr(node, "variable")]
     # A real tensor that slipped in must not get a fake gradient. But a reentrant checkpoint
     # refuses `inputs`, so they are named only when that is needed.
     fakes = [leaf for leaf in leaves if _torch.is_fake(leaf)]
     modes.set_autocast_state(tuple(a._replace(enabled=False) for a in modes.autocast_state()))
     if fakes:
         torch.autograd.backward(loss, inputs=None if len(fakes) == len(leaves) else fakes)
+    return fakes

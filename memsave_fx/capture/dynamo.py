@@ -4,42 +4,76 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from memsave_fx import _torch, source
+from memsave_fx._torch import pytree
 from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.ops.common import is_dense
 
+_CALL = "__memsave_call__"
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.__self__)?\.?")  # L['self'].
 
 
-class Caller(NamedTuple):
-    """The modules whose calls are in progress, beneath `torch.compile`."""
+class ModelCall:
+    """Stands for one call of a compiled model, and lives as long as its frame."""
 
-    model: nn.Module | None  # the outermost
-    innermost: nn.Module | None
-    is_compiled_model: bool  # as opposed to one of the models that a compiled function calls
+    def __init__(self, arguments: Any) -> None:
+        tensors = (leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor))
+        self.argument_storages = {_torch.storage_id(t) for t in tensors if is_dense(t)}
+        self.graphs = 0
+        self.on_return: Callable[[], None] = lambda: None
+
+    def __del__(self) -> None:
+        self.on_return()
+
+
+class Caller(NamedTuple):
+    """The calls that are in progress beneath `torch.compile`."""
+
+    entry: FrameType | None = None  # where the outermost compiled code was entered
+    model: nn.Module | None = None  # the outermost module
+    innermost: nn.Module | None = None
+    is_compiled_model: bool = False  # and not one of the models that a compiled function calls
+    is_direct: bool = True  # whether no code of the model's lies between the entry and the graph
 
     def path(self) -> str:
         """The path of the innermost module. After a graph break, a graph starts from there."""
         modules = self.model.named_modules() if self.model is not None else ()
         return next((path for path, module in modules if module is self.innermost), "")
 
+    def compiled(self) -> Any:
+        """The model or the function that was compiled."""
+        if self.is_compiled_model or self.entry is None:
+            return self.model
+        function = self.entry.f_locals["fn"]
+        return getattr(function, "__self__", function)
+
+    def call(self) -> ModelCall:
+        variables = self.entry.f_locals if self.entry else {}
+        if _CALL not in variables:  # frames cannot be weakly referenced, but they can hold a token
+            variables[_CALL] = ModelCall((variables.get("args"), variables.get("kwargs")))
+        return variables[_CALL]
+
 
 def find_caller() -> Caller:
     """Dynamo tells a backend nothing of the model and shares graphs among models, so look up."""
-    stack = list(source.frames(sys._getframe(1)))
+    stack = list(source.frames(sys._getframe().f_back))
     entries = [depth for depth, frame in enumerate(stack) if _torch.enters_compiled_code(frame)]
     if not entries:
-        return Caller(None, None, False)
-    modules = [_torch.called_module(frame) for frame in stack[: entries[-1] + 2]]
-    found = [_torch.uncompiled(module) for module in modules if module is not None]
-    if not found:
-        return Caller(None, None, False)
-    return Caller(found[-1], found[0], modules[-1] is not None)
+        return Caller()
+    depth = entries[-1]
+    modules = [_torch.called_module(frame) for frame in stack[: depth + 2]]
+    found = [_torch.uncompiled(module) for module in modules if module is not None] or [None]
+    is_direct = sum(source.is_model_file(f.f_code.co_filename) for f in stack[:depth]) <= 1
+    is_direct &= found[0] is found[-1]
+    return Caller(stack[depth], found[-1], found[0], modules[-1] is not None, is_direct)
 
 
 def adopt(module: fx.GraphModule) -> BoundGraph:

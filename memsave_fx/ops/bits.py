@@ -19,15 +19,19 @@ class Layout(NamedTuple):
     stride: tuple[int, ...]
 
 
+def layout_of(dense: Tensor) -> Layout:
+    if dense.is_contiguous():
+        dense = dense.view(-1).view(dense.shape)  # as kernels do, ignore the strides of unit sizes
+    return Layout(dense.shape, dense.stride())
+
+
 def pack(mask: Tensor) -> tuple[Tensor, Layout]:
     """Packs `mask`, a dense bool tensor that starts its storage, and destroys it."""
-    if mask.is_contiguous():
-        mask = mask.view(-1).view(mask.shape)  # as kernels do, ignore the strides of unit sizes
     flags = mask.as_strided((mask.numel(),), (1,))
     if spare := -len(flags) % 8:
         flags = torch.constant_pad_nd(flags, (0, spare))
     words = flags.view(torch.int64).mul_(_GATHER).bitwise_right_shift_(56)
-    return words.to(torch.uint8), Layout(mask.shape, mask.stride())
+    return words.to(torch.uint8), layout_of(mask)
 
 
 def unpack(bits: Tensor, layout: Layout) -> Tensor:

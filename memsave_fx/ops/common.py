@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +63,18 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 
 def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(autocast_dtype(tensor))
+
+
+class Computed(torch.autograd.Function):
+    """Gives a leaf the standing of a computed tensor, which in-place ops may change."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        return None
 
 
 class Anchor:

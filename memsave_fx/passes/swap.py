@@ -52,7 +52,7 @@ def find_offers(module: BoundGraph, options: Options, eager: Step | None) -> Off
             continue
         elif rule.name not in options.enabled:
             refusals[node.name] = f"is not swapped, as the rule `{rule.name}` is off"
-        elif eager and node.name not in eager.observed:
+        elif eager and node.name not in eager.nodes:
             refusals[node.name] = "was not reached by the analysis"
         elif eager and rule.casts and node.name in eager.shared_casts:
             refusals[node.name] = "shares a cast with another op, so a swap would round differently"

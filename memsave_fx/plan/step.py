@@ -1,7 +1,11 @@
-"""One observed training step: every storage, when it lives, and who holds it."""
+"""One observed training step: every storage, when it lives, and who reads and holds it.
+
+Time is counted in kernels. Every interval includes both of its ends.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -20,38 +24,82 @@ class Key(NamedTuple):
 
 @dataclass(eq=False)
 class Storage:
-    """Time is counted in kernels. A storage lives from `born` to `freed`, both included."""
-
     nbytes: int
     shape: tuple[int, ...]
     dtype: str
     born: int
     freed: int = FOREVER
+    last_use: int = -1  # when the forward pass itself is done with it
+    version: int = 0  # how many nodes have changed it in place
     key: Key | None = None  # None outside the forward pass of a graph
-    holders: list[str] = field(default_factory=list)  # nodes that saved it for backward
-    is_input: bool = False  # an activation that the caller made, and may let go of
+    saves: list[Save] = field(default_factory=list)
+    is_external: bool = False  # it was there before the step, so no peak counts it
+    is_input: bool = False  # external, but an activation that the caller may let go of
     is_output: bool = False
 
+    @property
+    def holders(self) -> list[str]:
+        return [save.holder for save in self.saves]
 
-@dataclass
+
+@dataclass(eq=False)
+class Save:
+    """A node's hold on a storage, for its backward."""
+
+    holder: str
+    version: int
+    time: int  # of the first kernel after it was saved
+    first_read: int | None = None
+    released: int = FOREVER
+
+
+@dataclass(eq=False)
+class Node:
+    """What one node of the graph did in the forward pass."""
+
+    name: str
+    start: int
+    end: int = -1
+    reads: list[tuple[Storage | None, int]] = field(default_factory=list)  # with their versions
+    writes: list[int] = field(default_factory=list)  # positions in `reads`
+    results: list[Storage | None] = field(default_factory=list)  # returned, then written
+    inner: list[Storage] = field(default_factory=list)  # saved, but neither read nor a result
+    made: list[Storage] = field(default_factory=list)
+    hazard: str | None = None  # why running it twice could show
+
+
+class Kernel(NamedTuple):
+    name: str
+    cost: int  # time, in the bytes that memory could move meanwhile
+    is_heavy: bool  # a convolution, a matrix product or the like
+    is_random: bool
+    workspace: int
+    signature: Hashable | None  # from which a probe can run it
+
+
+@dataclass(eq=False)
 class Step:
     storages: list[Storage] = field(default_factory=list)
-    nodes: list[str | None] = field(default_factory=list)  # for each time, the node at work
+    kernels: list[Kernel] = field(default_factory=list)
+    working: list[str | None] = field(default_factory=list)  # for each time, the node at work
+    nodes: dict[str, Node] = field(default_factory=dict)
+    outputs: list[Storage | None] = field(default_factory=list)
+    loss_input_bytes: int = 0  # of the results that a loss has yet to read, in float32 at least
     forward_end: int = FOREVER
     shared_casts: set[str] = field(default_factory=set)  # nodes that share a cast by autocast
-    observed: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)  # what had to be assumed
     stopped: str | None = None  # where and why the step could not be followed further
 
-    @cached_property
+    @property
+    def now(self) -> int:
+        return len(self.kernels) - 1
+
+    @property
     def timeline(self) -> list[int]:
         """For each time, the bytes held above those that were held before the step."""
-        changes = [0] * (len(self.nodes) + 1)
-        for storage in self.storages:
-            if not storage.is_input:
-                changes[storage.born] += storage.nbytes
-                changes[min(storage.freed + 1, len(self.nodes))] -= storage.nbytes
-        return list(accumulate(changes[:-1]))
+        lives = ((s.born, s.freed, s.nbytes) for s in self.storages if not s.is_external)
+        held = totals(lives, len(self.kernels))
+        return [size + kernel.workspace for size, kernel in zip(held, self.kernels, strict=True)]
 
     @property
     def peak(self) -> int:
@@ -60,11 +108,19 @@ class Step:
     @cached_property
     def kept(self) -> dict[Key, Storage]:
         """The storages that outlive the forward pass, whether or not we saw who holds them."""
-        return {
-            storage.key: storage
-            for storage in self.storages
-            if storage.key and storage.nbytes and self._is_kept(storage)
-        }
+        return {s.key: s for s in self.storages if s.key and s.nbytes and self._is_kept(s)}
 
     def _is_kept(self, storage: Storage) -> bool:
-        return bool(storage.holders) if storage.is_input else storage.freed >= self.forward_end
+        if storage.is_external:
+            return storage.is_input and bool(storage.saves)
+        return storage.freed >= self.forward_end
+
+
+def totals(lives: Iterable[tuple[int, int, int]], length: int) -> list[int]:
+    """For each time below `length`, the sum of the sizes of the (first, last, size) that span it."""
+    changes = [0] * (length + 1)
+    for first, last, size in lives:
+        if first <= last and first < length:
+            changes[first] += size
+            changes[min(last + 1, length)] -= size
+    return list(accumulate(changes[:-1]))

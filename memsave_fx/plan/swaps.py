@@ -64,7 +64,9 @@ def blameless(groups: list[Group], swapped: Step) -> list[Group]:
     live = {s.key for s in swapped.storages if s.born <= time <= s.freed}
 
     def is_to_blame(group: Group) -> bool:
-        return swapped.nodes[time] in group.nodes or bool(group.added & live and group.freed & live)
+        return swapped.working[time] in group.nodes or bool(
+            group.added & live and group.freed & live
+        )
 
     remaining = [group for group in groups if not is_to_blame(group)]
     return remaining if len(remaining) < len(groups) else []

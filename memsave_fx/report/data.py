@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from tabulate import tabulate
 
+from memsave_fx.analysis.probe import measure_workspaces
+from memsave_fx.plan.step import Step
 from memsave_fx.plan.units import format_bytes
+from memsave_fx.report.plot import Curve, draw
 
 _ROWS = 15
 
@@ -23,7 +27,7 @@ class KeptStorage:
     module: str  # a path from `named_modules()`
     source: str  # "file:line", or empty
     op: str
-    action: str  # "dropped", "compressed" or "kept"
+    action: str  # "dropped", "compressed", "recomputed" or "kept"
     reason: str
 
 
@@ -37,11 +41,21 @@ class Report:
     storages: tuple[KeptStorage, ...]  # the largest first
     notes: tuple[str, ...]
     stopped: str | None  # if set, the figures cover only the step up to there
+    budget: int | None
+    _curves: tuple[Curve, Curve]
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, in the types of JSON."""
         storages = [{**asdict(row), "shape": list(row.shape)} for row in self.storages]
-        return {**vars(self), "storages": storages, "notes": list(self.notes)}
+        public = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return {**public, "storages": storages, "notes": list(self.notes)}
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draws memory over the step, saves it to `path` if given, and returns the figure."""
+        figure = draw(*self._curves, self.budget)
+        if path is not None:
+            figure.savefig(path, dpi=150)
+        return figure
 
     def __str__(self) -> str:
         stopped = self.stopped and f"{self.stopped} The figures cover the step up to there."
@@ -52,11 +66,15 @@ class Report:
 
     def _peaks(self) -> str:
         peaks = {"eager": self.eager_peak, "memsave": self.peak, "no_grad": self.no_grad_peak}
+        if self.budget is not None:
+            peaks["(budget)"] = self.budget
         rows = [
             (name, format_bytes(peak), f"{peak / (self.eager_peak or 1):.0%}")
             for name, peak in peaks.items()
         ]
-        return tabulate(rows, ("predicted peak", "bytes", "of eager"), colalign=_ALIGN[:3])
+        return tabulate(
+            rows, ("predicted peak", "bytes", "of eager"), colalign=("left", "right", "right")
+        )
 
     def _table(self) -> str:
         if not self.storages:
@@ -81,4 +99,22 @@ class Report:
         return f"{table}\nThe largest {len(rows)} of {len(self.storages)} storages. In all: {sums}."
 
 
-_ALIGN = ("left", "right", "right")
+def make_report(
+    eager: Step,
+    final: Step,
+    floor: Step,
+    rows: Iterable[KeptStorage],
+    notes: Iterable[str],
+    budget: int | None,
+) -> Report:
+    measure_workspaces((eager, final, floor), limit=0)  # runs nothing, but uses what is known
+    return Report(
+        eager.peak,
+        final.peak,
+        floor.peak,
+        tuple(sorted(rows, key=lambda row: -row.bytes)),
+        (*notes, *eager.notes),
+        eager.stopped or final.stopped,
+        budget,
+        (Curve.of(eager), Curve.of(final)),
+    )

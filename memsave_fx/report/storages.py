@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass
 
 from torch import fx
@@ -10,6 +10,8 @@ from torch import fx
 from memsave_fx.capture.canonical import canonical
 from memsave_fx.capture.graph import OPAQUE, BoundGraph
 from memsave_fx.passes.swap import Offers
+from memsave_fx.plan.problem import Part, refusal
+from memsave_fx.plan.simulate import Plan
 from memsave_fx.plan.step import Key, Step, Storage
 from memsave_fx.report.data import KeptStorage
 from memsave_fx.source import origin
@@ -23,11 +25,11 @@ class Decisions:
     offers: Offers
     eager: Step
     all_swapped: Step  # which shows who would still hold a storage
-    final: Step
-
-
-def largest_first(rows: Iterable[KeptStorage]) -> tuple[KeptStorage, ...]:
-    return tuple(sorted(rows, key=lambda row: -row.bytes))
+    swapped: BoundGraph
+    part: Part
+    plan: Plan | None
+    budget: int | None
+    index: int = 0  # which part of the plan this graph is
 
 
 def kept_storages(decisions: Decisions, prefix: str = "") -> list[KeptStorage]:
@@ -54,12 +56,19 @@ class _Describer:
     def __init__(self, decisions: Decisions, prefix: str) -> None:
         self._decisions, self._prefix = decisions, prefix
         self._nodes = {node.name: node for node in decisions.captured.graph.nodes}
+        servers = decisions.plan.servers if decisions.plan else ()
+        self._served = Counter(n.value.storage for n, _ in servers if n.part == decisions.index)
 
     def row(self, key: Key, storage: Storage) -> KeptStorage:
         node = self._nodes[key.node]
         where = self._path(node), str(origin(node).line or ""), _op_name(node)
-        is_kept = key in self._decisions.final.kept
-        fate = ("kept", self._why_kept(key, storage)) if is_kept else self._how_freed(storage)
+        final = self._decisions.part.step.kept.get(key)
+        if final is None:
+            fate = self._how_freed(storage)
+        elif final.saves and self._served[final] == len(final.saves):
+            fate = "recomputed", f"backward makes it again for {self._name(final.holders[-1])}"
+        else:
+            fate = "kept", self._why_kept(key, storage) + self._why_not_recomputed(key)
         return KeptStorage(storage.nbytes, storage.shape, storage.dtype, *where, *fate)
 
     def _path(self, node: fx.Node) -> str:
@@ -80,8 +89,16 @@ class _Describer:
         refusals = self._decisions.offers.refusals
         # A holder that needs the values is the better reason, as no option would free them.
         name = min(stubborn.holders or [key.node], key=refusals.__contains__)
+        return f"{self._name(name)} {refusals.get(name, 'needs its values')}"
+
+    def _why_not_recomputed(self, key: Key) -> str:
+        part = self._decisions.part
+        if key.node in part.untouchable or OPAQUE in self._nodes[key.node].meta:
+            return ""
+        hazard = refusal(part, part.step.nodes[key.node])
+        return f"; the op that makes it {hazard}" if hazard else ""
+
+    def _name(self, name: str) -> str:
         node = self._nodes[name]
-        holder = " in ".join(filter(None, (_op_name(node), self._path(node)))).removeprefix(
-            "module in "
-        )
-        return f"{holder} {refusals.get(name, 'needs its values')}"
+        op = "" if node.op == "call_module" else _op_name(node)
+        return " in ".join(filter(None, (op, self._path(node))))

@@ -1,0 +1,82 @@
+"""What a kernel costs in time and in workspace, from its sizes alone, so that plans repeat."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from memsave_fx import _torch
+from memsave_fx.plan.step import Kernel
+
+# A kernel's time is counted in the bytes that memory could move meanwhile.
+_FLOPS_PER_BYTE = 16
+_LAUNCH = 20_000
+_RANDOM_FACTOR = 8
+_HEAVY = re.compile(r"conv(?!ert)|mm$|mv$|dot$|linear|attention|rnn|lstm|gru|dist|linalg|fft|sort")
+_HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
+
+aten = torch.ops.aten
+
+
+def _nbytes(value: Any) -> int:
+    """The bytes that a pass over the tensors in `value` touches."""
+    tensors = (leaf for leaf in _torch.pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+    return sum(
+        t.element_size() * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step)
+        for t in tensors
+        if t.layout == torch.strided and not t.is_nested
+    )
+
+
+def describe_kernel(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, signature: Hashable
+) -> Kernel:
+    name = func.__name__.partition(".")[0]
+    if not _torch.is_aten(func):
+        return Kernel(str(func), _LAUNCH + _nbytes((args, result)), True, False, 0, None)
+    if func.is_view or "empty" in name or torch.Tag.inplace_view in func.tags:
+        return Kernel(name, _LAUNCH // 4, False, False, 0, None)
+    moved = _nbytes((args, kwargs, result))
+    is_heavy = func.overloadpacket in flop_registry or bool(_HEAVY.search(name))
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    if is_heavy:
+        cost = moved + _flops(func, args, kwargs, result, moved) // _FLOPS_PER_BYTE
+    else:
+        cost = moved * (_RANDOM_FACTOR if is_random else 1)
+    # An elementwise kernel needs no workspace unless it has to cast.
+    dtypes = {t.dtype for t in _torch.pytree.tree_leaves((args, result)) if isinstance(t, Tensor)}
+    is_plain = torch.Tag.pointwise in func.tags and len(dtypes) == 1
+    workspace = _workspace(func, args, result)
+    return Kernel(
+        name, _LAUNCH + cost, is_heavy, is_random, workspace, None if is_plain else signature
+    )
+
+
+def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int) -> int:
+    if count := flop_registry.get(func.overloadpacket):
+        return count(*args, **kwargs, out_val=result)
+    if "scaled_dot_product" in func.__name__:
+        is_backward = "backward" in func.__name__
+        query, key = args[is_backward : is_backward + 2]
+        return (10 if is_backward else 4) * query.numel() * key.size(-2)
+    return moved * _HEAVY_FLOPS_PER_BYTE
+
+
+def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:
+    """A guess, for when no probe has run. Convolutions copy their operands to another layout."""
+    if func is aten.convolution.default:
+        output, (input, weight) = result, args[:2]
+    elif func is aten.convolution_backward.default:
+        output, input, weight = args[:3]
+    else:
+        return 0
+    x, y, w = _nbytes(input), _nbytes(output), _nbytes(weight)
+    if input.is_cpu and _torch.suggest_memory_format(input) != torch.contiguous_format:
+        return 2 * w
+    return w + (max(x, y) if func is aten.convolution.default else x + max(y, x * (args[4][0] > 1)))

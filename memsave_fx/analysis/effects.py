@@ -1,0 +1,56 @@
+"""Whether running a node a second time could show, apart from the tensors that it writes."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from memsave_fx import _torch
+from memsave_fx.ops.common import is_dense
+from memsave_fx.plan.step import Node
+from memsave_fx.state import RandomState, Snapshot
+
+_PURE_PACKAGES = ("torch", "_operator", "builtins", "math")
+_OUR_OPS = ("memsave_fx.ops", "memsave_fx.capture.symbolic")
+_PLAIN = (bool, int, float, complex, str, slice, type(None), type(...), fx.GraphModule)
+_PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return is_dense(value) and not value.is_complex()
+    return isinstance(value, _PLAIN)
+
+
+def _is_torchs_own(node: fx.Node) -> bool:
+    if node.op == "call_method":
+        return "hook" not in str(node.target) and node.target not in ("backward", "retain_grad")
+    if _torch.is_higher_order(node.target):
+        return _torch.is_traced_autograd_function(node.target)  # which Dynamo found to be pure
+    home = getattr(node.target, "__module__", None) or "torch"
+    if home.startswith(("torch.utils", "torch.distributed")):
+        return False
+    return home.partition(".")[0] in _PURE_PACKAGES or home.startswith(_OUR_OPS)
+
+
+@contextlib.contextmanager
+def watch_effects(node: fx.Node, root: Any, args: Any, kwargs: Any, record: Node) -> Iterator[None]:
+    """Sets `record.hazard` if the node, which runs in the block, is not safe to run again."""
+    if not all(map(_is_plain, _torch.pytree.tree_leaves((args, kwargs)))):
+        record.hazard = "has an argument that is neither a plain tensor nor a constant"
+    elif node.op == "call_function" or node.op == "call_method":
+        record.hazard = None if _is_torchs_own(node) else "runs code whose effects are unknown"
+    if node.op != "call_module":
+        yield
+        return
+    state, streams = Snapshot(operator.attrgetter(str(node.target))(root)), RandomState()
+    yield
+    if state.has_hooks():
+        record.hazard = "has hooks"
+    elif state.changes() or RandomState() != streams:
+        record.hazard = "changes Python state"

@@ -1,0 +1,94 @@
+"""Measuring the workspace of kernels, each alone on zeros, once for each layout."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+
+from memsave_fx import _torch
+from memsave_fx.analysis.kernels import Layout, Signature
+from memsave_fx.plan.step import Kernel, Step
+
+# A CPU's allocator cannot refuse politely, and `explain` runs on machines too small for the model.
+_MAX_CPU_BYTES = 2**31
+_MAX_CPU_COST = 2 * 10**10  # some seconds
+_measured: dict[Hashable, int | None] = {}
+
+
+def measure_workspaces(steps: Iterable[Step], limit: float) -> bool:
+    """Replaces the guesses in `steps`, for the kernels that can run alone within `limit` bytes.
+
+    Returns whether that changed any.
+    """
+    has_changed = False
+    for step in steps:
+        missing = [k for k in set(step.kernels) if k.signature and k.signature not in _measured]
+        if fitting := [kernel for kernel in missing if _fits(kernel, limit)]:
+            # A new thread has none of the caller's modes, and is not in the caller's profiler,
+            # which a second profiler on the same thread would blind.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(_probe_all, fitting).result()
+        exact = {
+            kernel: kernel._replace(workspace=size)
+            for kernel in set(step.kernels)
+            if (size := _measured.get(kernel.signature)) is not None and size != kernel.workspace
+        }
+        has_changed |= bool(exact)
+        step.kernels = [exact.get(kernel, kernel) for kernel in step.kernels]
+    return has_changed
+
+
+def _fits(kernel: Kernel, limit: float) -> bool:
+    signature: Any = kernel.signature
+    devices = {layout.device.type for layout in signature.layouts()}
+    size = signature.nbytes + kernel.workspace
+    if "cuda" in devices:
+        return torch.cuda.is_available() and size <= limit
+    return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and kernel.cost < _MAX_CPU_COST
+
+
+def _probe_all(kernels: list[Kernel]) -> None:
+    for kernel in kernels:
+        signature: Any = kernel.signature
+        _measured[signature] = None
+        gpus = [layout.device for layout in signature.layouts() if layout.device.type == "cuda"]
+        # A kernel may refuse zeros, as a factorisation does. Then the guess stands.
+        with contextlib.suppress(RuntimeError, IndexError), torch.random.fork_rng(gpus[:1]):
+            _measured[signature] = _probe(signature, gpus)
+
+
+def _zeros(layout: Layout) -> torch.Tensor:
+    flat = torch.zeros(layout.span, dtype=layout.dtype, device=layout.device)
+    return flat.as_strided(layout.shape, layout.stride)
+
+
+def _probe(signature: Signature, gpus: list[torch.device]) -> int:
+    args, kwargs = signature.arguments(_zeros)
+    run = partial(signature.func, *args, **kwargs)
+    return _on_gpu(run, gpus[0]) if gpus else _on_cpu(run)
+
+
+def _on_cpu(run: Callable[[], Any]) -> int:
+    held = peak = 0
+    for change in _torch.cpu_allocations(run):
+        held += change
+        peak = max(peak, held)
+    return peak - held
+
+
+def _on_gpu(run: Callable[[], Any], device: torch.device) -> int:
+    """All that the kernel frees. Asking for its peak would reset the user's own statistics."""
+
+    def freed() -> int:
+        return torch.cuda.memory_stats(device)["allocated_bytes.all.freed"]
+
+    run()  # the first run may try several algorithms
+    before, result = freed(), run()
+    workspace = freed() - before
+    del result
+    return workspace

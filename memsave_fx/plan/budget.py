@@ -1,0 +1,52 @@
+"""A budget as people write it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from memsave_fx.errors import OptionError
+
+_TEXT = re.compile(r"([-+]?[\d_]*\.?[\d_]+(?:e[-+]?\d+)?)\s*(%|[kmgt]i?b?|b|bytes?)?")
+_SPELLINGS = (
+    'Give bytes (6e9), a size ("6GiB", "500M"), a share of eager\'s peak (0.25, "25%"), or "min".'
+)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes, or a share of eager's peak, or with neither, as little as possible."""
+
+    nbytes: int | None = None
+    share: float | None = None
+
+    @classmethod
+    def parse(cls, value: Any) -> Budget:
+        text = value.strip().lower() if isinstance(value, str) else None
+        if text == "min":
+            return cls()
+        number, unit = value, None
+        if text is not None and (match := _TEXT.fullmatch(text)):
+            digits, unit = match[1].replace("_", ""), match[2]
+            number = int(digits) if digits.isdigit() else float(digits or "nan")
+        if isinstance(number, bool) or not isinstance(number, numbers.Real):
+            raise OptionError(f"Cannot read the budget {value!r}. {_SPELLINGS}")
+        if not 0 <= float(number) < math.inf:
+            raise OptionError(f"A budget must be positive and finite, not {value!r}. {_SPELLINGS}")
+        if unit == "%":
+            return cls(share=float(number) / 100)
+        if unit is None and not isinstance(number, numbers.Integral) and number <= 1:
+            return cls(share=float(number))
+        power = "kmgt".find((unit or "b")[0]) + 1
+        return cls(nbytes=round(float(number) * (1024 if "i" in (unit or "") else 1000) ** power))
+
+    def spelled(self) -> int | str:
+        if self.share is not None:
+            return f"{self.share * 100!r}%"
+        return "min" if self.nbytes is None else self.nbytes
+
+    def in_bytes(self, eager_peak: int) -> int | None:
+        return self.nbytes if self.share is None else int(self.share * eager_peak)

@@ -1,0 +1,96 @@
+"""What a schedule holds and when. It shares no code with the search that it checks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from memsave_fx.plan.problem import Need, Op, Problem, Value
+from memsave_fx.plan.step import totals
+
+
+@dataclass(eq=False)
+class Replay:
+    op: Op
+    reach: Value
+    sources: list[Replay | None] = field(default_factory=list)  # None: kept from the forward pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    replays: Sequence[Replay]
+    servers: Sequence[tuple[Need, Replay]]  # the needs that a replay serves
+    timeline: Sequence[int]
+    peak: int
+    own_peak: int  # without what the caller is taken to hold, and the reserve
+    peak_time: int
+    cost: int
+    is_heavy: bool
+
+
+def simulate(problem: Problem, schedule: Mapping[int, Sequence[Value]]) -> Plan:
+    """Each read is of the latest copy of its value, and each copy lives until its last read."""
+    # Replays are slipped in before the kernel that needs them, on a finer clock.
+    slipped = [0] * problem.length
+    for index, reaches in schedule.items():
+        slipped[problem.needs[index].start] += len(reaches)
+    first_slot, slot = [], 0
+    for extra in slipped:
+        first_slot.append(slot)
+        slot += extra + 1
+    first_slot.append(slot)
+
+    levels, times = [], []
+    for time, extra in enumerate(slipped):
+        levels += [problem.before[time]] * extra + [problem.during[time] + problem.workspace[time]]
+        times += [time] * (extra + 1)
+
+    latest: dict[Value, Replay] = {}
+    slots: dict[Replay, int] = {}
+    last_read: dict[tuple[Value, Replay | None], int] = {}
+    reads: Counter[tuple[Value, Replay | None]] = Counter()
+
+    def read(value: Value, until: int) -> Replay | None:
+        source = latest.get(value)
+        assert source is not None or value.can_keep, "a plan reads a value that is gone"
+        last_read[value, source] = max(until, last_read.get((value, source), 0))
+        reads[value, source] += 1
+        return source
+
+    servers, used = [], [0] * problem.length
+    for index, need in enumerate(problem.needs):
+        for reach in schedule.get(index, ()):
+            assert reach.op is not None
+            replay = Replay(reach.op, reach)
+            slots[replay] = slot = first_slot[need.start] + used[need.start]
+            used[need.start] += 1
+            levels[slot] += reach.peak
+            replay.sources = [value and read(value, slot) for value in reach.op.inputs]
+            for value in reach.op.extra_inputs:
+                read(value, slot)
+            latest.update((v, replay) for v in reach.op.values if v.rank <= reach.rank)
+        if source := read(need.value, first_slot[need.end + 1] - 1):
+            servers.append((need, source))
+
+    for replay, slot in slots.items():
+        for position in replay.op.node.writes:  # in place only on a copy that nobody else reads
+            value = replay.op.inputs[position]
+            if value and reads[value, replay.sources[position]] > 1:
+                levels[slot] += value.nbytes
+    lives = (
+        (
+            slots[source] + 1 if source else first_slot[min(v.idle_from, problem.length)],
+            last,
+            v.nbytes,
+        )
+        for (v, source), last in last_read.items()
+    )
+    own = [a + b for a, b in zip(levels, totals(lives, len(levels)), strict=True)]
+    timeline = [level + problem.outside[time] for level, time in zip(own, times, strict=True)]
+    peak = max(timeline)
+    cost = sum(replay.reach.cost for replay in slots)
+    is_heavy = any(replay.reach.is_heavy for replay in slots)
+    return Plan(
+        list(slots), servers, own, peak, max(own), times[timeline.index(peak)], cost, is_heavy
+    )

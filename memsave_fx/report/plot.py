@@ -1,0 +1,46 @@
+"""Memory over one step, as a figure."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from memsave_fx.errors import MemsaveError
+from memsave_fx.plan.step import Step
+from memsave_fx.plan.units import format_bytes
+
+
+class Curve(NamedTuple):
+    times: list[int]  # in the units of a kernel's cost
+    levels: list[int]
+
+    @classmethod
+    def of(cls, step: Step) -> Curve:
+        return cls([0, *accumulate(kernel.cost for kernel in step.kernels)], [0, *step.timeline])
+
+
+def draw(eager: Curve, rewritten: Curve, budget: int | None) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise MemsaveError("A plot needs matplotlib: pip install matplotlib") from None
+    top = max(*eager.levels, *rewritten.levels, budget or 0)
+    power = min(4, max(0, (top.bit_length() - 2) // 10))
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, curve, colour in (("eager", eager, "0.55"), ("memsave", rewritten, "tab:blue")):
+        times = [time / (eager.times[-1] or 1) for time in curve.times]
+        levels = [level / 1024**power for level in curve.levels]
+        label = f"{name}: peak {format_bytes(max(curve.levels))}"
+        axes.step(times, levels, color=colour, linewidth=1, label=label)
+        axes.fill_between(times, levels, step="pre", color=colour, alpha=0.15)
+    if budget is not None:
+        label = f"budget: {format_bytes(budget)}"
+        axes.axhline(budget / 1024**power, color="tab:red", linestyle="--", label=label)
+    axes.set_xlabel("estimated time (eager's step = 1)")
+    axes.set_ylabel(f"predicted memory ({('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]})")
+    axes.set_xlim(left=0)
+    axes.set_ylim(bottom=0)
+    axes.legend(loc="upper right")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
