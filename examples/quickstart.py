@@ -30,16 +30,9 @@ def build(name: str | None) -> nn.Module:
         sys.exit(f"Cannot load {name!r} with timm: {str(error).splitlines()[0]}")
 
 
-def freeze_convolutions(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.requires_grad_(False)
-
-
 def train(model: nn.Module, batches: list) -> tuple[int, float, list[torch.Tensor]]:
     """The peak of the first step, the median time of the others, and the last gradients."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.SGD(trained, lr=1e-3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step(images: torch.Tensor, labels: torch.Tensor) -> float:
         start = time.perf_counter()
@@ -52,7 +45,7 @@ def train(model: nn.Module, batches: list) -> tuple[int, float, list[torch.Tenso
 
     peak = peak_bytes(lambda: step(*batches[0]), batches[0][0].device)
     seconds = statistics.median(step(*batch) for batch in batches[1:])
-    return peak, seconds, [weight.grad for weight in trained]
+    return peak, seconds, [weight.grad for weight in model.parameters()]
 
 
 def main() -> None:
@@ -69,7 +62,6 @@ def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
     model = build(args.model).to(args.device).train()
-    freeze_convolutions(model)
     images = torch.randn(args.steps, args.batch, 3, args.size, args.size, device=args.device)
     labels = torch.randint(10, (args.steps, args.batch), device=args.device)
     batches = list(zip(images, labels, strict=True))

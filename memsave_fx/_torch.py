@@ -18,14 +18,12 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
-    in_kernel_invocation_manager,
     is_fake,
 )
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.utils import _pytree as pytree
-from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
@@ -42,6 +40,7 @@ __all__ = [
     "suggest_memory_format",
 ]
 
+_META = torch.device("meta")
 NEEDS_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -143,10 +142,21 @@ def mark_as_parameter(fake: Any) -> None:
     fake._is_param = True
 
 
-def on_meta(mode: FakeTensorMode, make: Callable[[], Tensor], device: torch.device) -> FakeTensor:
-    """A fake tensor from `make`, which runs on meta tensors with no Python dispatch."""
-    with no_dispatch(), in_kernel_invocation_manager(mode):
-        return FakeTensor(mode, make(), device)
+def fake_empty(
+    mode: FakeTensorMode, shape: Any, stride: Any, dtype: Any, device: Any
+) -> FakeTensor:
+    """`torch.empty_strided` in `mode`, without its Python dispatch."""
+    with torch._C._DisableTorchDispatch():
+        return FakeTensor(
+            mode, torch.empty_strided(shape, stride, dtype=dtype, device=_META), device
+        )
+
+
+def fake_view(base: FakeTensor, offset: int, shape: Any, stride: Any, dtype: Any) -> FakeTensor:
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty(0, dtype=dtype, device=_META)
+        meta.set_(base.untyped_storage(), offset, shape, stride)
+        return FakeTensor(base.fake_mode, meta, base.fake_device)
 
 
 def cpu_allocations(work: Callable[[], Any]) -> list[int]:

@@ -131,11 +131,12 @@ class Account:
             old = None
             gc.collect()  # compiling leaves cycles that hold the tensors of this step
         record.is_closed = True
-        if record.has_unseen_tail:
+        if record.has_unseen_tail and old:  # in the first step, compiling makes nodes too
             self._warn()
         # What is still alive may be the caller's, so it is taken to stay to the end.
         end = 2 * len(fragments) - 1
         held = [[min(o.held_until, end) for o in visit.outputs] for visit in record.visits]
+        held[-1] = [end] * len(held[-1])  # as for a single graph
         if old:
             held = [list(map(max, *pair)) for pair in zip(held, old.held_until, strict=True)]
         if old is None or held != old.held_until:

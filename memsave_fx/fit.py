@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from memsave_fx.analysis.probe import measure_workspaces
+from memsave_fx.capture.canonical import op_name
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import BudgetError, MemsaveError
 from memsave_fx.plan.budget import Budget
@@ -89,7 +90,7 @@ def _refusal(plans: Ladder, limit: int, modules: Sequence[BoundGraph]) -> Memsav
     else:
         path, line = origin(node)
         way = "forward" if time < problem.turn else "backward"
-        where = f"in the {way} of `{name}`{f' in {path}' if path else ''}{at(line)}"
+        where = f"in the {way} of {op_name(node)}{f' in {path}' if path else ''}{at(line)}"
     shares = {
         "gradients and tensors in use": problem.during[time],
         "kernel workspace": problem.workspace[time],

@@ -18,6 +18,7 @@ from memsave_fx.passes.swap import Offers, find_offers, swap
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.swaps import blameless, paying_groups
 from memsave_fx.report.storages import Decisions
+from memsave_fx.state import no_garbage_collection
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Program:
     warning: str | None = None
 
 
+@no_garbage_collection()
 def compile_graph(
     captured: BoundGraph, inputs: Sequence[Any], options: Options, is_whole: bool
 ) -> Program:
@@ -62,15 +64,19 @@ def _swap_what_pays(
     module = swap(captured, offers.rules)
     step = all_swapped = observe(module, inputs) if offers.rules else eager
     is_comparable = (step.stopped, len(step.nodes)) == (eager.stopped, len(eager.nodes))
-    groups = paying_groups(eager, all_swapped, offers.rules) if is_comparable else []
+    if not is_comparable:
+        return captured, eager, eager
+    groups = paying_groups(eager, all_swapped, offers.rules)
 
     # Keep those that pay, but never let the peak rise above eager's.
     tried = set(offers.rules)
     while True:
         chosen = {node for group in groups for node in group.nodes}
         if chosen != tried:
-            module, tried = swap(captured, chosen), chosen
-            step = observe(module, inputs) if chosen else eager
+            module = swap(captured, chosen)
+            if not all(step.does_the_same(eager, node) for node in tried - chosen):
+                step = observe(module, inputs) if chosen else eager
+            tried = chosen
         if step.peak <= eager.peak:
             return module, step, all_swapped
         groups = blameless(groups, step)

@@ -105,7 +105,9 @@ def explain_compiled(
         _torch.compiled_once(model, stage.backend) as compiled,
     ):
         stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
-        if stage.account:  # with graph breaks, the plan for a budget applies from the second step
+        # With graph breaks the first step is not typical: Dynamo holds what passes between the
+        # graphs while it compiles them, and the plan for a budget is not made yet.
+        if stage.account or len(stage.rehearsal.programs) > 1:
             stage.rehearsal = _Rehearsal()
             stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import gc
 import inspect
 import operator
 import random
@@ -279,6 +280,18 @@ class RandomState:
             sys.modules["numpy.random"].set_state(self._numpy)
         with _torch.no_dispatch_modes(), _torch.no_torch_function():
             torch.set_rng_state(torch.frombuffer(bytearray(self._torch), dtype=torch.uint8))
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Planning makes millions of objects that all stay alive, so collecting only wastes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

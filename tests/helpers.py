@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import torch
 from torch import nn
@@ -96,9 +97,17 @@ def step_peak(run, model, *inputs):
             tensor.grad = None
 
     clear()
+    gc.collect()  # or garbage that goes during the step would lower its peak
     peak = peak_bytes(work)
     clear()
     return peak
+
+
+def products(run, x):
+    """How many convolutions and matrix products one step runs."""
+    with torch.profiler.profile() as trace:
+        run(x).sum().backward()
+    return sum(e.name in ("aten::convolution", "aten::mm", "aten::addmm") for e in trace.events())
 
 
 def saved_bytes(function, *ignored):
@@ -118,7 +127,8 @@ def saved_bytes(function, *ignored):
 
 
 def swaps_in(graph):
-    targets = (node.target for node in graph.nodes)
+    sites = vars(graph.owning_module)
+    targets = (getattr(sites.get(node.target), "function", node.target) for node in graph.nodes)
     return [t.__name__ for t in targets if getattr(t, "__module__", "") == "memsave_fx.ops"]
 
 
@@ -135,6 +145,15 @@ class WayIn:
     def swaps(self):
         assert self.graphs, "no rewritten graph ran"
         return {name for module in self.graphs for name in swaps_in(module.graph)}
+
+    @property
+    def recomputed(self):
+        """The names of the sites that the graphs which ran will replay."""
+        targets = (node.target for module in self.graphs for node in module.graph.nodes)
+        return {t for t in targets if isinstance(t, str) and t.startswith("recompute_")}
+
+    def replays(self, word):
+        return any(word in name for name in self.recomputed)
 
     def check(self, model, *inputs, swaps=(), context=contextlib.nullcontext, **options):
         """Asserts that two steps are eager's, bit for bit, and that `swaps` were made."""

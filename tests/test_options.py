@@ -51,6 +51,7 @@ MISTAKES = [
     ({"skip": 3}, "`skip` must be a string or a list"),
     ({"exclude": nn.ReLU()}, "`exclude` must be a string or a list"),
     ({"exclude": "layer9"}, "'layer9', which matches no module"),
+    ({"budget": "plenty"}, "Cannot read the budget"),
     ({"verbose": "yes"}, "True or False"),
 ]
 

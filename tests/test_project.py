@@ -41,8 +41,17 @@ def test_quickstart():
     printed = python(ROOT / "examples/quickstart.py", "--batch=8", "--size=128", "--steps=2")
     eager, lean = map(int, re.findall(r"peak +(\d+) MiB", printed))
     assert lean < 0.8 * eager
-    assert "memsave_fx_ops" in printed
+    assert "recompute_" in printed
     assert float(printed.split()[-1]) < 1e-4
+
+
+def test_fit_budget(tmp_path):
+    plot = tmp_path / "memory.png"
+    sizes = "--batch=8", "--size=128", "--budget=150MiB"
+    printed = python(ROOT / "examples/fit_budget.py", *sizes, "--plot", plot)
+    assert float(re.search(r"measured peak ([\d.]+) MiB", printed)[1]) <= 150
+    assert "recomputed" in printed
+    assert plot.exists()
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])

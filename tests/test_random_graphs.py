@@ -2,12 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import memsave_fx
 from tests.helpers import assert_same, image, step, step_peak
 
 C = 8
@@ -108,3 +110,27 @@ def test_results_are_eagers_and_the_peak_is_no_higher(way):
 
     check()
     assert sum(swapped) > len(swapped) / 3
+
+
+def test_any_budget_from_the_minimum_up_holds_with_eagers_results(way):
+    replayed = []
+
+    @seeded(15 if way.name == "backend" else 80)
+    @given(programs, programs, st.sampled_from([0, 0, 0.1, 0.3, 0.6, 0.9]))
+    def check(first, second, share):
+        torch.compiler.reset()
+        way.graphs.clear()
+        model, x = RandomNet(first + second), image(4, C, 18, 18)
+        eager = copy.deepcopy(model)
+        expected = eager_step(eager, x)
+        with pytest.raises(memsave_fx.BudgetError) as refusal:
+            way(model, x, budget=1)(x)
+        least = refusal.value.minimum
+        budget = least + int(share * max(0, step_peak(eager, eager, x) - least))
+        lean = way(model, x, budget=budget)
+        assert_same(step(lean, model, [x]), expected)
+        assert step_peak(lean, model, x) <= budget
+        replayed.append(bool(way.recomputed))
+
+    check()
+    assert sum(replayed) > len(replayed) / 3

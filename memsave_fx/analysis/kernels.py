@@ -92,36 +92,46 @@ def _is_new(tensor: Any, inputs: set[int]) -> bool:
     )
 
 
+def _is_view_of(view: Tensor, base: Tensor) -> bool:
+    is_plain = view.layout == torch.strided and not view.is_complex() and not view.is_neg()
+    return is_plain and _torch.storage_id(view) == _torch.storage_id(base)
+
+
 def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:
     """Asks torch once for each kernel and layout, and replays the answer ten times faster."""
     try:
         if not args or not _torch.is_aten(func):
             raise _Unusual
-        key = Signature(func, _describe((*args, *kwargs.values())), tuple(kwargs))
+        call = Signature(func, _describe((*args, *kwargs.values())), tuple(kwargs))
     except _Unusual:
         is_set = func is torch.ops.aten.set_.source_Storage_storage_offset
         result = _without_cache(func, args) if is_set else func(*args, **kwargs)
         return result, describe_kernel(func, args, kwargs, result, None)
     # Torch works out the values of scalars that depend only on constants; a replay would not.
     has_values = getattr(args[0], "constant", True) is not None
+    key = call, None if has_values else args[0].storage_offset()
     if key in _known:
         replay, kernel = _known[key]
-        return (_ask if has_values else replay)(func, args, kwargs), kernel
+        return replay(func, args, kwargs), kernel
     result = func(*args, **kwargs)
     results = (t for t in _torch.pytree.tree_leaves(result) if type(t) is _torch.FakeTensor)
-    layouts = (*key.layouts(), *(_layout(t) for t in results if t.layout == torch.strided))
-    signature = key._replace(nbytes=sum(item.span * item.dtype.itemsize for item in layouts))
+    layouts = (*call.layouts(), *(_layout(t) for t in results if t.layout == torch.strided))
+    signature = call._replace(nbytes=sum(item.span * item.dtype.itemsize for item in layouts))
     kernel = describe_kernel(func, args, kwargs, result, signature)
     if len(_known) >= _MAX_KNOWN:
         _known.clear()
-    _known[key] = _replay_for(func, args, kwargs, result), kernel
+    _known[key] = _ask if has_values else _replay_for(func, args, kwargs, result), kernel
     return result, kernel
 
 
 def _replay_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> _Replay:
     if func.is_view:
-        return _view if type(result) is _torch.FakeTensor else _ask
+        if type(result) is not _torch.FakeTensor or not _is_view_of(result, args[0]):
+            return _ask
+        return partial(_view, _layout(result), int(result.storage_offset()))
     if _torch.schema(func).is_mutable:
+        if result is kwargs.get("grad_input", args):
+            return _grad_input
         return _first if result is args[0] and torch.Tag.inplace_view not in func.tags else _ask
     results = result if type(result) is tuple else (result,)
     tensors = _torch.pytree.tree_leaves((args, kwargs))
@@ -140,16 +150,16 @@ def _first(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0]
 
 
-def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _torch.on_meta(args[0].fake_mode, partial(func, *args, **kwargs), args[0].fake_device)
+def _grad_input(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return kwargs["grad_input"]
+
+
+def _view(layout: Layout, offset: int, func: Any, args: Any, kwargs: Any) -> Any:
+    return _torch.fake_view(args[0], offset, *layout[:3])
 
 
 def _allocate(layouts: list[Layout | None], is_tuple: bool, func: Any, args: Any, _: Any) -> Any:
-    def make(layout: Layout) -> Tensor:
-        empty = partial(torch.empty_strided, *layout[:2], dtype=layout.dtype, device="meta")
-        return _torch.on_meta(args[0].fake_mode, empty, layout.device)
-
-    results = tuple(layout and make(layout) for layout in layouts)
+    results = tuple(layout and _torch.fake_empty(args[0].fake_mode, *layout) for layout in layouts)
     return results if is_tuple else results[0]
 
 

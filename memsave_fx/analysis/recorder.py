@@ -33,7 +33,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from tensors_in(item)
+            if type(item) not in (int, float, bool):
+                yield from tensors_in(item)
     elif isinstance(value, Mapping):
         yield from tensors_in(list(value.values()))
     elif is_dataclass(value) and hasattr(value, "__dict__"):
@@ -122,10 +123,11 @@ class Recorder(_torch.TorchDispatchMode):
             self.is_plain = False
         elif names := _written_arguments(func):
             self._note_writes(func, names, args, kwargs)
-        known = {None, *map(storage_id, tensors_in((args, kwargs)))}
-        for tensor in tensors_in(result):
-            if (key := storage_id(tensor)) not in known and key not in self._live:
-                self.track(tensor)
+        if new := [t for t in tensors_in(result) if storage_id(t) not in self._live]:
+            given = {None, *map(storage_id, tensors_in((*args, *kwargs.values())))}
+            for tensor in new:
+                if (key := storage_id(tensor)) not in given and key not in self._live:
+                    self.track(tensor)
         return result
 
     def _note_writes(self, func: Any, names: tuple[str, ...], args: Any, kwargs: Any) -> None:

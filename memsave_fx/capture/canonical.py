@@ -100,3 +100,11 @@ def canonical(node: fx.Node) -> Call | None:
     if arguments.pop("cudnn_enabled", torch.backends.cudnn.enabled) != torch.backends.cudnn.enabled:
         return None
     return Call(node, op, arguments | implied)
+
+
+def op_name(node: fx.Node) -> str:
+    if call := canonical(node):
+        return call.op
+    return (
+        "module" if node.op == "call_module" else getattr(node.target, "__name__", str(node.target))
+    )

@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(dense: Tensor) -> Layout:
-    if dense.is_contiguous():
+    if dense.is_contiguous() and 1 in dense.shape:
         dense = dense.view(-1).view(dense.shape)  # as kernels do, ignore the strides of unit sizes
     return Layout(dense.shape, dense.stride())
 

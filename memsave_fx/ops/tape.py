@@ -243,9 +243,10 @@ class Tape:
     def defer(self, slot: _Slot, source: Source | None) -> None:
         """Lets go of the tensor in `slot`, if it is indeed what `source` would make."""
         made = source and self.made.get((source.site, source.port))
-        if source and made and slot.tensor is not None and _identity(slot.tensor) is not None:
-            if made.storage() is slot.tensor.untyped_storage() and made.version == slot.version:
-                slot.defer(self.replays[source.site][source.replay], source.port)
+        if not source or not made or slot.tensor is None or _identity(slot.tensor) is None:
+            return
+        if made.storage() is slot.tensor.untyped_storage() and made.version == slot.version:
+            slot.defer(self.replays[source.site][source.replay], source.port)
 
 
 def start_tape() -> Tape:

@@ -8,6 +8,7 @@ forced. As the whole step is known, an eviction reaches back to the value's last
 from __future__ import annotations
 
 import heapq
+import random
 from collections import defaultdict
 from itertools import count
 from typing import NamedTuple
@@ -24,6 +25,7 @@ class Taste(NamedTuple):
 
     run_length: float  # how much it counts to join a long run of evicted values
     distance: float  # how much it counts that the value is not needed soon
+    seed: int = 0  # unless zero, every value's score is off by a factor, to try other choices
 
 
 class _Overflow(Exception):
@@ -119,6 +121,11 @@ class _Walk:
         self.heap: list[tuple[float, int, Value]] = []
         self.stamps: dict[Value, int] = {}
         self.clock = count()
+        self.anchors, self.bias = facts.anchors, dict[Value, float]()
+        if taste.seed:
+            chance = random.Random(taste.seed)
+            self.bias = {v: chance.lognormvariate(0, 0.7) for v in facts.problem.values}
+            self.anchors = self.anchors | {v for v in facts.problem.values if chance.random() < 0.5}
 
     def run(self) -> Schedule:
         facts, problem = self.facts, self.facts.problem
@@ -198,7 +205,7 @@ class _Walk:
 
     def score(self, value: Value) -> float:
         due = self.due(value)
-        if due == FOREVER and value not in self.facts.anchors:
+        if due == FOREVER and value not in self.anchors:
             return 0.0
         added = self.missing(value, self.pending)
         if added is None:
@@ -207,7 +214,7 @@ class _Walk:
         cost = sum(reach.cost for reach in added.values()) + 1
         cost += self.taste.run_length * sum(run.cost for run in self.neighbours(value, added))
         distance = max(1, min(due, self.facts.horizon[value]) - self.now)
-        return cost / max(value.nbytes, 1) / distance**self.taste.distance
+        return self.bias.get(value, 1) * cost / max(value.nbytes, 1) / distance**self.taste.distance
 
     def make_room(self, base: int) -> None:
         while self.held + base > self.limit:

@@ -6,7 +6,7 @@ rung that fits. So a smaller budget never gives a higher peak, and the last rung
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from memsave_fx.plan.evict import Facts, Taste, schedule
@@ -14,8 +14,9 @@ from memsave_fx.plan.problem import Problem
 from memsave_fx.plan.simulate import Plan, simulate
 
 _TASTES = (Taste(0.05, 0.25), Taste(0.3, 0.5), Taste(1.0, 1.0))
-_EFFORT = 60_000  # walks times ops, for each of the two searches
-_MAX_WALKS, _MIN_WALKS = 120, 6
+_EFFORT = 40_000  # walks times ops, for each of the two searches
+_MIN_WALKS, _MAX_WALKS = 6, 400
+_MAX_LIMITS = 36
 _MAX_CHEAP_COST = 0.5  # of the step
 _MAX_COST = 2.0
 _WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
@@ -29,11 +30,11 @@ class Ladder:
 
     @cached_property
     def _cheap(self) -> list[Plan]:
-        return _rungs(self.top, self._search(False, self._walks // 2, _MAX_CHEAP_COST))
+        return self._search(self.top, False, min(self._walks // 2, 90), _MAX_CHEAP_COST)
 
     @cached_property
     def _heavy(self) -> list[Plan]:
-        return _rungs(self._cheap[-1], self._search(True, self._walks, _MAX_COST))
+        return self._search(self._cheap[-1], True, self._walks, _MAX_COST)
 
     def rungs(self) -> Iterator[Plan]:
         """Every plan that replays only cheap ops comes before any that replays a heavy one."""
@@ -53,31 +54,43 @@ class Ladder:
 
         return min(self._cheap, key=price) if self.top.peak else self.top
 
-    def _search(self, allow_heavy: bool, walks: int, max_cost: float) -> Iterator[Plan]:
-        """Finds the lowest limit that can be met, then spreads the other walks above it."""
+    def _search(self, top: Plan, allow_heavy: bool, walks: int, max_cost: float) -> list[Plan]:
+        """The rungs from `top` down: finds the lowest limit that can be met, then fills in."""
         facts = Facts(self.problem, allow_heavy)
-        top = (self._cheap[-1] if allow_heavy else self.top).peak
-        if not facts.replayable or top <= facts.floor:
-            return
+        if not facts.replayable or top.peak <= facts.floor:
+            return [top]
         tastes = _TASTES if walks >= 30 else _TASTES[1:2]
+        found: list[Plan] = []
 
-        def plans(limit: float) -> list[Plan]:
-            found = (schedule(facts, int(limit), t, max_cost * self.problem.cost) for t in tastes)
-            return [simulate(self.problem, replays) for replays in found if replays is not None]
+        def meets(limit: float, tastes: Sequence[Taste]) -> bool:
+            tries = (schedule(facts, int(limit), t, max_cost * self.problem.cost) for t in tastes)
+            plans = [simulate(self.problem, replays) for replays in tries if replays is not None]
+            found.extend(plans)
+            return bool(plans)
 
-        limits = walks // len(tastes)
+        limits = min(walks // len(tastes), _MAX_LIMITS)
         halvings = min(7, limits // 2 + 1)
-        low, high = float(max(facts.floor, 1)), float(top)
+        low, high = float(max(facts.floor, 1)), float(top.peak)
         for _ in range(halvings):
             middle = (low * high) ** 0.5
-            yield from (found := plans(middle))
-            low, high = (low, middle) if found else (middle, high)
+            low, high = (low, middle) if meets(middle, tastes) else (middle, high)
         spread = limits - halvings
         for rung in range(spread):
-            yield from plans(high * (top / high) ** ((rung + 1) / (spread + 1)))
+            meets(high * (top.peak / high) ** ((rung + 1) / (spread + 1)), tastes)
+
+        # A small graph has walks to spare. They try, by other choices, to get under each rung.
+        seeds = iter(range(1, walks - limits * len(tastes)))
+        while True:
+            for plan in _rungs(top, found):
+                if (seed := next(seeds, None)) is None:
+                    return _rungs(top, found)
+                meets(
+                    max(plan.peak - 1, facts.floor),
+                    [tastes[seed % 2 % len(tastes)]._replace(seed=seed)],
+                )
 
 
-def _rungs(top: Plan, plans: Iterator[Plan]) -> list[Plan]:
+def _rungs(top: Plan, plans: Sequence[Plan]) -> list[Plan]:
     rungs = [top]
     for plan in sorted(plans, key=lambda plan: (plan.cost, plan.peak)):
         if plan.peak < rungs[-1].peak and plan.own_peak <= rungs[-1].own_peak:

@@ -105,6 +105,13 @@ class Step:
     def peak(self) -> int:
         return max(self.timeline, default=0)
 
+    def does_the_same(self, other: Step, name: str) -> bool:
+        """Whether the node `name` runs the same kernels here as in `other`."""
+        ours, theirs = self.nodes[name], other.nodes[name]
+        return (
+            self.kernels[ours.start : ours.end + 1] == other.kernels[theirs.start : theirs.end + 1]
+        )
+
     @cached_property
     def kept(self) -> dict[Key, Storage]:
         """The storages that outlive the forward pass, whether or not we saw who holds them."""
@@ -117,7 +124,7 @@ class Step:
 
 
 def totals(lives: Iterable[tuple[int, int, int]], length: int) -> list[int]:
-    """For each time below `length`, the sum of the sizes of the (first, last, size) that span it."""
+    """For each time below `length`, the total size of the (first, last, size) that span it."""
     changes = [0] * (length + 1)
     for first, last, size in lives:
         if first <= last and first < length:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from torch import fx
-
-from memsave_fx.capture.canonical import canonical
+from memsave_fx.capture.canonical import op_name
 from memsave_fx.capture.graph import OPAQUE, BoundGraph
 from memsave_fx.passes.swap import Offers
 from memsave_fx.plan.problem import Part, refusal
@@ -44,14 +42,6 @@ def opaque_modules(captured: BoundGraph) -> list[str]:
     return list({f"`{origin(n).module}` is left whole: it {n.meta[OPAQUE]}.": 0 for n in nodes})
 
 
-def _op_name(node: fx.Node) -> str:
-    if call := canonical(node):
-        return call.op
-    return (
-        "module" if node.op == "call_module" else getattr(node.target, "__name__", str(node.target))
-    )
-
-
 class _Describer:
     def __init__(self, decisions: Decisions, prefix: str) -> None:
         self._decisions, self._prefix = decisions, prefix
@@ -61,7 +51,7 @@ class _Describer:
 
     def row(self, key: Key, storage: Storage) -> KeptStorage:
         node = self._nodes[key.node]
-        where = self._path(node), str(origin(node).line or ""), _op_name(node)
+        where = self._path(node), str(origin(node).line or ""), op_name(node)
         final = self._decisions.part.step.kept.get(key)
         if final is None:
             fate = self._how_freed(storage)
@@ -76,7 +66,7 @@ class _Describer:
 
     def _how_freed(self, storage: Storage) -> tuple[str, str]:
         rules = self._decisions.offers.rules
-        swaps = {_op_name(self._nodes[n]): rules[n] for n in storage.holders if n in rules}
+        swaps = {op_name(self._nodes[n]): rules[n] for n in storage.holders if n in rules}
         action = min((rule.action for rule in swaps.values()), default="dropped")
         return action, "; ".join(f"{op} keeps {rule.keeps}" for op, rule in swaps.items())
 
@@ -100,5 +90,5 @@ class _Describer:
 
     def _name(self, name: str) -> str:
         node = self._nodes[name]
-        op = "" if node.op == "call_module" else _op_name(node)
+        op = "" if node.op == "call_module" else op_name(node)
         return " in ".join(filter(None, (op, self._path(node))))

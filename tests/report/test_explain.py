@@ -11,6 +11,7 @@ from torch import nn
 
 from examples.meter import peak_bytes
 from memsave_fx import MemsaveError, explain
+from tests import models
 from tests.helpers import Net, assert_same, frozen, frozen_cnn, image, step_peak
 
 
@@ -156,3 +157,12 @@ def test_language_model_with_a_graph_break_and_its_own_loss():
 def test_unknown_capture():
     with pytest.raises(MemsaveError, match="backend, rewrite"):
         explain(Model(), (image(),), capture="export")
+
+
+def test_plot_shows_both_curves_and_the_budget(capture, tmp_path):
+    model, x = models.chain()
+    report = explain(model, (x,), capture=capture, budget="60%")
+    eager, lean, budget = report.plot(tmp_path / "memory.png").axes[0].lines
+    assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
+    assert max(lean.get_ydata()) <= budget.get_ydata()[0] == report.budget / 2**20
+    assert max(eager.get_ydata()) == report.eager_peak / 2**20
