@@ -85,11 +85,11 @@ class RewrittenModule(fx.GraphModule):
 
     # What a GraphModule shows is the latest graph.
 
-    @property
+    @property  # type: ignore[misc]
     def graph(self) -> fx.Graph:
         return self._latest().graph
 
-    _graph = graph  # type: ignore[assignment]
+    _graph = graph
 
     @property
     def code(self) -> str:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -12,6 +13,10 @@ from tests.helpers import WayIn
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks all of torch and its samples
 
 
 @pytest.fixture(autouse=True)

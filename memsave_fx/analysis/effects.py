@@ -17,7 +17,17 @@ from memsave_fx.state import RandomState, Snapshot
 
 _PURE_PACKAGES = ("torch", "_operator", "builtins", "math")
 _OUR_OPS = ("memsave_fx.ops", "memsave_fx.capture.symbolic")
-_PLAIN = (bool, int, float, complex, str, slice, type(None), type(...), fx.GraphModule)
+_PLAIN: tuple[type, ...] = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    slice,
+    type(None),
+    type(...),
+    fx.GraphModule,
+)
 _PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 

@@ -49,13 +49,11 @@ class Context:
     def entered(self, grad: bool = True) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(grad and self._grad))
-            for wanted, now, put in (
-                (self._autocast, modes.autocast_state(), modes.set_autocast_state),
-                (self._attention, _torch.attention_backends(), _torch.set_attention_backends),
-            ):
-                if wanted != now:
-                    stack.callback(put, now)
-                    put(wanted)  # type: ignore[operator]
+            stack.callback(modes.set_autocast_state, modes.autocast_state())
+            modes.set_autocast_state(self._autocast)
+            if (backends := _torch.attention_backends()) != self._attention:
+                stack.callback(_torch.set_attention_backends, backends)
+                _torch.set_attention_backends(self._attention)
             if self._streams:
                 stack.callback(_Streams(self._streams.devices).restore)
                 self._streams.restore()

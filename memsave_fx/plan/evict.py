@@ -211,7 +211,7 @@ class _Walk:
         if added is None:
             # It cannot come back. An anchor may still go, but last, for then much else must stay.
             return _LAST if due == FOREVER else float("inf")
-        cost = sum(reach.cost for reach in added.values()) + 1
+        cost = sum(reach.cost for reach in added.values()) + 1.0
         cost += self.taste.run_length * sum(run.cost for run in self.neighbours(value, added))
         distance = max(1, min(due, self.facts.horizon[value]) - self.now)
         return self.bias.get(value, 1) * cost / max(value.nbytes, 1) / distance**self.taste.distance

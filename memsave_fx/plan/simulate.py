@@ -66,7 +66,7 @@ def simulate(problem: Problem, schedule: Mapping[int, Sequence[Value]]) -> Plan:
             slots[replay] = slot = first_slot[need.start] + used[need.start]
             used[need.start] += 1
             levels[slot] += reach.peak
-            replay.sources = [value and read(value, slot) for value in reach.op.inputs]
+            replay.sources = [read(value, slot) if value else None for value in reach.op.inputs]
             for value in reach.op.extra_inputs:
                 read(value, slot)
             latest.update((v, replay) for v in reach.op.values if v.rank <= reach.rank)
@@ -75,9 +75,9 @@ def simulate(problem: Problem, schedule: Mapping[int, Sequence[Value]]) -> Plan:
 
     for replay, slot in slots.items():
         for position in replay.op.node.writes:  # in place only on a copy that nobody else reads
-            value = replay.op.inputs[position]
-            if value and reads[value, replay.sources[position]] > 1:
-                levels[slot] += value.nbytes
+            changed = replay.op.inputs[position]
+            if changed and reads[changed, replay.sources[position]] > 1:
+                levels[slot] += changed.nbytes
     lives = (
         (
             slots[source] + 1 if source else first_slot[min(v.idle_from, problem.length)],

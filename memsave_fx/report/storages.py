@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from torch import fx
+
 from memsave_fx.capture.canonical import op_name
 from memsave_fx.capture.graph import OPAQUE, BoundGraph
 from memsave_fx.passes.swap import Offers
