@@ -120,8 +120,11 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     kernel = describe_kernel(func, args, kwargs, result, signature)
     if len(_known) >= _MAX_KNOWN:
         _known.clear()
-    _known[key] = _ask if has_values else _replay_for(func, args, kwargs, result), kernel
-    return result, kernel
+    replay = _ask if has_values else _replay_for(func, args, kwargs, result)
+    _known[key] = replay, kernel
+    # A meta kernel may give one tensor for two results, and every observation must see the same.
+    is_replayed = type(result) is tuple and replay is not _ask
+    return replay(func, args, kwargs) if is_replayed else result, kernel
 
 
 def _replay_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> _Replay:

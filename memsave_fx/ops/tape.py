@@ -10,6 +10,7 @@ and where they differ the tensor is kept: a stale plan can cost memory, but not 
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -42,8 +43,9 @@ class Wiring:
     # For each replay, by position, the arguments that come from other replays.
     replays: list[dict[int, Source]] = field(default_factory=list)
     # The saved tensors to let go of: among the arguments by position, and by port.
-    saved_arguments: dict[int, Source] = field(default_factory=dict)
-    saved_ports: dict[int, Source] = field(default_factory=dict)
+    # Each then goes by the order in which the node saves that one storage.
+    saved_arguments: dict[int, dict[int, Source]] = field(default_factory=dict)
+    saved_ports: dict[int, dict[int, Source]] = field(default_factory=dict)
     writes: Sequence[int] = ()
     unused: Sequence[int] = ()
     is_random: bool = False
@@ -104,6 +106,12 @@ class _Slot:
 
 
 def _run_replays(slot: _Slot) -> None:
+    order = _due(slot)
+    while order:
+        order.pop().run()  # no variable may hold a replay, or a slot, for longer
+
+
+def _due(slot: _Slot) -> list[_Replay]:
     due: dict[_Replay, None] = {}
     stack = [slot]
     while stack:
@@ -111,10 +119,7 @@ def _run_replays(slot: _Slot) -> None:
         if slot.tensor is None and slot.replay is not None and slot.replay not in due:
             due[slot.replay] = None
             stack += filter(None, slot.replay.inputs)
-    order = sorted(due, key=lambda replay: -replay.call.site.index)
-    del due
-    while order:
-        order.pop().run()
+    return sorted(due, key=lambda replay: -replay.call.site.index)
 
 
 class _Reached(BaseException):
@@ -288,8 +293,11 @@ class Site(nn.Module):
             self._publish(tape, call, replays, inner, ports)
         sources = {_identity(tensors[i]): found for i, found in wiring.saved_arguments.items()}
         sources |= {_identity(ports[i]): s for i, s in wiring.saved_ports.items() if i in ports}
+        counts = Counter[int | None]()
         for slot, tensor in saved:
-            tape.defer(slot, sources.get(_identity(tensor)))
+            key = _identity(tensor)
+            tape.defer(slot, sources.get(key, {}).get(counts[key]))
+            counts[key] += 1
         return output
 
     def _prepare(

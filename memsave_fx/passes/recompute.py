@@ -76,10 +76,11 @@ def _wire(plan: Plan, part_index: int, part: Part) -> dict[str, Wiring]:
         if need.part == part_index:
             holder, wiring = need.holder, wirings[need.holder.name]
             if replay.op.node is holder:
-                wiring.saved_ports[need.value.port] = source(need.value, replay)
+                saves = wiring.saved_ports.setdefault(need.value.port, {})
             else:
                 position = [storage for storage, _ in holder.reads].index(need.value.storage)
-                wiring.saved_arguments[position] = source(need.value, replay)
+                saves = wiring.saved_arguments.setdefault(position, {})
+            saves[need.ordinal] = source(need.value, replay)
     for name, wiring in wirings.items():
         wiring.unused = part.shortcuts.get(name, Shortcut()).unused
         wiring.writes = [i for i in part.step.nodes[name].writes if i not in wiring.unused]

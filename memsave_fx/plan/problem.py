@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -51,6 +52,7 @@ class Need(NamedTuple):
     value: Value
     part: int
     holder: Node
+    ordinal: int  # a node may save one storage several times, and read it at different times
 
 
 class Shortcut(NamedTuple):
@@ -196,11 +198,14 @@ class _Values:
         self._values[storage, version] = value
         self._problem.values.append(value)
         if is_last and self._is_managed(storage):
+            counts = Counter[str]()
             for save in storage.saves:
                 first = save.first_read or 0
                 start, end = self._time(first), self._time(max(first, save.released))
                 holder = self._part.step.nodes[save.holder]
-                self._problem.needs.append(Need(start, end, value, self._index, holder))
+                need = Need(start, end, value, self._index, holder, counts[save.holder])
+                self._problem.needs.append(need)
+                counts[save.holder] += 1
         return value
 
     def add_op(self, node: Node) -> None:
