@@ -1,10 +1,7 @@
 """Fits the training step of a ResNet into a budget, and checks it with a real step."""
 
 import argparse
-import os
 import sys
-
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs every start and stop
 
 import torch
 import torch.nn.functional as F

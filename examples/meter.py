@@ -1,9 +1,12 @@
 """Measuring a peak, for the examples and the tests."""
 
+import os
 from collections.abc import Callable
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs every start and stop
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device | str = "cpu") -> int:
@@ -21,3 +24,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device | str = "cpu") -
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+def print_peak(name: str, work: Callable[[], object]) -> None:
+    print(f"{name:24} peak {peak_bytes(work) / 2**20:7.0f} MiB", flush=True)

@@ -2,12 +2,9 @@
 
 import argparse
 import copy
-import os
 import statistics
 import sys
 import time
-
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs every start and stop
 
 import torch
 import torch.nn.functional as F

@@ -88,6 +88,10 @@ def can_mutate(tensor: Tensor) -> bool:
     return plain_view and not tensor._base.is_leaf
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
@@ -277,6 +281,12 @@ def is_traced_autograd_function(target: object) -> bool:
 
 def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:
     return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
+
+
+def ends_in_branch(module: torch.fx.GraphModule) -> bool:
+    """Whether Dynamo ended this graph at a branch on a tensor's value."""
+    reason = getattr(getattr(module, "compile_subgraph_reason", None), "reason", "")
+    return "generic_jump" in reason or "Data-dependent branching" in reason
 
 
 def is_dynamo_checkpoint(target: object) -> bool:

@@ -1,7 +1,7 @@
 """One budget for a step that graph breaks have cut into fragments.
 
 Later fragments are unknown until the earlier ones have run. So the first step runs each with its
-leanest plan and notes what passes between them. When its backward starts, all are planned as one.
+leanest plan and notes what passes between them. In its backward, all are planned as one.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import gc
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -18,12 +18,11 @@ from torch import Tensor
 from memsave_fx import _torch
 from memsave_fx.analysis.recorder import storage_id, tensors_in
 from memsave_fx.capture.dynamo import ModelCall
-from memsave_fx.fit import fit
-from memsave_fx.passes.recompute import recompute
-from memsave_fx.pipeline import Program
+from memsave_fx.fit import Graph, fit
+from memsave_fx.pipeline import Program, carry_out
 from memsave_fx.plan.budget import Budget
 from memsave_fx.plan.step import FOREVER
-from memsave_fx.runner import Recent
+from memsave_fx.recent import Recent
 
 UNSEEN = (
     "memsave cannot see all that this model keeps for backward: some of it runs outside the graphs "
@@ -35,7 +34,7 @@ UNSEEN = (
 @dataclass
 class _Output:
     storage: weakref.ref[Any] | None = None
-    held_until: int = FOREVER  # the last fragment during which it was alive
+    held_until: int = FOREVER  # the last phase, as in `Part`, in which it was alive
     last_reader: int = 0
 
 
@@ -51,7 +50,9 @@ class _Record:
 
     visits: list[_Visit] = field(default_factory=list)
     outputs: dict[int | None, _Output] = field(default_factory=dict)  # those alive, by storage
-    is_closed: bool = False
+    phase: int = 0
+    first_with_backward: int = FOREVER
+    is_closed: bool = False  # once backward has started
     has_unseen_tail: bool = False
 
 
@@ -80,6 +81,7 @@ class Account:
             self._call, self._record = weakref.ref(call), _Record()
         record = self._record
         self._note_inputs(record, call, inputs)
+        record.phase = len(record.visits)
         record.visits.append(visit := _Visit(lean, []))
         result = run(self._planned(record) or lean)
         visit.outputs = [self._watch(record, tensor) for tensor in tensors_in(result)]
@@ -107,35 +109,43 @@ class Account:
                 self._warn()
 
     def _watch(self, record: _Record, tensor: Tensor) -> _Output:
-        key = storage_id(tensor)
+        key, index = storage_id(tensor), record.phase
         if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(lambda _: self._on_backward(record))
+            record.first_with_backward = min(record.first_with_backward, index)
+            tensor.grad_fn.register_prehook(lambda _: self._on_backward(record, index))
         if key is None or key in record.outputs:
             return _Output(held_until=0)
         output = record.outputs[key] = _Output()
 
         def on_free(_: object) -> None:
-            if not record.is_closed:
-                output.held_until = len(record.visits) - 1
-                del record.outputs[key]
+            # Into its own graph's backward, it may be the caller's, and is taken to stay.
+            if record.phase < 2 * len(record.visits) - 1 - index:
+                output.held_until = record.phase
+            del record.outputs[key]
 
         output.storage = weakref.ref(tensor.untyped_storage(), on_free)
         return output
 
-    def _on_backward(self, record: _Record) -> None:
-        if record.is_closed:
+    def _on_backward(self, record: _Record, index: int) -> None:
+        """Plans as backward starts, so as to refuse early, and as it ends, having seen all."""
+        fragments, end = [visit.program for visit in record.visits], 2 * len(record.visits) - 1
+        if end - index <= record.phase:
             return
-        fragments = [visit.program for visit in record.visits]
         old = self._plans.items.get(fragments[0])
         if old is None or old.fragments != fragments:
             old = None
             gc.collect()  # compiling leaves cycles that hold the tensors of this step
-        record.is_closed = True
-        if record.has_unseen_tail and old:  # in the first step, compiling makes nodes too
-            self._warn()
-        # What is still alive may be the caller's, so it is taken to stay to the end.
-        end = 2 * len(fragments) - 1
-        held = [[min(o.held_until, end) for o in visit.outputs] for visit in record.visits]
+        if record.has_unseen_tail and old and not record.is_closed:
+            self._warn()  # not in the first step, in which compiling makes nodes too
+        was_closed, record.is_closed, record.phase = record.is_closed, True, end - index
+        if was_closed and index > record.first_with_backward:
+            return
+
+        def last_phase(output: _Output, maker: int) -> int:
+            is_pending = output.held_until == FOREVER and maker < min(index, output.last_reader)
+            return end - output.last_reader if is_pending else min(output.held_until, end)
+
+        held = [[last_phase(o, i) for o in visit.outputs] for i, visit in enumerate(record.visits)]
         held[-1] = [end] * len(held[-1])  # as for a single graph
         if old:
             held = [list(map(max, *pair)) for pair in zip(held, old.held_until, strict=True)]
@@ -147,18 +157,12 @@ class Account:
 
     def _plan(self, record: _Record, held: list[list[int]]) -> list[Program]:
         decisions = [visit.program.decisions for visit in record.visits]
-        parts = [
-            replace(d.part, held_until=until, last_reader=[o.last_reader for o in visit.outputs])
+        graphs = [
+            Graph(d.eager, d.variants.__getitem__, until, [o.last_reader for o in visit.outputs])
             for d, until, visit in zip(decisions, held, record.visits, strict=True)
         ]
-        eager, modules = [d.eager for d in decisions], [d.swapped for d in decisions]
-        plan, budget = fit(parts, eager, self._budget, modules)
-        return [
-            Program(
-                recompute(d.swapped, d.part, plan, i), replace(d, plan=plan, budget=budget, index=i)
-            )
-            for i, d in enumerate(decisions)
-        ]
+        choice = fit(graphs, self._budget)
+        return [carry_out(d, d.variants[choice.level], choice, i) for i, d in enumerate(decisions)]
 
     def _warn(self) -> None:
         if not self._has_warned:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from memsave_fx.analysis.probe import measure_workspaces
 from memsave_fx.capture.canonical import op_name
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import BudgetError, MemsaveError
+from memsave_fx.passes.variants import Variants
 from memsave_fx.plan.budget import Budget
+from memsave_fx.plan.levels import Levels, Rung
 from memsave_fx.plan.problem import Part, Problem
-from memsave_fx.plan.search import Ladder
 from memsave_fx.plan.simulate import Plan, simulate
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.units import format_bytes
@@ -25,50 +26,73 @@ _SLACK = 12 * 1024  # for the scalars and generator states that kernels allocate
 _PROBE_TO_EXPLAIN = 2**30  # how far probes may exceed a budget that is going to be refused
 
 
+@dataclass(frozen=True)
+class Graph:
+    """One graph of a step, as the planner is given it."""
+
+    eager: Step
+    variants: Variants
+    held_until: Sequence[int] = ()  # as in `Part`
+    last_reader: Sequence[int] = ()
+
+    def part(self, level: int) -> Part:
+        part = self.variants(level).part
+        return replace(part, held_until=self.held_until, last_reader=self.last_reader)
+
+
 class Choice(NamedTuple):
+    level: int = 0
     plan: Plan | None = None
     budget: int | None = None  # in bytes
 
 
-def choose(
-    part: Part, eager: Step, budget: Budget | None, is_whole: bool, module: BoundGraph
-) -> Choice:
+def choose(graph: Graph, budget: Budget | None, is_whole: bool) -> Choice:
     """The plan for one graph, with no knowledge of any other."""
     if budget and is_whole:
-        return fit(
-            [replace(part, held_until=[1] * len(part.step.outputs))], [eager], budget, [module]
-        )
-    if budget:
-        measure_workspaces([part.step, eager], budget.nbytes or math.inf)
-    problem = Problem([part])
-    if not is_whole and part.step.loss_input_bytes:
-        # Later graphs pile on top of what this one keeps, so let that set the peak.
-        problem = Problem([part], reserve=max(problem.during, default=0))
-    ladder = Ladder(problem)
-    return Choice(ladder.leanest() if budget else ladder.default())
+        return fit([replace(graph, held_until=[1] * len(graph.eager.outputs))], budget)
+    probed = 0 if budget is None else budget.nbytes or math.inf
+    if probed:
+        measure_workspaces([graph.eager], probed)
+    # Later graphs pile on top of what this one keeps, so let that set the peak.
+    is_followed = not is_whole and graph.eager.loss_input_bytes
+    reserve = max(Problem([graph.part(0)]).during, default=0) if is_followed else 0
+    levels = _levels([graph], probed, reserve, 0)
+    level, _, plan = levels.leanest() if budget else levels.default()
+    return Choice(level, plan)
 
 
-def fit(
-    parts: Sequence[Part], eager: Sequence[Step], budget: Budget, modules: Sequence[BoundGraph]
-) -> Choice:
-    """The cheapest plan with which all the `parts` of a step stay within `budget`."""
-    steps = [*eager, *(part.step for part in parts)]
+def fit(graphs: Sequence[Graph], budget: Budget) -> Choice:
+    """The cheapest plan with which all the `graphs` of a step stay within `budget`."""
+    eager = [graph.eager for graph in graphs]
 
-    def in_bytes() -> int | None:
-        return budget.in_bytes(simulate(Problem([Part(step) for step in eager]), {}).own_peak)
+    def in_bytes() -> float:
+        peak = simulate(Problem([Part(step) for step in eager]), {}).own_peak
+        return math.inf if (size := budget.in_bytes(peak)) is None else size
 
-    def ladder() -> Ladder:
-        return Ladder(Problem(parts, _LOSS_TENSORS * parts[-1].step.loss_input_bytes, _SLACK))
+    reserve = _LOSS_TENSORS * eager[-1].loss_input_bytes
+    for probed in sorted({guess := in_bytes(), max(guess, _PROBE_TO_EXPLAIN)}):
+        measure_workspaces(eager, probed)
+        levels, limit = _levels(graphs, probed, reserve, _SLACK), in_bytes()
+        if limit == math.inf:
+            level, _, plan = levels.leanest()
+            return Choice(level, plan, plan.peak)
+        if rung := levels.within(limit):
+            return Choice(rung.level, rung.plan, int(limit))
+    raise _refusal(levels.leanest(), int(limit), graphs)
 
-    measure_workspaces(steps, math.inf if (guess := in_bytes()) is None else guess)
-    plans, limit = ladder(), in_bytes()
-    if limit is None:
-        return Choice(plans.leanest(), plans.leanest().peak)
-    if plans.within(limit) is None and measure_workspaces(steps, _PROBE_TO_EXPLAIN):
-        plans, limit = ladder(), in_bytes() or 0
-    if plan := plans.within(limit):
-        return Choice(plan, limit)
-    raise _refusal(plans, limit, modules)
+
+def _levels(graphs: Sequence[Graph], probed: float, reserve: int, slack: int) -> Levels:
+    """Kernels of up to `probed` bytes have their workspace measured."""
+
+    def problem_at(level: int) -> Problem | None:
+        if level and all(graph.variants(level) is graph.variants(level - 1) for graph in graphs):
+            return None
+        parts = [graph.part(level) for graph in graphs]
+        if probed:
+            measure_workspaces([part.step for part in parts], probed)
+        return Problem(parts, reserve, slack)
+
+    return Levels(problem_at)
 
 
 def check_size(module: BoundGraph) -> str | None:
@@ -80,11 +104,12 @@ def check_size(module: BoundGraph) -> str | None:
     )
 
 
-def _refusal(plans: Ladder, limit: int, modules: Sequence[BoundGraph]) -> MemsaveError:
-    problem, leanest = plans.problem, plans.leanest()
+def _refusal(last: Rung, limit: int, graphs: Sequence[Graph]) -> MemsaveError:
+    level, problem, leanest = last
     time = leanest.peak_time
     index, name = problem.working[time]
-    node = next((node for node in modules[index].graph.nodes if node.name == name), None)
+    nodes = graphs[index].variants(level).module.graph.nodes
+    node = next((node for node in nodes if node.name == name), None)
     if node is None:
         where = "between forward and backward"
     else:

@@ -40,6 +40,18 @@ def is_any_autocast() -> bool:
 
 
 @contextlib.contextmanager
+def no_autocast() -> Iterator[None]:
+    enabled = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
+    for device in enabled:
+        torch.set_autocast_enabled(device, False)
+    try:
+        yield
+    finally:
+        for device in enabled:
+            torch.set_autocast_enabled(device, True)
+
+
+@contextlib.contextmanager
 def restored() -> Iterator[None]:
     """Puts the switches back after a graph, which has no `with` to do so when it stops early."""
     grad, autocast = torch.is_grad_enabled(), autocast_state()

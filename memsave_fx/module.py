@@ -16,7 +16,8 @@ from memsave_fx.errors import CaptureError
 from memsave_fx.options import Options
 from memsave_fx.passes.swap import find_offers, looking_useful, swap
 from memsave_fx.pipeline import Program
-from memsave_fx.runner import Recent, Runner, records_gradients
+from memsave_fx.recent import Recent
+from memsave_fx.runner import Runner, records_gradients
 
 
 class Compiler:

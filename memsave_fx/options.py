@@ -13,7 +13,7 @@ from torch import nn
 from memsave_fx.errors import OptionError
 from memsave_fx.plan.budget import Budget
 
-NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "recompute")
+NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "recompute", "tile")
 """The rules and passes that `only` and `skip` choose among."""
 
 _OPTIONS = ("budget", "only", "skip", "exclude", "verbose")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from memsave_fx import _torch
 from memsave_fx.analysis.observe import observe
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import MemsaveError
-from memsave_fx.fit import Choice, check_size, choose
+from memsave_fx.fit import Choice, Graph, check_size, choose
 from memsave_fx.options import Options
 from memsave_fx.passes.attention import split_attention
 from memsave_fx.passes.recompute import as_part, recompute
 from memsave_fx.passes.swap import Offers, find_offers, swap
+from memsave_fx.passes.variants import Variant, tiled_variants
+from memsave_fx.plan.levels import LEVELS
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.swaps import blameless, paying_groups
 from memsave_fx.report.storages import Decisions
@@ -45,16 +47,23 @@ def compile_graph(
     offers = find_offers(captured, options, eager)
     swapped, step, all_swapped = _swap_what_pays(captured, inputs, offers, eager)
 
-    part = as_part(swapped, step, options)
-    obstacle = step.stopped or _hooks_in_the_way()
-    choice = Choice() if obstacle else choose(part, eager, options.budget, is_whole, swapped)
-    decisions = Decisions(
-        captured, offers, eager, all_swapped, swapped, part, choice.plan, choice.budget
-    )
-    warning = (
-        f"The budget is not enforced. {obstacle}" if obstacle and options.budget else eager.stopped
-    )
-    return Program(recompute(swapped, part, choice.plan), decisions, warning)
+    untiled = Variant(swapped, as_part(swapped, step, options))
+    decisions = Decisions(captured, offers, eager, all_swapped, untiled)
+    if obstacle := step.stopped or _hooks_in_the_way():
+        warning = f"The budget is not enforced. {obstacle}" if options.budget else eager.stopped
+        return Program(swapped, decisions, warning)
+
+    variants = tiled_variants(untiled, captured, inputs, eager, options)
+    choice = choose(Graph(eager, variants), options.budget, is_whole)
+    # The graphs of a step are planned again together, by when their inputs are gone.
+    kept = [variants(level) for level in range(LEVELS)] if options.budget and not is_whole else ()
+    return carry_out(replace(decisions, variants=kept), variants(choice.level), choice)
+
+
+def carry_out(decisions: Decisions, variant: Variant, choice: Choice, index: int = 0) -> Program:
+    """`index` says which graph of the plan's step this is."""
+    final = replace(decisions, variant=variant, plan=choice.plan, budget=choice.budget, index=index)
+    return Program(recompute(variant.module, variant.part, choice.plan, index), final)
 
 
 def _swap_what_pays(

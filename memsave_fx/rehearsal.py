@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from memsave_fx import _torch, source
 from memsave_fx.account import Account
 from memsave_fx.analysis.fake import pretend
-from memsave_fx.analysis.recorder import Recorder
+from memsave_fx.analysis.recorder import BRANCHES, Recorder
 from memsave_fx.backend import Fragment
 from memsave_fx.capture.dynamo import Caller, find_caller
 from memsave_fx.options import Options
@@ -24,6 +24,11 @@ from memsave_fx.report.storages import kept_storages
 from memsave_fx.runner import Runner
 
 _NO_GRAPH = "Dynamo captured no graph, so the backend changes nothing in this model."
+_BRANCH = (
+    "A branch on a tensor's value breaks the graph, and a formula cannot be tiled across a break. "
+    "To save more, write it with torch.where, or use memsave_fx.rewrite, which can tile a module "
+    'that branches on its weights: explain(..., capture="rewrite") shows the result.'
+)
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
 
 
@@ -57,8 +62,10 @@ class _Stage:
     def __init__(self, options: Options) -> None:
         self.options, self.rehearsal = options, _Rehearsal()
         self.account: Account | None = None
+        self.has_branch = False
 
     def backend(self, module: fx.GraphModule, example_inputs: Any) -> Fragment:
+        self.has_branch |= _torch.ends_in_branch(module)
         return _StagedFragment(module, self)
 
 
@@ -117,4 +124,5 @@ def explain_compiled(
     ]
     budget = next((program.decisions.budget for program, _ in lean.programs), None)
     notes = [] if lean.programs else [_NO_GRAPH]
+    notes += [_BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
     return make_report(eager, lean.step, floor, rows + lean.rows_outside(), notes, budget)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,27 +16,11 @@ from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.ops.common import is_dense
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program, compile_graph
+from memsave_fx.recent import Recent
 from memsave_fx.report import Report, make_report
 from memsave_fx.report.storages import kept_storages, opaque_modules
 
-T = TypeVar("T")
 _NEAR = 0.75  # a plan for a budget in bytes also serves sizes down to this share of its own
-
-
-class Recent(Generic[T]):
-    """A cache that forgets what was used longest ago."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self.items: OrderedDict[Hashable, T] = OrderedDict()
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self.items:
-            self.items[key] = make()
-            if len(self.items) > self._size:
-                self.items.popitem(last=False)
-        self.items.move_to_end(key)
-        return self.items[key]
 
 
 def records_gradients() -> bool:

@@ -8,7 +8,9 @@ import torch
 
 pytest.register_assert_rewrite("tests.helpers")
 
+from memsave_fx._torch import is_fake
 from memsave_fx.runner import Runner
+from memsave_fx.tiling.run import Schedule
 from tests.helpers import WayIn
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -36,6 +38,20 @@ def graphs(monkeypatch):
         return run(self, program, inputs)
 
     monkeypatch.setattr(Runner, "run", recording)
+    return ran
+
+
+@pytest.fixture
+def loops(monkeypatch):
+    """The schedule of every loop over tiles that has run on real tensors."""
+    ran, run = [], Schedule.run
+
+    def recording(self, tensors):
+        if not any(map(is_fake, tensors.values())):
+            ran.append(self)
+        return run(self, tensors)
+
+    monkeypatch.setattr(Schedule, "run", recording)
     return ran
 
 

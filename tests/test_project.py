@@ -54,6 +54,20 @@ def test_fit_budget(tmp_path):
     assert plot.exists()
 
 
+@pytest.mark.parametrize(
+    ("example", "arguments", "share"),
+    [
+        ("activation", ["--batch=4", "--size=96"], 0.7),
+        ("gp_kernel", ["--images=20"], 0.25),
+        ("language_loss", ["--words=8000", "--batch=2"], 0.5),
+    ],
+)
+def test_tiling_examples(example, arguments, share):
+    printed = python(ROOT / f"examples/{example}.py", *arguments)
+    peaks = dict(re.findall(r"(eager|memsave) +peak +(\d+) MiB", printed))
+    assert int(peaks["memsave"]) < share * int(peaks["eager"])
+
+
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Hashable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,8 +19,12 @@ from memsave_fx.plan.step import Kernel
 _FLOPS_PER_BYTE = 16
 _LAUNCH = 20_000
 _RANDOM_FACTOR = 8
+_CPU_CACHE = 2**22  # a kernel that touches no more than this runs about twice as fast
 _HEAVY = re.compile(r"conv(?!ert)|mm$|mv$|dot$|linear|attention|rnn|lstm|gru|dist|linalg|fft|sort")
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
+
+REPEATS = ContextVar("repeats", default=1)
+"""How many kernels each one stands for, while a loop on fake tensors skips its like rounds."""
 
 aten = torch.ops.aten
 
@@ -42,16 +47,18 @@ def describe_kernel(
         return Kernel(str(func), _LAUNCH + _nbytes((args, result)), True, False, 0, None)
     if func.is_view or "empty" in name or torch.Tag.inplace_view in func.tags:
         return Kernel(name, _LAUNCH // 4, False, False, 0, None)
-    moved = _nbytes((args, kwargs, result))
+    tensors = [t for t in _torch.pytree.tree_leaves((args, result)) if isinstance(t, Tensor)]
+    moved = _nbytes((tensors, kwargs))
     is_heavy = func.overloadpacket in flop_registry or bool(_HEAVY.search(name))
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     if is_heavy:
         cost = moved + _flops(func, args, kwargs, result, moved) // _FLOPS_PER_BYTE
+    elif is_random:
+        cost = moved * _RANDOM_FACTOR
     else:
-        cost = moved * (_RANDOM_FACTOR if is_random else 1)
+        cost = moved // 2 if moved <= _CPU_CACHE and all(t.is_cpu for t in tensors) else moved
     # An elementwise kernel needs no workspace unless it has to cast.
-    dtypes = {t.dtype for t in _torch.pytree.tree_leaves((args, result)) if isinstance(t, Tensor)}
-    is_plain = torch.Tag.pointwise in func.tags and len(dtypes) == 1
+    is_plain = torch.Tag.pointwise in func.tags and len({t.dtype for t in tensors}) == 1
     workspace = _workspace(func, args, result)
     return Kernel(
         name, _LAUNCH + cost, is_heavy, is_random, workspace, None if is_plain else signature

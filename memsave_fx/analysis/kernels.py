@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +28,10 @@ class Layout(NamedTuple):
     device: torch.device
 
     @property
-    def span(self) -> int:
+    def nbytes(self) -> int:
         steps = zip(self.shape, self.stride, strict=True)
-        return 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in steps)
+        span = 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in steps)
+        return span * self.dtype.itemsize
 
 
 class _Scalar(NamedTuple):
@@ -44,7 +45,7 @@ class Signature(NamedTuple):
     func: Any
     args: tuple[Any, ...]
     names: tuple[str, ...]  # of the last of `args`
-    nbytes: int = 0  # of its operands and results
+    result_bytes: int = 0
 
     def arguments(self, make: Callable[[Layout], Any]) -> tuple[list[Any], dict[str, Any]]:
         def build(item: Any) -> Any:
@@ -64,6 +65,41 @@ class Signature(NamedTuple):
 _Replay = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _known: dict[Hashable, tuple[_Replay, Kernel]] = {}
 _MAX_KNOWN = 50_000
+
+
+@cache
+def _defaults(func: Any) -> dict[str, Any]:
+    return {a.name: a.default_value for a in _torch.schema(func).arguments}
+
+
+def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call of `func`, in order."""
+    return _defaults(func) | dict(zip(_defaults(func), args, strict=False)) | kwargs
+
+
+@cache
+def _written_names(func: Any) -> tuple[str, ...]:
+    if torch.Tag.inplace_view in func.tags and "resize" not in func.__name__:
+        return ()
+    arguments = _torch.schema(func).arguments
+    declared = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    # Batch norm updates its running statistics, though its schema does not say so.
+    is_norm = "running_mean" in _defaults(func) and "backward" not in func.__name__
+    return (*declared, "running_mean", "running_var") if is_norm else declared
+
+
+def is_mutating(func: Any) -> bool:
+    return _torch.schema(func).is_mutable or bool(_written_names(func))
+
+
+def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not (names := _written_names(func)):
+        return []
+    given = named_arguments(func, args, kwargs)
+    if "running_mean" in names and not given.get("training", True):
+        return []
+    leaves = _torch.pytree.tree_leaves([given.get(name) for name in names])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _layout(fake: Any) -> Layout:
@@ -115,8 +151,8 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         return replay(func, args, kwargs), kernel
     result = func(*args, **kwargs)
     results = (t for t in _torch.pytree.tree_leaves(result) if type(t) is _torch.FakeTensor)
-    layouts = (*call.layouts(), *(_layout(t) for t in results if t.layout == torch.strided))
-    signature = call._replace(nbytes=sum(item.span * item.dtype.itemsize for item in layouts))
+    made = sum(_layout(tensor).nbytes for tensor in results if tensor.layout == torch.strided)
+    signature = call._replace(result_bytes=made)
     kernel = describe_kernel(func, args, kwargs, result, signature)
     if len(_known) >= _MAX_KNOWN:
         _known.clear()

@@ -64,11 +64,38 @@ class _Saved:
         self._save.released = self._step.now
 
 
-class _Observer(fx.Interpreter):
+class FakeInterpreter(fx.Interpreter):
+    """Gets through a graph on fake tensors, even where an opaque module wants real ones."""
+
     def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._recorder, self._step = recorder, recorder.step
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if target == "register_hook" else super().call_method(target, args, kwargs)
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module = self.fetch_attr(target)
+        for branch in (False, True):  # one of the two ways is often an assertion that fails
+            self._recorder.branch = branch
+            try:
+                return module(*args, **kwargs)
+            except Exception as error:
+                failure = source.summary(error) + source.at(source.line_of_error(error))
+            finally:
+                self._recorder.branch = False
+        self._step.notes.append(
+            f"`{target}` cannot run on fake tensors ({failure}). "
+            "Its output is assumed to be like its input."
+        )
+        self._recorder.is_plain = False
+        return _Unseen.apply(*tensors_in((args, kwargs)))
+
+
+class _Observer(FakeInterpreter):
+    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module, recorder)
         self._cast_users: defaultdict[int, set[str]] = defaultdict(set)
         self._saves: list[tuple[Storage, Save]] = []
 
@@ -163,26 +190,6 @@ class _Observer(fx.Interpreter):
             if storage.key is None and storage.freed == FOREVER:
                 counts[storage.nbytes] += 1
                 storage.key = Key(record.name, None, (storage.nbytes, counts[storage.nbytes]))
-
-    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return None if target == "register_hook" else super().call_method(target, args, kwargs)
-
-    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        module = self.fetch_attr(target)
-        for branch in (False, True):  # one of the two ways is often an assertion that fails
-            self._recorder.branch = branch
-            try:
-                return module(*args, **kwargs)
-            except Exception as error:
-                failure = source.summary(error) + source.at(source.line_of_error(error))
-            finally:
-                self._recorder.branch = False
-        self._step.notes.append(
-            f"`{target}` cannot run on fake tensors ({failure}). "
-            "Its output is assumed to be like its input."
-        )
-        self._recorder.is_plain = False
-        return _Unseen.apply(*tensors_in((args, kwargs)))
 
 
 _METADATA = (getattr, "size", "dim")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from memsave_fx import _torch
-from memsave_fx.analysis.kernels import Layout, Signature
+from memsave_fx.analysis.kernels import Layout, Signature, is_mutating
 from memsave_fx.plan.step import Kernel, Step
 
 # A CPU's allocator cannot refuse politely, and `explain` runs on machines too small for the model.
@@ -20,12 +20,8 @@ _MAX_CPU_COST = 2 * 10**10  # some seconds
 _measured: dict[Hashable, int | None] = {}
 
 
-def measure_workspaces(steps: Iterable[Step], limit: float) -> bool:
-    """Replaces the guesses in `steps`, for the kernels that can run alone within `limit` bytes.
-
-    Returns whether that changed any.
-    """
-    has_changed = False
+def measure_workspaces(steps: Iterable[Step], limit: float) -> None:
+    """Replaces the guesses in `steps`, for the kernels that can run alone in `limit` bytes."""
     for step in steps:
         missing = [k for k in set(step.kernels) if k.signature and k.signature not in _measured]
         if fitting := [kernel for kernel in missing if _fits(kernel, limit)]:
@@ -38,15 +34,13 @@ def measure_workspaces(steps: Iterable[Step], limit: float) -> bool:
             for kernel in set(step.kernels)
             if (size := _measured.get(kernel.signature)) is not None and size != kernel.workspace
         }
-        has_changed |= bool(exact)
         step.kernels = [exact.get(kernel, kernel) for kernel in step.kernels]
-    return has_changed
 
 
 def _fits(kernel: Kernel, limit: float) -> bool:
     signature: Any = kernel.signature
     devices = {layout.device.type for layout in signature.layouts()}
-    size = signature.nbytes + kernel.workspace
+    size = _operand_bytes(signature) + signature.result_bytes + kernel.workspace
     if "cuda" in devices:
         return torch.cuda.is_available() and size <= limit
     return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and kernel.cost < _MAX_CPU_COST
@@ -62,13 +56,23 @@ def _probe_all(kernels: list[Kernel]) -> None:
             _measured[signature] = _probe(signature, gpus)
 
 
-def _zeros(layout: Layout) -> torch.Tensor:
-    flat = torch.zeros(layout.span, dtype=layout.dtype, device=layout.device)
-    return flat.as_strided(layout.shape, layout.stride)
+def _operand_bytes(signature: Signature) -> int:
+    """Operands that are only read can all lie on the same zeros."""
+    sizes = [layout.nbytes for layout in signature.layouts()]
+    return sum(sizes) if is_mutating(signature.func) else max(sizes, default=0)
 
 
 def _probe(signature: Signature, gpus: list[torch.device]) -> int:
-    args, kwargs = signature.arguments(_zeros)
+    shared: dict[torch.device, torch.Tensor] = {}
+
+    def zeros(layout: Layout) -> torch.Tensor:
+        if is_mutating(signature.func) or layout.device not in shared:
+            size = layout.nbytes if is_mutating(signature.func) else _operand_bytes(signature)
+            shared[layout.device] = torch.zeros(size, dtype=torch.uint8, device=layout.device)
+        empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
+        return empty.set_(shared[layout.device].untyped_storage(), 0, layout.shape, layout.stride)
+
+    args, kwargs = signature.arguments(zeros)
     run = partial(signature.func, *args, **kwargs)
     return _on_gpu(run, gpus[0]) if gpus else _on_cpu(run)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +13,14 @@ import torch
 from torch import Tensor
 
 from memsave_fx import _torch, modes, source
-from memsave_fx.analysis.cost import describe_kernel
-from memsave_fx.analysis.kernels import run_kernel
+from memsave_fx.analysis.cost import REPEATS, describe_kernel
+from memsave_fx.analysis.kernels import run_kernel, written_tensors
 from memsave_fx.errors import BudgetError
 from memsave_fx.plan.step import Step, Storage
 
 _CUDA_ROUNDING = 512
 _REPEAT = torch.ops.aten.repeat_interleave.Tensor
+BRANCHES = "the model branches on a tensor's value"
 _MAX_GUESSES = 1000  # ends a loop that waits for a value
 
 
@@ -117,24 +117,21 @@ class Recorder(_torch.TorchDispatchMode):
                 raise NeedsValue(f"`{func}` cannot run on fake tensors") from error
             result = self._guess(func, args, kwargs)
             kernel = describe_kernel(func, args, kwargs, result, None)
+        if (repeats := REPEATS.get()) > 1:
+            kernel = kernel._replace(cost=repeats * kernel.cost)
         self.step.working.append(self._node_at_work())
         self.step.kernels.append(kernel)
         if not _torch.is_aten(func):
             self.is_plain = False
-        elif names := _written_arguments(func):
-            self._note_writes(func, names, args, kwargs)
+        else:
+            for tensor in written_tensors(func, args, kwargs):
+                self.written[storage_id(tensor)] = self.storage_of(tensor)
         if new := [t for t in tensors_in(result) if storage_id(t) not in self._live]:
             given = {None, *map(storage_id, tensors_in((*args, *kwargs.values())))}
             for tensor in new:
                 if (key := storage_id(tensor)) not in given and key not in self._live:
                     self.track(tensor)
         return result
-
-    def _note_writes(self, func: Any, names: tuple[str, ...], args: Any, kwargs: Any) -> None:
-        given = dict(zip(_argument_names(func), args, strict=False)) | kwargs
-        if "running_mean" not in names or given.get("training", True):
-            for tensor in tensors_in([given.get(name) for name in names]):
-                self.written[storage_id(tensor)] = self.storage_of(tensor)
 
     def _node_at_work(self) -> str | None:
         if (number := _torch.running_sequence_number()) is not None and self._sequence_numbers:
@@ -150,7 +147,7 @@ class Recorder(_torch.TorchDispatchMode):
         returns_bool = _torch.schema(func).returns[0].type == torch.BoolType.get()
         is_branch = returns_bool or (func is _torch.read_scalar and args[0].dtype == torch.bool)
         if self._guesses > _MAX_GUESSES or (is_branch and self.branch is None):
-            raise NeedsValue("the model branches on a tensor's value")
+            raise NeedsValue(BRANCHES)
         where = source.at(source.line_of_stack(sys._getframe(1), Recorder.run.__code__))
         note = f"The figures rest on made-up values for a tensor that is read{where}."
         if note not in self.step.notes:
@@ -204,22 +201,6 @@ class Recorder(_torch.TorchDispatchMode):
         where = source.at(line or source.line_of_error(error))
         self.step.stopped = self.step.stopped or f"The analysis stopped{where}: {why}."
         self.step.forward_end = min(self.step.forward_end, self.step.now)
-
-
-@functools.cache
-def _argument_names(func: Any) -> tuple[str, ...]:
-    return tuple(argument.name for argument in _torch.schema(func).arguments)
-
-
-@functools.cache
-def _written_arguments(func: Any) -> tuple[str, ...]:
-    if torch.Tag.inplace_view in func.tags and "resize" not in func.__name__:
-        return ()
-    arguments = _torch.schema(func).arguments
-    declared = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
-    # Batch norm updates its running statistics, though its schema does not say so.
-    is_norm = "running_mean" in _argument_names(func) and "backward" not in func.__name__
-    return (*declared, "running_mean", "running_var") if is_norm else declared
 
 
 def _roots(results: Any) -> list[Tensor]:

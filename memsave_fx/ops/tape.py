@@ -105,6 +105,16 @@ class _Slot:
         return tensor
 
 
+def checked_saves(on_save: Callable[[Tensor], None]) -> Any:
+    """Hooks that keep what is saved, as autograd would, out of the sight of any other hooks."""
+
+    def pack(tensor: Tensor) -> _Slot:
+        on_save(tensor)
+        return _Slot(tensor)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, _Slot.read)
+
+
 def _run_replays(slot: _Slot) -> None:
     order = _due(slot)
     while order:

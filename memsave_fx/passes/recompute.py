@@ -130,8 +130,9 @@ def _by_name(call: Call, again: Callable[..., Any]) -> Callable[..., Any]:
 
 def _site_name(node: fx.Node, wiring: Wiring, taken: Counter[str]) -> str:
     """Such as `recompute_layer1_0_bn1_batch_norm`, or `release_...` for one that only lets go."""
-    op = "" if node.op == "call_module" else getattr(node.target, "__name__", node.target)
-    words = "recompute" if wiring.replays else "release", origin(node).module, str(op)
+    path = "" if node.op == "call_module" else origin(node).module
+    op = getattr(node.target, "__name__", node.target)
+    words = "recompute" if wiring.replays else "release", path, str(op)
     name = re.sub(r"\W+", "_", "_".join(filter(None, words)))
     taken[name] += 1
     return name if taken[name] == 1 else f"{name}__{taken[name]}"

@@ -70,6 +70,7 @@ class Part:
     shortcuts: Mapping[str, Shortcut] = field(default_factory=dict)
     held_until: Sequence[int] = ()  # for each output, the last phase in which it is alive
     last_reader: Sequence[int] = ()  # for each output that has a gradient, the last part to read it
+    keeps_inputs: bool = False  # even those that eager lets go of
 
 
 def refusal(part: Part, node: Node) -> str | None:
@@ -133,7 +134,11 @@ class Problem:
 
     def _add_outputs(self, index: int, part: Part) -> None:
         phases, seen = self._phases, set()
-        for storage, phase in zip(part.step.outputs, part.held_until, strict=False):
+        for number, phase in enumerate(part.held_until):
+            storage = part.step.outputs[number]
+            readers = range(index + 1, part.last_reader[number] + 1 if part.last_reader else 0)
+            keepers = (reader for reader in readers if self.parts[reader].keeps_inputs)
+            phase = max([phase, *(2 * len(self.parts) - 1 - reader for reader in keepers)])
             if storage and not storage.is_external and storage not in seen:
                 seen.add(storage)
                 first = self._time(index, storage.freed) + 1

@@ -19,7 +19,6 @@ _MIN_WALKS, _MAX_WALKS = 6, 400
 _MAX_LIMITS = 36
 _MAX_CHEAP_COST = 0.5  # of the step
 _MAX_COST = 2.0
-_WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
 
 
 class Ladder:
@@ -29,30 +28,26 @@ class Ladder:
         self._walks = max(_MIN_WALKS, min(_MAX_WALKS, _EFFORT // max(len(problem.ops), 1)))
 
     @cached_property
-    def _cheap(self) -> list[Plan]:
+    def floor(self) -> int:
+        """No plan has a lower peak."""
+        return Facts(self.problem, allow_heavy=False).floor
+
+    @cached_property
+    def cheap(self) -> list[Plan]:
         return self._search(self.top, False, min(self._walks // 2, 90), _MAX_CHEAP_COST)
 
     @cached_property
     def _heavy(self) -> list[Plan]:
-        return self._search(self._cheap[-1], True, self._walks, _MAX_COST)
+        return self._search(self.cheap[-1], True, self._walks, _MAX_COST)
 
     def rungs(self) -> Iterator[Plan]:
         """Every plan that replays only cheap ops comes before any that replays a heavy one."""
         yield self.top
-        yield from self._cheap[1:]
+        yield from self.cheap[1:]
         yield from self._heavy[1:]
-
-    def within(self, budget: float) -> Plan | None:
-        return next((plan for plan in self.rungs() if plan.peak <= budget), None)
 
     def leanest(self) -> Plan:
         return self._heavy[-1]
-
-    def default(self) -> Plan:
-        def price(plan: Plan) -> float:
-            return plan.peak / self.top.peak + _WORTH_OF_TIME * plan.cost / self.problem.cost
-
-        return min(self._cheap, key=price) if self.top.peak else self.top
 
     def _search(self, top: Plan, allow_heavy: bool, walks: int, max_cost: float) -> list[Plan]:
         """The rungs from `top` down: finds the lowest limit that can be met, then fills in."""

@@ -21,7 +21,6 @@ class Replay:
 class Plan:
     replays: Sequence[Replay]
     servers: Sequence[tuple[Need, Replay]]  # the needs that a replay serves
-    timeline: Sequence[int]
     peak: int
     own_peak: int  # without what the caller is taken to hold, and the reserve
     peak_time: int
@@ -91,6 +90,4 @@ def simulate(problem: Problem, schedule: Mapping[int, Sequence[Value]]) -> Plan:
     peak = max(timeline)
     cost = sum(replay.reach.cost for replay in slots)
     is_heavy = any(replay.reach.is_heavy for replay in slots)
-    return Plan(
-        list(slots), servers, own, peak, max(own), times[timeline.index(peak)], cost, is_heavy
-    )
+    return Plan(list(slots), servers, peak, max(own), times[timeline.index(peak)], cost, is_heavy)

@@ -27,7 +27,7 @@ class KeptStorage:
     module: str  # a path from `named_modules()`
     source: str  # "file:line", or empty
     op: str
-    action: str  # "dropped", "compressed", "recomputed" or "kept"
+    action: str  # "dropped", "compressed", "recomputed", "tiled" or "kept"
     reason: str
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -10,7 +11,8 @@ from torch import fx
 from memsave_fx.capture.canonical import op_name
 from memsave_fx.capture.graph import OPAQUE, BoundGraph
 from memsave_fx.passes.swap import Offers
-from memsave_fx.plan.problem import Part, refusal
+from memsave_fx.passes.variants import Variant
+from memsave_fx.plan.problem import refusal
 from memsave_fx.plan.simulate import Plan
 from memsave_fx.plan.step import Key, Step, Storage
 from memsave_fx.report.data import KeptStorage
@@ -25,10 +27,10 @@ class Decisions:
     offers: Offers
     eager: Step
     all_swapped: Step  # which shows who would still hold a storage
-    swapped: BoundGraph
-    part: Part
-    plan: Plan | None
-    budget: int | None
+    variant: Variant
+    variants: Sequence[Variant] = ()  # by level, if the graph may be planned again
+    plan: Plan | None = None
+    budget: int | None = None
     index: int = 0  # which part of the plan this graph is
 
 
@@ -47,15 +49,29 @@ def opaque_modules(captured: BoundGraph) -> list[str]:
 class _Describer:
     def __init__(self, decisions: Decisions, prefix: str) -> None:
         self._decisions, self._prefix = decisions, prefix
-        self._nodes = {node.name: node for node in decisions.captured.graph.nodes}
+        variant, eager = decisions.variant, decisions.eager
+        graphs = variant.module.graph, decisions.captured.graph
+        self._nodes = {node.name: node for graph in graphs for node in graph.nodes}
+        self._tiled = {name for region in variant.regions for name in region.nodes}
+        # What comes out of a region has another name there.
+        self._renamed = {
+            old: new
+            for name in self._tiled & variant.part.step.nodes.keys()
+            for old, new in zip(
+                eager.nodes[name].results, variant.part.step.nodes[name].results, strict=False
+            )
+        }
         servers = decisions.plan.servers if decisions.plan else ()
         self._served = Counter(n.value.storage for n, _ in servers if n.part == decisions.index)
 
     def row(self, key: Key, storage: Storage) -> KeptStorage:
         node = self._nodes[key.node]
         where = self._path(node), str(origin(node).line or ""), op_name(node)
-        final = self._decisions.part.step.kept.get(key)
-        if final is None:
+        renamed = self._renamed.get(storage)
+        final = self._decisions.variant.part.step.kept.get((renamed and renamed.key) or key)
+        if final is None and self._tiled.intersection((key.node, *storage.holders)):
+            fate = "tiled", "backward makes it again, a tile at a time"
+        elif final is None:
             fate = self._how_freed(storage)
         elif final.saves and self._served[final] == len(final.saves):
             fate = "recomputed", f"backward makes it again for {self._name(final.holders[-1])}"
@@ -74,6 +90,8 @@ class _Describer:
 
     def _why_kept(self, key: Key, storage: Storage) -> str:
         stubborn = self._decisions.all_swapped.kept.get(key)
+        if stubborn is None and self._tiled.intersection(storage.holders):
+            return "a tiled region starts from it"
         if stubborn is None:
             return "a swap would not lower the peak"
         if storage.is_output:
@@ -84,8 +102,9 @@ class _Describer:
         return f"{self._name(name)} {refusals.get(name, 'needs its values')}"
 
     def _why_not_recomputed(self, key: Key) -> str:
-        part = self._decisions.part
-        if key.node in part.untouchable or OPAQUE in self._nodes[key.node].meta:
+        part = self._decisions.variant.part
+        is_whole = key.node in self._tiled or OPAQUE in self._nodes[key.node].meta
+        if is_whole or key.node in part.untouchable:
             return ""
         hazard = refusal(part, part.step.nodes[key.node])
         return f"; the op that makes it {hazard}" if hazard else ""

@@ -62,7 +62,8 @@ def test_is_near_the_best_plan_that_replays_nothing_twice(seed):
     ladder, plans = Ladder(problem), list(every_plan(problem))
     assert ladder.leanest().peak <= 1.001 * min(plan.peak for plan in plans) < ladder.top.peak
     gaps = [
-        ladder.within(budget).cost - min(plan.cost for plan in plans if plan.peak <= budget)
+        next(rung for rung in ladder.rungs() if rung.peak <= budget).cost
+        - min(plan.cost for plan in plans if plan.peak <= budget)
         for budget in {int(1.001 * plan.peak) for plan in plans}
     ]
     # One layer is about 4% of these steps.

@@ -1,0 +1,95 @@
+"""Tracing the kernels of a whole graph, and finding the nodes that no tiled region may contain."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from memsave_fx import _torch, modes
+from memsave_fx.analysis.fake import pretend
+from memsave_fx.analysis.observe import FakeInterpreter
+from memsave_fx.analysis.recorder import Recorder, tensors_in
+from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.capture.intercept import check_rank
+from memsave_fx.ops.tape import checked_saves
+from memsave_fx.options import Options
+from memsave_fx.plan.step import Step
+from memsave_fx.source import origin
+from memsave_fx.tiling.region import Trace, trace_module
+from memsave_fx.tiling.trace import Op, Tracer
+
+_DATA = (Tensor, bool, int, float, torch.dtype, torch.device, torch.finfo, slice, type(None))
+
+
+@dataclass
+class Survey:
+    """By the position of a node in its graph."""
+
+    nodes: Sequence[fx.Node]
+    step: Step
+    ops: dict[int, list[Op]] = field(default_factory=dict)  # lacks those that end a region
+    modules: dict[int, Trace] = field(default_factory=dict)  # opaque ones that only run kernels
+
+
+def stays_outside(node: fx.Node) -> bool:
+    """Whether `node` only fetches an input, so that a region may run past it but not take it in."""
+    is_number = node.target == "item" and node.all_input_nodes[0].op == "placeholder"
+    return node.op in ("placeholder", "get_attr") or is_number
+
+
+def survey(module: BoundGraph, inputs: Sequence[Any], step: Step, options: Options) -> Survey:
+    """`step` is the observed step of `module`."""
+    found = Survey(list(module.graph.nodes), step)
+    with pretend(module, list(inputs)) as fakes, Recorder() as recorder, modes.restored():
+        surveyor = _Surveyor(module, recorder, found, options)
+        surveyor.run(*fakes)
+        for op in surveyor.tracer.finish():
+            found.ops.get(op.position, []).append(op)
+    found.ops = {at: ops for at, ops in found.ops.items() if all(op.is_movable for op in ops)}
+    return found
+
+
+class _Surveyor(FakeInterpreter):
+    def __init__(self, module: BoundGraph, recorder: Recorder, found: Survey, options: Options):
+        super().__init__(module, recorder)
+        self.tracer, self._found, self._options = Tracer(), found, options
+        self.tracer.position = -1
+
+    def run_node(self, node: fx.Node) -> Any:
+        tracer, found = self.tracer, self._found
+        tracer.position += 1
+        self._recorder.begin(node.name)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        for tensor in tensors_in((args, kwargs)):
+            tracer.read(tensor)
+        is_excluded = self._options.excludes(origin(node).module)
+        if stays_outside(node):
+            found.ops[tracer.position] = []
+        elif node.op == "call_module" and not is_excluded:
+            if trace := trace_module(self.fetch_attr(str(node.target)), args, kwargs):
+                found.modules[tracer.position] = trace
+        elif node.op != "output" and not is_excluded and self._is_traceable(node):
+            with tracer, checked_saves(tracer.note_saved):
+                value = super().run_node(node)
+            if _is_all_that_it_does(node, value):
+                found.ops[tracer.position] = []
+            return value
+        return super().run_node(node)
+
+    def _is_traceable(self, node: fx.Node) -> bool:
+        return not (self._found.step.nodes[node.name].hazard or _torch.is_higher_order(node.target))
+
+
+def _is_all_that_it_does(node: fx.Node, value: Any) -> bool:
+    """Whether `node` is there for its result. One that is not may switch a mode."""
+    if node.target is check_rank or isinstance(value, Tensor):
+        return node.target not in ("requires_grad_", "detach_")
+    leaves = _torch.pytree.tree_leaves(tuple(value) if isinstance(value, tuple) else value)
+    is_read = bool(node.users) or node.target in (getattr, "size", "dim")
+    return (is_read or any(True for _ in tensors_in(value))) and all(
+        isinstance(leaf, _DATA) for leaf in leaves
+    )

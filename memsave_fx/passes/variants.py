@@ -1,0 +1,55 @@
+"""The forms of one graph among which a plan chooses: untiled, and tiled ever more tightly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from memsave_fx.analysis.observe import observe
+from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.options import Options
+from memsave_fx.passes.recompute import as_part
+from memsave_fx.passes.regions import SMALLEST, Region, find_regions
+from memsave_fx.passes.survey import survey
+from memsave_fx.passes.tile import tile
+from memsave_fx.plan.problem import Part
+from memsave_fx.plan.step import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    module: BoundGraph
+    part: Part
+    regions: Sequence[Region] = ()
+
+
+Variants = Callable[[int], Variant]
+"""By level. A level that changes nothing gives the very variant of the level before."""
+
+
+def tiled_variants(
+    untiled: Variant, captured: BoundGraph, inputs: Sequence[Any], eager: Step, options: Options
+) -> Variants:
+    """Each is made when it is first asked for, so the result holds on to `inputs`."""
+    made = (storage for storage in eager.storages if storage.key and not storage.is_external)
+    if "tile" not in options.enabled or all(math.prod(s.shape) <= SMALLEST for s in made):
+        return lambda level: untiled
+    surveyed = survey(captured, inputs, eager, options)
+
+    @cache
+    def at_level(level: int) -> Variant:
+        if level == 0:
+            return untiled
+        looser, regions = at_level(level - 1), find_regions(surveyed, tightness=level - 1)
+        if regions == [*looser.regions]:
+            return looser
+        module = tile(untiled.module, captured, regions)
+        step = observe(module, inputs)
+        if step.stopped:
+            return looser
+        return Variant(module, replace(as_part(module, step, options), keeps_inputs=True), regions)
+
+    return at_level

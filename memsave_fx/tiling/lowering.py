@@ -1,0 +1,122 @@
+"""Kernels that cannot go tile by tile as they are, written with kernels that can.
+
+A mean or a reduced loss becomes a sum, in at least float32, and a division that follows the loop.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.analysis.kernels import named_arguments
+
+aten = torch.ops.aten
+Emit = Callable[..., Any]
+
+_NONE, _MEAN = 0, 1  # values of `reduction`
+
+ELEMENTWISE_LOSSES = {
+    aten.mse_loss,
+    aten.smooth_l1_loss,
+    aten.huber_loss,
+    aten.soft_margin_loss,
+    aten.binary_cross_entropy,
+    aten.binary_cross_entropy_with_logits,
+}
+_UNTAGGED = """
+    _to_copy _prelu_kernel alias detach celu elu floor_divide full_like hardshrink hardsigmoid
+    hardswish hardtanh leaky_relu masked_fill mish ones_like softplus softshrink threshold
+    zeros_like
+"""
+_ELEMENTWISE = {getattr(aten, name) for name in _UNTAGGED.split()}
+
+
+def is_elementwise(func: Any) -> bool:
+    return torch.Tag.pointwise in func.tags or func.overloadpacket in _ELEMENTWISE
+
+
+@functools.cache
+def out_of_place(func: Any) -> Any:
+    """The elementwise op that gives what `func` writes over its first argument, if there is one."""
+    name, _, overload = func.__name__.partition(".")
+    if not name.endswith("_") or name.startswith("_") or torch.Tag.inplace_view in func.tags:
+        return None
+    twin = getattr(getattr(aten, name[:-1], None), overload, None)
+    return twin if twin is not None and is_elementwise(twin) else None
+
+
+def lower(emit: Emit, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of `func`, from the kernels given to `emit`; None if it is best left as it is."""
+    rule = _RULES.get(getattr(func, "overloadpacket", None))
+    if rule is None or (given := named_arguments(func, args, kwargs)).keys() & {"out", "output"}:
+        return None
+    return rule(emit, func, given)
+
+
+def _cast(emit: Emit, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else emit(aten._to_copy.default, tensor, dtype=dtype)
+
+
+def _wide_sum(emit: Emit, tensor: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return emit(aten.sum.dim_IntList, tensor, dims, keepdim, dtype=wide)
+
+
+def _reduce(emit: Emit, tensor: Tensor, is_mean: bool, *dims: Any) -> Tensor:
+    total = _wide_sum(emit, tensor, *dims)
+    if is_mean:
+        total = emit(aten.div.Scalar, total, tensor.numel() // max(1, total.numel()))
+    return _cast(emit, total, tensor.dtype)
+
+
+def _sum_or_mean(emit: Emit, func: Any, given: dict[str, Any]) -> Tensor | None:
+    tensor, dtype = given["self"], given["dtype"] or given["self"].dtype
+    if not dtype.is_floating_point:
+        return None
+    dims = given.get("dim"), given.get("keepdim", False)
+    return _reduce(emit, _cast(emit, tensor, dtype), func.overloadpacket is aten.mean, *dims)
+
+
+def _unreduced(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
+    return emit(func, *(given | {"reduction": _NONE}).values())
+
+
+def _elementwise_loss(emit: Emit, func: Any, given: dict[str, Any]) -> Tensor | None:
+    if given["reduction"] == _NONE:
+        return None
+    return _reduce(emit, _unreduced(emit, func, given), given["reduction"] == _MEAN)
+
+
+def _nll_loss(emit: Emit, func: Any, given: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    target, weight, dtype = given["target"], given["weight"], given["self"].dtype
+    if given["reduction"] == _NONE or target.dim() == 0 or target.dtype != torch.int64:
+        return None
+    total = _wide_sum(emit, _unreduced(emit, func, given)[0])
+    counted = emit(aten.ne.Scalar, target, given["ignore_index"])
+    if weight is not None:
+        weights = emit(aten.take.default, weight, emit(aten.mul.Tensor, target, counted))
+        counted = emit(aten.mul.Tensor, weights, counted)
+    count = _wide_sum(emit, counted)
+    if given["reduction"] == _MEAN:
+        # With no target counted, the loss is NaN. So is the gradient here, but no target takes it.
+        total = emit(aten.div.Tensor, total, count)
+    return _cast(emit, total, dtype), _cast(emit, count, dtype)
+
+
+def _new(emit: Emit, func: Any, given: dict[str, Any]) -> Tensor:
+    """`x.new_zeros(size)` and the like, which read nothing of `x` that a trace does not know."""
+    value = given.get("fill_value", func.overloadpacket is aten.new_ones)
+    kind = {name: given[name] or getattr(given["self"], name) for name in ("dtype", "device")}
+    return emit(aten.full.default, given["size"], value, **kind)
+
+
+_RULES: dict[Any, Callable[[Emit, Any, dict[str, Any]], Any]] = {
+    **dict.fromkeys((aten.sum, aten.mean), _sum_or_mean),
+    **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
+    **dict.fromkeys((aten.nll_loss_forward, aten.nll_loss2d_forward), _nll_loss),
+    **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full), _new),
+}

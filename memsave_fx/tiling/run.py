@@ -1,0 +1,204 @@
+"""Running a loop. It keeps only its inputs, from which backward makes each tile again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx import _torch, modes
+from memsave_fx.analysis.cost import REPEATS
+from memsave_fx.analysis.recorder import tensors_in
+from memsave_fx.tiling.flow import Axis, call, call_on_tile
+from memsave_fx.tiling.loop import Loop
+from memsave_fx.tiling.trace import Op, Value
+
+aten = torch.ops.aten
+# Their backward reads only their inputs, so it need not wait for a result that nothing else reads.
+_LINEAR = {aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+
+
+class Schedule:
+    """A loop with its tiles, and for each op the tensors that can go once it has run."""
+
+    def __init__(self, loop: Loop, size: int) -> None:
+        self.loop, self.tiles = loop, loop.tiles(size)
+        self.operands: dict[Op, list[Hashable]] = {
+            op: [v if v in loop.made else (v, a) for v, a in zip(op.inputs, f.inputs, strict=True)]
+            for op, f in loop.body.items()
+        }
+        last = {key: op for op in loop.body for key in (*op.results, *self.operands[op])}
+        for value, _ in loop.outputs:
+            del last[value]
+        self.done: dict[Op, list[Hashable]] = {op: [] for op in loop.body}
+        for key, op in last.items():
+            self.done[op].append(key)
+
+    def run(self, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:
+        """Takes the values from outside, and returns them with those that are read later."""
+        loop = self.loop
+        with modes.no_autocast():  # the trace has its casts
+            _run_whole(loop.before, tensors, loop, {*loop.body, *loop.after})
+            results = _Tiled.apply(self, *(tensors[value] for value, _ in loop.inputs))
+            tensors.update(zip((value for value, _ in loop.outputs), results, strict=True))
+            del results
+            _run_whole(loop.after, tensors, loop, set())
+        return tensors
+
+    def pieces(self, inputs: Sequence[Tensor], tile: range) -> list[Tensor]:
+        pairs = zip(inputs, self.loop.inputs, strict=True)
+        return [_piece(tensor, axis, tile) for tensor, (_, axis) in pairs]
+
+    def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Tensor]:
+        loop = self.loop
+        tensors: dict[Hashable, Tensor] = dict(zip(loop.inputs, pieces, strict=True))
+        for op, flow in loop.body.items():
+            operands = [tensors[key] for key in self.operands[op]]
+            with contextlib.ExitStack() as stack:
+                if for_grad and not op.records_grad:
+                    stack.enter_context(torch.no_grad())
+                elif for_grad and (axis := flow.results[0]) and self._is_unread(op):
+                    stack.enter_context(_Hollow(op, axis.shape(op.results[0].shape, tile)))
+                result = call_on_tile(op, flow, operands, tile)
+            tensors.update(zip(op.results, tensors_in(result), strict=True))
+            del operands, result
+            for key in self.done[op]:
+                del tensors[key]
+        return [tensors[value] for value, _ in loop.outputs]
+
+    def _is_unread(self, op: Op) -> bool:
+        is_linear = op.func.overloadpacket in _LINEAR
+        return is_linear and not any(user in self.loop.body for user in op.results[0].users)
+
+    def each_tile(self, inputs: Sequence[Tensor]) -> Iterator[range]:
+        """On fake tensors, the second tile stands for all up to the last."""
+        if len(self.tiles) <= 3 or not any(map(_torch.is_fake, inputs)):
+            yield from self.tiles
+            return
+        yield self.tiles[0]
+        token = REPEATS.set(len(self.tiles) - 2)
+        try:
+            yield self.tiles[1]
+        finally:
+            REPEATS.reset(token)
+        yield self.tiles[-1]
+
+
+def _run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], loop: Loop, later: set[Op]) -> None:
+    pending = later | set(ops)
+    for op in ops:
+        with torch.set_grad_enabled(op.records_grad):
+            result = call(op, op.filled([tensors[value] for value in op.inputs]))
+        tensors.update(zip(op.results, tensors_in(result), strict=True))
+        del result
+        pending.remove(op)
+        for value in {*op.inputs, *op.results}:
+            if value.last_read <= loop.end and pending.isdisjoint(value.users):
+                del tensors[value]
+
+
+class _Hollow(_torch.TorchDispatchMode):
+    """Lets autograd record an op whose result nobody reads, without running its kernel."""
+
+    def __init__(self, op: Op, shape: Sequence[int]) -> None:
+        super().__init__()
+        self._op, self._shape = op, shape
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is self._op.func:
+            return args[0].new_empty(self._shape, dtype=self._op.results[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def _piece(whole: Tensor, axis: Axis | None, tile: range) -> Tensor:
+    if axis is None:
+        return whole
+    view = axis.view(whole, tile)
+    return view if axis.outer == 1 else view.flatten(axis.dim, axis.dim + 2)
+
+
+def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tensor:
+    """Adds the share of one tile to `whole`, which is None at first."""
+    value, axis = port
+    if axis is None:
+        if whole is not None:
+            return whole.add_(piece)
+        wide = torch.float32 if piece.is_floating_point() else piece.dtype
+        return piece.to(torch.promote_types(piece.dtype, wide), copy=True)
+    if whole is None:
+        whole = piece.new_empty_strided(value.shape, value.packed_stride)
+    view = axis.view(whole, tile)
+    view.copy_(piece if axis.outer == 1 else piece.unflatten(axis.dim, view.shape[axis.dim :][:3]))
+    return whole
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, schedule: Schedule, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ports = schedule.loop.outputs
+        outputs: list[Any] = [None] * len(ports)
+        for tile in schedule.each_tile(inputs):
+            found = schedule.run_tile(schedule.pieces(inputs, tile), tile, for_grad=False)
+            for index, port in enumerate(ports):
+                outputs[index] = _gather(outputs[index], found.pop(0), port, tile)
+        pairs = zip(outputs, ports, strict=True)
+        ctx.mark_non_differentiable(*(t for t, (value, _) in pairs if not value.requires_grad))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs)
+        ctx.schedule = schedule
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        schedule, inputs, needs = ctx.schedule, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if torch.is_grad_enabled() or any(g is not None and _torch.is_batched(g) for g in grads):
+            # One tile, on aliases, so that an input made from another is not differentiated twice.
+            everything = range(schedule.tiles[0].start, schedule.tiles[-1].stop)
+            with torch.enable_grad():
+                aliases = [tensor.view_as(tensor) for tensor in inputs]
+            return None, *_differentiate(schedule, aliases, needs, grads, everything)
+
+        ports, totals = schedule.loop.outputs, list[Any]([None] * len(inputs))
+        for tile in schedule.each_tile(inputs):
+            pairs = zip(schedule.pieces(inputs, tile), needs, strict=True)
+            pieces = [piece.detach().requires_grad_(need) for piece, need in pairs]
+            shares = [
+                None if grad is None else _piece(grad, axis, tile)
+                for grad, (_, axis) in zip(grads, ports, strict=True)
+            ]
+            found = _differentiate(schedule, pieces, needs, shares, tile)
+            for index, port in enumerate(schedule.loop.inputs):
+                if (grad := found.pop(0)) is not None:
+                    totals[index] = _gather(totals[index], grad, port, tile)
+            del pieces, shares, grad
+        return None, *totals
+
+
+def _differentiate(
+    schedule: Schedule,
+    pieces: Sequence[Tensor],
+    needs: Sequence[bool],
+    grads: Sequence[Tensor | None],
+    tile: range,
+) -> list[Tensor | None]:
+    with modes.no_autocast(), torch.enable_grad():
+        outputs = schedule.run_tile(pieces, tile, for_grad=True)
+    # By their edges, so that the outputs themselves need not stay.
+    roots = [
+        (torch.autograd.graph.get_gradient_edge(output), grad)
+        for output, grad in zip(outputs, grads, strict=True)
+        if grad is not None and output.requires_grad
+    ]
+    del outputs
+    if not roots:
+        return [None] * len(pieces)
+    edges, seeds = zip(*roots, strict=True)
+    wanted = [piece for piece, need in zip(pieces, needs, strict=True) if need]
+    create_graph = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(edges, wanted, seeds, None, create_graph, allow_unused=True))
+    return [next(found) if need else None for need in needs]
