@@ -3,5 +3,15 @@
 from memsave_fx import ops
 from memsave_fx.api import explain, rewrite
 from memsave_fx.errors import BudgetError, CaptureError, MemsaveError
+from memsave_fx.per_sample import per_sample_grads, per_sample_stats
 
-__all__ = ["BudgetError", "CaptureError", "MemsaveError", "explain", "ops", "rewrite"]
+__all__ = [
+    "BudgetError",
+    "CaptureError",
+    "MemsaveError",
+    "explain",
+    "ops",
+    "per_sample_grads",
+    "per_sample_stats",
+    "rewrite",
+]

@@ -54,6 +54,7 @@ native_functional = torch._C._nn
 no_torch_function = torch._C.DisableTorchFunction
 batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
 math_attention = torch.ops.aten._scaled_dot_product_attention_math
+reshape_apart = torch.ops.aten._unsafe_view
 read_scalar = torch.ops.aten._local_scalar_dense.default
 ADAPTIVE_AVG_POOL_BACKWARD = {
     2: torch.ops.aten._adaptive_avg_pool2d_backward,
@@ -69,6 +70,11 @@ def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def transform_level() -> int | None:
+    """Tells apart the `torch.func` transforms that are nested in each other."""
+    return torch._C._functorch.maybe_current_level()
 
 
 def is_batched(tensor: Tensor) -> bool:

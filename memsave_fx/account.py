@@ -36,6 +36,7 @@ class _Output:
     storage: weakref.ref[Any] | None = None
     held_until: int = FOREVER  # the last phase, as in `Part`, in which it was alive
     last_reader: int = 0
+    is_tiled: bool = False  # whether a fragment with a tiled region has read it
 
 
 @dataclass
@@ -51,8 +52,8 @@ class _Record:
     visits: list[_Visit] = field(default_factory=list)
     outputs: dict[int | None, _Output] = field(default_factory=dict)  # those alive, by storage
     phase: int = 0
-    first_with_backward: int = FOREVER
     is_closed: bool = False  # once backward has started
+    is_planned: bool = False
     has_unseen_tail: bool = False
 
 
@@ -80,10 +81,11 @@ class Account:
         if self._record.is_closed or self._call is None or self._call() is not call:
             self._call, self._record = weakref.ref(call), _Record()
         record = self._record
-        self._note_inputs(record, call, inputs)
         record.phase = len(record.visits)
         record.visits.append(visit := _Visit(lean, []))
-        result = run(self._planned(record) or lean)
+        program = self._planned(record) or lean
+        self._note_inputs(record, call, inputs, bool(program.decisions.variant.regions))
+        result = run(program)
         visit.outputs = [self._watch(record, tensor) for tensor in tensors_in(result)]
         after = _torch.next_sequence_number()
         call.on_return = lambda: self._note_tail(record, after)
@@ -99,26 +101,27 @@ class Account:
             plan.programs[len(seen) - 1] if plan and plan.fragments[: len(seen)] == seen else None
         )
 
-    def _note_inputs(self, record: _Record, call: ModelCall, inputs: Sequence[Any]) -> None:
+    def _note_inputs(
+        self, record: _Record, call: ModelCall, inputs: Sequence[Any], is_tiled: bool
+    ) -> None:
         for tensor in tensors_in(inputs):
             if tensor.grad_fn is None:
                 continue
             if output := record.outputs.get(storage_id(tensor)):
-                output.last_reader = len(record.visits)
+                output.last_reader = record.phase
+                output.is_tiled |= is_tiled
             elif storage_id(tensor) not in call.argument_storages:
                 self._warn()
 
     def _watch(self, record: _Record, tensor: Tensor) -> _Output:
         key, index = storage_id(tensor), record.phase
         if tensor.grad_fn is not None:
-            record.first_with_backward = min(record.first_with_backward, index)
             tensor.grad_fn.register_prehook(lambda _: self._on_backward(record, index))
         if key is None or key in record.outputs:
             return _Output(held_until=0)
         output = record.outputs[key] = _Output()
 
         def on_free(_: object) -> None:
-            # Into its own graph's backward, it may be the caller's, and is taken to stay.
             if record.phase < 2 * len(record.visits) - 1 - index:
                 output.held_until = record.phase
             del record.outputs[key]
@@ -127,25 +130,24 @@ class Account:
         return output
 
     def _on_backward(self, record: _Record, index: int) -> None:
-        """Plans as backward starts, so as to refuse early, and as it ends, having seen all."""
         fragments, end = [visit.program for visit in record.visits], 2 * len(record.visits) - 1
-        if end - index <= record.phase:
+        if record.is_planned or end - index <= record.phase:
             return
         old = self._plans.items.get(fragments[0])
         if old is None or old.fragments != fragments:
             old = None
             gc.collect()  # compiling leaves cycles that hold the tensors of this step
-        if record.has_unseen_tail and old and not record.is_closed:
-            self._warn()  # not in the first step, in which compiling makes nodes too
-        was_closed, record.is_closed, record.phase = record.is_closed, True, end - index
-        if was_closed and index > record.first_with_backward:
+        if record.has_unseen_tail and old:  # in the first step, compiling makes nodes too
+            self._warn()
+        record.is_closed, record.phase = True, end - index
+        # Whether the caller holds what a tiled region keeps shows only once that has let go.
+        if any(
+            o.is_tiled and o.held_until == FOREVER for v in record.visits[:index] for o in v.outputs
+        ):
             return
-
-        def last_phase(output: _Output, maker: int) -> int:
-            is_pending = output.held_until == FOREVER and maker < min(index, output.last_reader)
-            return end - output.last_reader if is_pending else min(output.held_until, end)
-
-        held = [[last_phase(o, i) for o in visit.outputs] for i, visit in enumerate(record.visits)]
+        record.is_planned = True
+        # What is still alive may be the caller's, so it is taken to stay to the end.
+        held = [[min(o.held_until, end) for o in visit.outputs] for visit in record.visits]
         held[-1] = [end] * len(held[-1])  # as for a single graph
         if old:
             held = [list(map(max, *pair)) for pair in zip(held, old.held_until, strict=True)]

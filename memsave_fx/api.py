@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from memsave_fx import _torch
 from memsave_fx.capture.symbolic import Arguments
 from memsave_fx.errors import OptionError
-from memsave_fx.module import Compiler, RewrittenModule
+from memsave_fx.module import Compiler, RewrittenModule, original
 from memsave_fx.options import Options
 from memsave_fx.rehearsal import explain_compiled
 from memsave_fx.report import Report
@@ -33,7 +33,7 @@ def rewrite(
     Raises:
         CaptureError: if the `forward` of `model` itself cannot be traced faithfully.
     """
-    lean = RewrittenModule(_module(model), Options.parse(options))
+    lean = RewrittenModule(original(model), Options.parse(options))
     if example_args is None and example_kwargs is None:
         lean._compiler.suggest()
     else:
@@ -68,7 +68,7 @@ def explain(
     if loss_fn is not None and not callable(loss_fn):
         raise OptionError(f"`loss_fn` must be a function of the model's output, not {loss_fn!r}.")
     if capture == "rewrite" or isinstance(_torch.uncompiled(model), nn.Module):
-        model = _module(model)
+        model = original(model)
         parsed.for_model(model)
     elif not callable(model := _torch.uncompiled(model)):
         raise OptionError(f"Expected a module or a function, not {type(model).__name__}.")
@@ -77,24 +77,13 @@ def explain(
         if capture == "backend":
             return explain_compiled(model, args, kwargs, loss_fn or _own_loss, parsed)
         arguments = Arguments(args, kwargs)
-        *_, program = Compiler(_module(model), parsed).prepare(arguments)
+        *_, program = Compiler(original(model), parsed).prepare(arguments)
         return report(program, arguments.inputs, loss_fn=loss_fn or _own_loss)
 
 
 def _own_loss(output: Any) -> Any:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     return loss if isinstance(loss, Tensor) else output
-
-
-def _module(model: Any) -> nn.Module:
-    """The user's own module, without the wrapper of an earlier rewrite or compile."""
-    if not isinstance(model, nn.Module):
-        raise OptionError(
-            f"Expected a torch.nn.Module, not {type(model).__name__}. "
-            'For a function, use torch.compile(function, backend="memsave").'
-        )
-    model = _torch.uncompiled(model)
-    return model._compiler.model if isinstance(model, RewrittenModule) else model
 
 
 def _call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -12,7 +12,7 @@ from torch import fx, nn
 from memsave_fx import _torch, modes
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.capture.symbolic import Arguments, Trace, trace
-from memsave_fx.errors import CaptureError
+from memsave_fx.errors import CaptureError, OptionError
 from memsave_fx.options import Options
 from memsave_fx.passes.swap import find_offers, looking_useful, swap
 from memsave_fx.pipeline import Program
@@ -151,6 +151,17 @@ class RewrittenModule(fx.GraphModule):
 
     def __copy__(self) -> RewrittenModule:
         return RewrittenModule(self._compiler.model, self._compiler.options)
+
+
+def original(model: Any) -> nn.Module:
+    """The user's own module, without the wrapper of an earlier rewrite or compile."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. Wrap a function in one, or "
+            'use torch.compile(function, backend="memsave").'
+        )
+    model = _torch.uncompiled(model)
+    return model._compiler.model if isinstance(model, RewrittenModule) else model
 
 
 def restore(model: nn.Module, options: dict[str, Any]) -> RewrittenModule:

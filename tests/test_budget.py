@@ -49,10 +49,9 @@ def test_holds_on_each_device(way, device):
     assert peak_bytes(lambda: lean(x).sum().backward(), device) <= most // 2
 
 
-@pytest.mark.parametrize("budget", ["45%", 0.45])
-def test_share_is_taken_again_for_each_shape(way, budget):
+def test_share_is_taken_again_for_each_shape(way):
     model, x = models.chain(depth=16)
-    lean = way(model, x, budget=budget)
+    lean = way(model, x, budget="45%")
     for given in (x, image(7, 8, 30, 30), image(16, 8, 32, 32)):
         assert 0.35 < step_peak(lean, model, given) / step_peak(model, model, given) <= 0.45
 

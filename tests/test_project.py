@@ -68,6 +68,11 @@ def test_tiling_examples(example, arguments, share):
     assert int(peaks["memsave"]) < share * int(peaks["eager"])
 
 
+def test_per_sample_example():
+    printed = python(ROOT / "examples/per_sample.py", "--batch=8")
+    assert [float(error) < 1e-4 for error in re.findall(r"error (\S+)", printed)] == [True] * 4
+
+
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())

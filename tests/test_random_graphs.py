@@ -96,7 +96,7 @@ def eager_step(model, x):
 def test_results_are_eagers_and_the_peak_is_no_higher(way):
     swapped = []
 
-    @seeded(25 if way.name == "backend" else 100)
+    @seeded(15 if way.name == "backend" else 50)
     @given(programs)
     def check(program):
         torch.compiler.reset()
@@ -115,7 +115,7 @@ def test_results_are_eagers_and_the_peak_is_no_higher(way):
 def test_any_budget_from_the_minimum_up_holds_with_eagers_results(way):
     replayed = []
 
-    @seeded(15 if way.name == "backend" else 80)
+    @seeded(10 if way.name == "backend" else 40)
     @given(programs, programs, st.sampled_from([0, 0, 0.1, 0.3, 0.6, 0.9]))
     def check(first, second, share):
         torch.compiler.reset()

@@ -11,7 +11,7 @@ from torch import Tensor
 from memsave_fx.ops.common import Dropped, Sizes, applies, autocast, autocast_dtype, per_dimension
 
 
-class _Geometry(NamedTuple):
+class Geometry(NamedTuple):
     """The arguments of `torch.convolution` that follow its tensors."""
 
     stride: list[int]
@@ -25,7 +25,7 @@ class _Geometry(NamedTuple):
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
     ) -> Tensor:
         ctx.set_materialize_grads(False)
         for_input, for_weight = ctx.needs_input_grad[:2]
@@ -60,13 +60,13 @@ def _saves_something(input: Tensor, weight: Tensor, bias: Tensor | None, dims: i
     return not weight.requires_grad or (not input.requires_grad and weight.dtype in dtypes)
 
 
-def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     if input.dim() < weight.dim():
         return _convolve(input.unsqueeze(0), weight, bias, geometry).squeeze(0)
     return _Convolution.apply(input, weight, None if bias is None else autocast(bias), geometry)
 
 
-def _pad_to_same(input: Tensor, weight: Tensor, dilation: list[int]) -> tuple[Tensor, list[int]]:
+def pad_to_same(input: Tensor, weight: Tensor, dilation: list[int]) -> tuple[Tensor, list[int]]:
     """The input and the symmetric padding that keep the size; an odd total pads the far side."""
     totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
     if any(total % 2 for total in totals):
@@ -92,9 +92,9 @@ def _conv(dims: int, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return native(input, weight, bias, stride, padding, dilation, groups)
         input = autocast(input)
         if is_same:
-            input, padding = _pad_to_same(input, weight, dilations)
+            input, padding = pad_to_same(input, weight, dilations)
         paddings = per_dimension(0 if isinstance(padding, str) else padding, dims)
-        geometry = _Geometry(strides, paddings, dilations, False, [0] * dims, groups)
+        geometry = Geometry(strides, paddings, dilations, False, [0] * dims, groups)
         return _convolve(input, weight, bias, geometry)
 
     return conv
@@ -116,7 +116,7 @@ def _conv_transpose(dims: int, native: Callable[..., Tensor]) -> Callable[..., T
         strides, paddings, dilations, extras = (
             per_dimension(sizes, dims) for sizes in (stride, padding, dilation, output_padding)
         )
-        geometry = _Geometry(strides, paddings, dilations, True, extras, groups)
+        geometry = Geometry(strides, paddings, dilations, True, extras, groups)
         return _convolve(autocast(input), weight, bias, geometry)
 
     return conv_transpose

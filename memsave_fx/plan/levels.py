@@ -6,7 +6,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
-from itertools import chain, takewhile
+from itertools import takewhile
 from typing import NamedTuple
 
 from memsave_fx.plan.problem import Problem
@@ -46,42 +46,44 @@ class Levels:
         base = self._untiled.problem.cost
         return (rung.problem.cost + rung.plan.cost - base) / max(base, 1)
 
-    def _merged(self, ladders: dict[int, Ladder]) -> Iterator[Rung]:
-        def rungs(level: int) -> Iterator[Rung]:
-            return (Rung(level, ladders[level].problem, plan) for plan in ladders[level].rungs())
-
-        return heapq.merge(*map(rungs, ladders), key=self._extra_cost)
-
     @cached_property
     def _all(self) -> dict[int, Ladder]:
-        """Tightens for as long as that helps."""
+        """Tightens for as long as that lowers what no plan can do without."""
         ladders = self._ladders(_USUAL)
         for level in range(_USUAL, LEVELS):
-            goal = _MARGIN * min(ladder.leanest().peak for ladder in ladders.values())
             if ladder := self._ladder(level):
-                if ladder.floor > goal or ladder.leanest().peak > goal:
+                if ladder.floor > _MARGIN * min(other.floor for other in ladders.values()):
                     break
                 ladders[level] = ladder
         return ladders
 
-    def rungs(self) -> Iterator[Rung]:
-        """Each is lower than the one before. Their order does not depend on any budget."""
-        yield (last := Rung(0, self._untiled.problem, self._untiled.top))
-
-        def stages() -> Iterator[Iterator[Rung]]:
-            usual = self._merged(self._ladders(_USUAL))
-            yield takewhile(lambda rung: self._extra_cost(rung) <= _MODEST_COST, usual)
-            yield self._merged(self._all)
-
-        for rung in chain.from_iterable(stages()):
-            if rung.plan.peak < last.plan.peak and rung.plan.own_peak <= self._untiled.top.own_peak:
-                yield (last := rung)
+    def _rungs(self, level: int, ladder: Ladder) -> Iterator[Rung]:
+        plans = (plan for plan in ladder.rungs() if plan.own_peak <= self._untiled.top.own_peak)
+        return (Rung(level, ladder.problem, plan) for plan in plans)
 
     def within(self, budget: float) -> Rung | None:
-        return next((rung for rung in self.rungs() if rung.plan.peak <= budget), None)
+        """The first rung that fits, in an order that does not depend on `budget`."""
+        if self._untiled.top.peak <= budget:
+            return Rung(0, self._untiled.problem, self._untiled.top)
+        usual = self._first(self._ladders(_USUAL), budget, _MODEST_COST)
+        return usual or self._first(self._all, budget, math.inf)
+
+    def _first(self, ladders: dict[int, Ladder], budget: float, max_cost: float) -> Rung | None:
+        streams = (
+            takewhile(lambda rung: self._extra_cost(rung) <= max_cost, self._rungs(level, ladder))
+            for level, ladder in ladders.items()
+            if ladder.floor <= budget
+        )
+        rungs = heapq.merge(*streams, key=self._extra_cost)
+        return next((rung for rung in rungs if rung.plan.peak <= budget), None)
 
     def leanest(self) -> Rung:
-        return list(self.rungs())[-1]
+        best = Rung(0, self._untiled.problem, self._untiled.top)
+        for level, ladder in reversed(self._all.items()):
+            if ladder.floor <= best.plan.peak:
+                rungs = (*self._rungs(level, ladder), best)
+                best = min(rungs, key=lambda rung: rung.plan.peak)
+        return best
 
     def default(self) -> Rung:
         """The best of the plans that rerun no heavy op outside a tiled region."""

@@ -15,6 +15,7 @@ from memsave_fx.plan.simulate import Plan, simulate
 
 _TASTES = (Taste(0.05, 0.25), Taste(0.3, 0.5), Taste(1.0, 1.0))
 _EFFORT = 40_000  # walks times ops, for each of the two searches
+_SPARE_EFFORT = 5_000  # of that, for walks that choose partly by chance
 _MIN_WALKS, _MAX_WALKS = 6, 400
 _MAX_LIMITS = 36
 _MAX_CHEAP_COST = 0.5  # of the step
@@ -46,9 +47,6 @@ class Ladder:
         yield from self.cheap[1:]
         yield from self._heavy[1:]
 
-    def leanest(self) -> Plan:
-        return self._heavy[-1]
-
     def _search(self, top: Plan, allow_heavy: bool, walks: int, max_cost: float) -> list[Plan]:
         """The rungs from `top` down: finds the lowest limit that can be met, then fills in."""
         facts = Facts(self.problem, allow_heavy)
@@ -74,7 +72,8 @@ class Ladder:
             meets(high * (top.peak / high) ** ((rung + 1) / (spread + 1)), tastes)
 
         # A small graph has walks to spare. They try, by other choices, to get under each rung.
-        seeds = iter(range(1, walks - limits * len(tastes)))
+        spare = min(walks - limits * len(tastes), _SPARE_EFFORT // len(self.problem.ops))
+        seeds = iter(range(1, spare))
         while True:
             for plan in _rungs(top, found):
                 if (seed := next(seeds, None)) is None:

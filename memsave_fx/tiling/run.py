@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.cost import REPEATS
 from memsave_fx.analysis.recorder import tensors_in
-from memsave_fx.tiling.flow import Axis, call, call_on_tile
+from memsave_fx.tiling.flow import Axis, Flow, call, call_on_tile
 from memsave_fx.tiling.loop import Loop
 from memsave_fx.tiling.trace import Op, Value
 
@@ -21,21 +20,30 @@ aten = torch.ops.aten
 _LINEAR = {aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
 
 
+class _Step(NamedTuple):
+    op: Op
+    flow: Flow
+    operands: list[Hashable]  # values of the body, and ports
+    done: list[Hashable]  # what can go once it has run
+    is_unread: bool
+
+
 class Schedule:
-    """A loop with its tiles, and for each op the tensors that can go once it has run."""
+    """A loop with its tiles."""
 
     def __init__(self, loop: Loop, size: int) -> None:
-        self.loop, self.tiles = loop, loop.tiles(size)
-        self.operands: dict[Op, list[Hashable]] = {
-            op: [v if v in loop.made else (v, a) for v, a in zip(op.inputs, f.inputs, strict=True)]
-            for op, f in loop.body.items()
-        }
-        last = {key: op for op in loop.body for key in (*op.results, *self.operands[op])}
-        for value, _ in loop.outputs:
-            del last[value]
-        self.done: dict[Op, list[Hashable]] = {op: [] for op in loop.body}
-        for key, op in last.items():
-            self.done[op].append(key)
+        self.loop, self.tiles, self._steps = loop, loop.tiles(size), list[_Step]()
+        read: set[Hashable] = {value for value, _ in loop.outputs}
+        for op, flow in reversed(loop.body.items()):
+            ports = zip(op.inputs, flow.inputs, strict=True)
+            operands: list[Hashable] = [p[0] if p[0] in loop.made else p for p in ports]
+            is_unread = op.func.overloadpacket in _LINEAR and loop.body.keys().isdisjoint(
+                op.results[0].users
+            )
+            self._steps.insert(
+                0, _Step(op, flow, operands, [*{*operands, *op.results} - read], is_unread)
+            )
+            read.update(operands)
 
     def run(self, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:
         """Takes the values from outside, and returns them with those that are read later."""
@@ -53,25 +61,22 @@ class Schedule:
         return [_piece(tensor, axis, tile) for tensor, (_, axis) in pairs]
 
     def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Tensor]:
-        loop = self.loop
-        tensors: dict[Hashable, Tensor] = dict(zip(loop.inputs, pieces, strict=True))
-        for op, flow in loop.body.items():
-            operands = [tensors[key] for key in self.operands[op]]
-            with contextlib.ExitStack() as stack:
-                if for_grad and not op.records_grad:
-                    stack.enter_context(torch.no_grad())
-                elif for_grad and (axis := flow.results[0]) and self._is_unread(op):
-                    stack.enter_context(_Hollow(op, axis.shape(op.results[0].shape, tile)))
+        tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
+        for op, flow, keys, done, is_unread in self._steps:
+            operands = [tensors[key] for key in keys]
+            if for_grad and (is_unread or not op.records_grad):
+                with _Hollow(op, flow, tile) if op.records_grad else torch.no_grad():
+                    result = call_on_tile(op, flow, operands, tile)
+            else:
                 result = call_on_tile(op, flow, operands, tile)
-            tensors.update(zip(op.results, tensors_in(result), strict=True))
+            if isinstance(result, Tensor):
+                tensors[op.results[0]] = result
+            else:
+                tensors.update(zip(op.results, tensors_in(result), strict=True))
             del operands, result
-            for key in self.done[op]:
+            for key in done:
                 del tensors[key]
-        return [tensors[value] for value, _ in loop.outputs]
-
-    def _is_unread(self, op: Op) -> bool:
-        is_linear = op.func.overloadpacket in _LINEAR
-        return is_linear and not any(user in self.loop.body for user in op.results[0].users)
+        return [tensors[value] for value, _ in self.loop.outputs]
 
     def each_tile(self, inputs: Sequence[Tensor]) -> Iterator[range]:
         """On fake tensors, the second tile stands for all up to the last."""
@@ -103,9 +108,10 @@ def _run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], loop: Loop, late
 class _Hollow(_torch.TorchDispatchMode):
     """Lets autograd record an op whose result nobody reads, without running its kernel."""
 
-    def __init__(self, op: Op, shape: Sequence[int]) -> None:
+    def __init__(self, op: Op, flow: Flow, tile: range) -> None:
         super().__init__()
-        self._op, self._shape = op, shape
+        assert flow.results[0] is not None
+        self._op, self._shape = op, flow.results[0].shape(op.results[0].shape, tile)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -60,7 +60,7 @@ def every_plan(problem):
 def test_is_near_the_best_plan_that_replays_nothing_twice(seed):
     problem = problem_of(seed)
     ladder, plans = Ladder(problem), list(every_plan(problem))
-    assert ladder.leanest().peak <= 1.001 * min(plan.peak for plan in plans) < ladder.top.peak
+    assert [*ladder.rungs()][-1].peak <= 1.001 * min(plan.peak for plan in plans) < ladder.top.peak
     gaps = [
         next(rung for rung in ladder.rungs() if rung.peak <= budget).cost
         - min(plan.cost for plan in plans if plan.peak <= budget)
