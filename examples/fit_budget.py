@@ -6,9 +6,9 @@ import sys
 import torch
 import torch.nn.functional as F
 import torchvision
-from meter import peak_bytes
 
 import memsave_fx
+from memsave_fx.meter import peak_bytes
 
 
 def main() -> None:

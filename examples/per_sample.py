@@ -28,7 +28,7 @@ def one_by_one(model: nn.Module, images: Tensor, labels: Tensor) -> dict[str, Te
 
 
 def main() -> None:
-    from meter import peak_bytes
+    from memsave_fx.meter import peak_bytes
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=64)

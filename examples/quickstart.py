@@ -8,10 +8,10 @@ import time
 
 import torch
 import torch.nn.functional as F
-from meter import peak_bytes
 from torch import nn
 
 import memsave_fx
+from memsave_fx.meter import peak_bytes
 
 
 def build(name: str | None) -> nn.Module:

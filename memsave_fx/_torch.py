@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -295,6 +296,17 @@ def ends_in_branch(module: torch.fx.GraphModule) -> bool:
     return "generic_jump" in reason or "Data-dependent branching" in reason
 
 
+def recompile_limits_hit() -> int:
+    reasons = torch._dynamo.utils.counters["unimplemented"]
+    return sum(count for why, count in reasons.items() if "recompile limit" in why.lower())
+
+
+def is_at_recompile_limit(function: Callable[..., Any]) -> bool:
+    code = getattr(function, "__code__", None)
+    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code else ()
+    return len(entries) >= torch._dynamo.config.recompile_limit
+
+
 def is_dynamo_checkpoint(target: object) -> bool:
     return getattr(target, "__name__", None) == "tag_activation_checkpoint"
 
@@ -333,3 +345,37 @@ def compiled_once(function: Callable[..., Any], backend: Callable[..., Any]) -> 
         for code in (reference() for reference in input_codes.seen):
             if code is not None and id(code) not in known:
                 torch._C._dynamo.eval_frame.reset_code(code)
+
+
+# Inductor, which takes seconds to import
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+def inductor_modes() -> tuple[str, ...]:
+    from torch._inductor import list_mode_options
+
+    return tuple(list_mode_options())
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def inductor(module: torch.fx.GraphModule, inputs: list[Any], mode: str | None) -> Any:
+    from torch._inductor import compile, list_mode_options
+
+    # A CUDA graph writes each run over the last, and one kernel serves many layers.
+    options = {**list_mode_options(mode or "default"), "triton.cudagraphs": False}
+    with torch.no_grad():
+        return compile(copy.deepcopy(module), inputs, options)

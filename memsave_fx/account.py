@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from memsave_fx import _torch
 from memsave_fx.analysis.recorder import storage_id, tensors_in
-from memsave_fx.capture.dynamo import ModelCall
+from memsave_fx.capture.dynamo import Caller, ModelCall
+from memsave_fx.capture.sharding import sharding_of
 from memsave_fx.fit import Graph, fit
 from memsave_fx.pipeline import Program, carry_out
 from memsave_fx.plan.budget import Budget
@@ -49,6 +50,7 @@ class _Visit:
 class _Record:
     """One call of the model."""
 
+    model: Callable[[], nn.Module | None] = lambda: None  # a weak reference
     visits: list[_Visit] = field(default_factory=list)
     outputs: dict[int | None, _Output] = field(default_factory=dict)  # those alive, by storage
     phase: int = 0
@@ -75,11 +77,14 @@ class Account:
         self._has_warned = False
 
     def run(
-        self, call: ModelCall, lean: Program, inputs: Sequence[Any], run: Callable[[Program], Any]
+        self, caller: Caller, lean: Program, inputs: Sequence[Any], run: Callable[[Program], Any]
     ) -> Any:
-        """Runs one fragment of `call`."""
+        """Runs one fragment."""
+        call = caller.call()
         if self._record.is_closed or self._call is None or self._call() is not call:
             self._call, self._record = weakref.ref(call), _Record()
+            if caller.model is not None:
+                self._record.model = weakref.ref(caller.model)
         record = self._record
         record.phase = len(record.visits)
         record.visits.append(visit := _Visit(lean, []))
@@ -159,11 +164,13 @@ class Account:
 
     def _plan(self, record: _Record, held: list[list[int]]) -> list[Program]:
         decisions = [visit.program.decisions for visit in record.visits]
+        readers = ([output.last_reader for output in visit.outputs] for visit in record.visits)
+        reserve, shards = sharding_of(record.model())
         graphs = [
-            Graph(d.eager, d.variants.__getitem__, until, [o.last_reader for o in visit.outputs])
-            for d, until, visit in zip(decisions, held, record.visits, strict=True)
+            Graph(d.baseline, d.variants.__getitem__, until, last, shards)
+            for d, until, last in zip(decisions, held, readers, strict=True)
         ]
-        choice = fit(graphs, self._budget)
+        choice = fit(graphs, self._budget, reserve)
         return [carry_out(d, d.variants[choice.level], choice, i) for i, d in enumerate(decisions)]
 
     def _warn(self) -> None:

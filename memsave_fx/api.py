@@ -75,13 +75,13 @@ def explain(
     args, kwargs = _call(model, example_args, example_kwargs)
     with torch.enable_grad():
         if capture == "backend":
-            return explain_compiled(model, args, kwargs, loss_fn or _own_loss, parsed)
+            return explain_compiled(model, args, kwargs, loss_fn or own_loss, parsed)
         arguments = Arguments(args, kwargs)
         *_, program = Compiler(original(model), parsed).prepare(arguments)
-        return report(program, arguments.inputs, loss_fn=loss_fn or _own_loss)
+        return report(program, arguments.inputs, loss_fn=loss_fn or own_loss)
 
 
-def _own_loss(output: Any) -> Any:
+def own_loss(output: Any) -> Any:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     return loss if isinstance(loss, Tensor) else output
 

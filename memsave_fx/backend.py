@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memsave_fx import _torch
 from memsave_fx.account import Account
 from memsave_fx.capture.dynamo import Caller, adopt, find_caller
+from memsave_fx.capture.sharding import is_sharded
 from memsave_fx.errors import OptionError
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program
@@ -38,6 +39,7 @@ class Fragment:
         call = caller.call()
         call.graphs += 1
         is_whole = caller.is_direct and call.graphs == 1 and not self._ends_in_break
+        is_whole &= not is_sharded(caller.model)
         runner = self._runner_for(caller) if self._options.exclude else self._runner(self._options)
         program = runner.program_for(inputs, is_whole, caller.path)
 
@@ -46,7 +48,7 @@ class Fragment:
 
         if is_whole or not budget or program.decisions.plan is None:
             return run(program)
-        return self.account(caller.compiled(), budget).run(call, program, inputs, run)
+        return self.account(caller.compiled(), budget).run(caller, program, inputs, run)
 
     def run(self, runner: Runner, program: Program, inputs: Sequence[Any], caller: Caller) -> Any:
         return runner.run(program, inputs)

@@ -34,10 +34,13 @@ class Graph:
     variants: Variants
     held_until: Sequence[int] = ()  # as in `Part`
     last_reader: Sequence[int] = ()
+    shards: int = 1
 
     def part(self, level: int) -> Part:
         part = self.variants(level).part
-        return replace(part, held_until=self.held_until, last_reader=self.last_reader)
+        return replace(
+            part, held_until=self.held_until, last_reader=self.last_reader, shards=self.shards
+        )
 
 
 class Choice(NamedTuple):
@@ -61,24 +64,25 @@ def choose(graph: Graph, budget: Budget | None, is_whole: bool) -> Choice:
     return Choice(level, plan)
 
 
-def fit(graphs: Sequence[Graph], budget: Budget) -> Choice:
-    """The cheapest plan with which all the `graphs` of a step stay within `budget`."""
+def fit(graphs: Sequence[Graph], budget: Budget, taken: int = 0) -> Choice:
+    """The cheapest plan within `budget` for all the `graphs` of a step, beside `taken` bytes."""
     eager = [graph.eager for graph in graphs]
 
     def in_bytes() -> float:
-        peak = simulate(Problem([Part(step) for step in eager]), {}).own_peak
+        parts = [Part(graph.eager, shards=graph.shards) for graph in graphs]
+        peak = simulate(Problem(parts), {}).own_peak + taken
         return math.inf if (size := budget.in_bytes(peak)) is None else size
 
     reserve = _LOSS_TENSORS * eager[-1].loss_input_bytes
     for probed in sorted({guess := in_bytes(), max(guess, _PROBE_TO_EXPLAIN)}):
         measure_workspaces(eager, probed)
-        levels, limit = _levels(graphs, probed, reserve, _SLACK), in_bytes()
+        levels, limit = _levels(graphs, probed, reserve, _SLACK + taken), in_bytes()
         if limit == math.inf:
             level, _, plan = levels.leanest()
             return Choice(level, plan, plan.peak)
         if rung := levels.within(limit):
             return Choice(rung.level, rung.plan, int(limit))
-    raise _refusal(levels.leanest(), int(limit), graphs)
+    raise _refusal(levels.leanest(), int(limit), graphs, taken)
 
 
 def _levels(graphs: Sequence[Graph], probed: float, reserve: int, slack: int) -> Levels:
@@ -104,7 +108,7 @@ def check_size(module: BoundGraph) -> str | None:
     )
 
 
-def _refusal(last: Rung, limit: int, graphs: Sequence[Graph]) -> MemsaveError:
+def _refusal(last: Rung, limit: int, graphs: Sequence[Graph], taken: int) -> MemsaveError:
     level, problem, leanest = last
     time = leanest.peak_time
     index, name = problem.working[time]
@@ -119,7 +123,8 @@ def _refusal(last: Rung, limit: int, graphs: Sequence[Graph]) -> MemsaveError:
     shares = {
         "gradients and tensors in use": problem.during[time],
         "kernel workspace": problem.workspace[time],
-        "outputs, and the reserve for the loss": problem.outside[time] - _SLACK,
+        "outputs, and the reserve for the loss": problem.outside[time] - _SLACK - taken,
+        "the reserve for FSDP": taken,
     }
     shares["saved and recomputed tensors"] = leanest.peak - _SLACK - sum(shares.values())
     ranked = sorted(shares.items(), key=lambda item: -item[1])

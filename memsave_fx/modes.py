@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import torch
 
+T = TypeVar("T")
 _DEVICES = tuple(d for d in ("cpu", "cuda", "xpu", "mps") if torch.amp.is_autocast_available(d))
 
 
@@ -33,6 +35,12 @@ def set_autocast_state(state: tuple[Autocast, ...]) -> None:
         torch.set_autocast_dtype(device, dtype)
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_cache_enabled(cache_enabled)
+
+
+def apart(work: Callable[[], T]) -> T:
+    """Runs `work` on a new thread, which has none of this one's modes, hooks or profiler."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def is_any_autocast() -> bool:

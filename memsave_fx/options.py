@@ -10,13 +10,14 @@ from typing import Any
 
 from torch import nn
 
+from memsave_fx import _torch
 from memsave_fx.errors import OptionError
 from memsave_fx.plan.budget import Budget
 
 NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "recompute", "tile")
 """The rules and passes that `only` and `skip` choose among."""
 
-_OPTIONS = ("budget", "only", "skip", "exclude", "verbose")
+OPTIONS = ("budget", "only", "skip", "exclude", "compiler", "inductor_mode", "verbose")
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,12 @@ class Options:
     exclude: tuple[str, ...] = ()
     verbose: bool = False
     budget: Budget | None = None
+    compiler: str = "eager"
+    inductor_mode: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        _check_known("option", given, _OPTIONS)
+        _check_known("option", given, OPTIONS)
         only = NAMES if given.get("only") is None else _strings("only", given["only"])
         skip = _strings("skip", given.get("skip"))
         _check_known("name in `only`", only, NAMES)
@@ -38,13 +41,21 @@ class Options:
             raise OptionError(f"`verbose` must be True or False, not {verbose!r}.")
         exclude = _strings("exclude", given.get("exclude"))
         budget = None if given.get("budget") is None else Budget.parse(given["budget"])
-        return cls(frozenset(only) - frozenset(skip), exclude, bool(verbose), budget)
+        compiler, mode = given.get("compiler") or "eager", given.get("inductor_mode")
+        _check_known("compiler", [compiler], ("eager", "inductor"))
+        if mode is not None:
+            _check_known("`inductor_mode`", [mode], _torch.inductor_modes())
+            if compiler != "inductor":
+                raise OptionError('`inductor_mode` has no effect without compiler="inductor".')
+        enabled = frozenset(only) - frozenset(skip)
+        return cls(enabled, exclude, bool(verbose), budget, compiler, mode)
 
     def to_dict(self) -> dict[str, Any]:
         """What `parse` would turn into these options, in this release or one with more rules."""
         skip = [name for name in NAMES if name not in self.enabled]
         budget = self.budget and self.budget.spelled()
-        return {"budget": budget, "skip": skip, "exclude": [*self.exclude], "verbose": self.verbose}
+        others = {name: getattr(self, name) for name in ("compiler", "inductor_mode", "verbose")}
+        return {"budget": budget, "skip": skip, "exclude": [*self.exclude], **others}
 
     def excludes(self, path: str) -> bool:
         """Whether `exclude` names the module at `path`, or one that contains it."""

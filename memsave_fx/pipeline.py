@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from memsave_fx import _torch
 from memsave_fx.analysis.observe import observe
+from memsave_fx.analysis.recorder import tensors_in
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fit import Choice, Graph, check_size, choose
+from memsave_fx.fusion.kernel import check_toolchain
 from memsave_fx.options import Options
 from memsave_fx.passes.attention import split_attention
+from memsave_fx.passes.layout import to_channels_last
 from memsave_fx.passes.recompute import as_part, recompute
+from memsave_fx.passes.statistics import defer_statistics
 from memsave_fx.passes.swap import Offers, find_offers, swap
-from memsave_fx.passes.variants import Variant, tiled_variants
+from memsave_fx.passes.variants import Variant, variants_of
 from memsave_fx.plan.levels import LEVELS
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.swaps import blameless, paying_groups
@@ -41,20 +45,39 @@ def compile_graph(
         eager = Step(stopped=too_big)
     else:
         eager = observe(captured, inputs)
+    if options.compiler == "inductor" and not eager.stopped and not _hooks_in_the_way():
+        for module in _forms_for_inductor(captured, inputs, eager, options):
+            program = _run_passes(captured, eager, module, inputs, options, is_whole)
+            if program.decisions.plan and program.decisions.plan.own_peak <= eager.peak:
+                return program
+    options = replace(options, compiler="eager")
+    return _run_passes(captured, eager, captured, inputs, options, is_whole)
+
+
+def _run_passes(
+    original: BoundGraph,
+    baseline: Step,
+    captured: BoundGraph,
+    inputs: Sequence[Any],
+    options: Options,
+    is_whole: bool,
+) -> Program:
+    """`captured` is `original`, whose step is `baseline`, or a respelling of it."""
+    eager = baseline if captured is original else observe(captured, inputs)
     if (split := split_attention(captured, eager, options)) is not captured:
         captured, eager = split, observe(split, inputs)
 
     offers = find_offers(captured, options, eager)
     swapped, step, all_swapped = _swap_what_pays(captured, inputs, offers, eager)
 
-    untiled = Variant(swapped, as_part(swapped, step, options))
-    decisions = Decisions(captured, offers, eager, all_swapped, untiled)
+    plain = Variant(swapped, as_part(swapped, step, options))
+    decisions = Decisions(original, baseline, captured, offers, eager, all_swapped, plain)
     if obstacle := step.stopped or _hooks_in_the_way():
         warning = f"The budget is not enforced. {obstacle}" if options.budget else eager.stopped
         return Program(swapped, decisions, warning)
 
-    variants = tiled_variants(untiled, captured, inputs, eager, options)
-    choice = choose(Graph(eager, variants), options.budget, is_whole)
+    variants = variants_of(plain, captured, inputs, eager, options)
+    choice = choose(Graph(baseline, variants), options.budget, is_whole)
     # The graphs of a step are planned again together, by when their inputs are gone.
     kept = [variants(level) for level in range(LEVELS)] if options.budget and not is_whole else ()
     return carry_out(replace(decisions, variants=kept), variants(choice.level), choice)
@@ -64,6 +87,17 @@ def carry_out(decisions: Decisions, variant: Variant, choice: Choice, index: int
     """`index` says which graph of the plan's step this is."""
     final = replace(decisions, variant=variant, plan=choice.plan, budget=choice.budget, index=index)
     return Program(recompute(variant.module, variant.part, choice.plan, index), final)
+
+
+def _forms_for_inductor(
+    captured: BoundGraph, inputs: Sequence[Any], eager: Step, options: Options
+) -> Iterator[BoundGraph]:
+    """The fastest first. A change of layout takes copies, which may lift the peak."""
+    tensors = (*tensors_in(inputs), *captured.parameters())
+    if any(tensor.is_cpu and tensor.dim() for tensor in tensors):
+        check_toolchain()
+    for module in dict.fromkeys((to_channels_last(captured, inputs, eager, options), captured)):
+        yield defer_statistics(module, eager, options)
 
 
 def _swap_what_pays(

@@ -14,21 +14,17 @@ from memsave_fx.account import Account
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import BRANCHES, Recorder
 from memsave_fx.backend import Fragment
+from memsave_fx.capture import coverage
 from memsave_fx.capture.dynamo import Caller, find_caller
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program
 from memsave_fx.plan.budget import Budget
 from memsave_fx.plan.step import Step, Storage
+from memsave_fx.plan.units import format_bytes
 from memsave_fx.report import KeptStorage, Report, make_report
 from memsave_fx.report.storages import kept_storages
 from memsave_fx.runner import Runner
 
-_NO_GRAPH = "Dynamo captured no graph, so the backend changes nothing in this model."
-_BRANCH = (
-    "A branch on a tensor's value breaks the graph, and a formula cannot be tiled across a break. "
-    "To save more, write it with torch.where, or use memsave_fx.rewrite, which can tile a module "
-    'that branches on its weights: explain(..., capture="rewrite") shows the result.'
-)
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
 
 
@@ -88,6 +84,24 @@ class _StagedFragment(Fragment):
         return self._stage.account
 
 
+def rehearse_eager(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    loss_fn: Callable[[Any], Any],
+) -> tuple[Step, bool]:
+    """Eager's step, and whether it needs its hooks, as when they collect features."""
+
+    def rehearse(hooks: bool) -> Step:
+        with pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes:
+            return _Rehearsal().run(lambda: loss_fn(model(*fakes[0], **fakes[1])))
+
+    silent = rehearse(False)
+    if silent.stopped and not (hooked := rehearse(True)).stopped:
+        return hooked, True
+    return silent, False
+
+
 def explain_compiled(
     model: Callable[..., Any],
     args: tuple[Any, ...],
@@ -95,18 +109,12 @@ def explain_compiled(
     loss_fn: Callable[[Any], Any],
     options: Options,
 ) -> Report:
-    def rehearse(hooks: bool) -> Step:
-        with pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes:
-            return _Rehearsal().run(lambda: loss_fn(model(*fakes[0], **fakes[1])))
-
-    # Hooks stay silent unless the model cannot do without them, as when they collect features.
-    hooks, eager = False, rehearse(False)
-    if eager.stopped and not (hooked := rehearse(True)).stopped:
-        hooks, eager = True, hooked
+    eager, hooks = rehearse_eager(model, args, kwargs, loss_fn)
     with torch.no_grad():
-        floor = rehearse(hooks)
+        floor, _ = rehearse_eager(model, args, kwargs, loss_fn)
 
-    stage = _Stage(options)
+    stage, limits_hit = _Stage(options), _torch.recompile_limits_hit()
+    gaps = list(coverage.known_gaps(model))
     with (
         pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
         _torch.compiled_once(model, stage.backend) as compiled,
@@ -123,6 +131,13 @@ def explain_compiled(
         row for program, path in lean.programs for row in kept_storages(program.decisions, path)
     ]
     budget = next((program.decisions.budget for program, _ in lean.programs), None)
-    notes = [] if lean.programs else [_NO_GRAPH]
-    notes += [_BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
-    return make_report(eager, lean.step, floor, rows + lean.rows_outside(), notes, budget)
+    outside, notes = lean.rows_outside(), [] if lean.programs else [coverage.NO_GRAPH]
+    if lean.programs and (size := sum(row.bytes for row in outside)) > 0.05 * lean.step.peak:
+        notes.append(
+            f"Dynamo captured only part of the model: the rest keeps {format_bytes(size)}."
+        )
+    notes += [coverage.BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
+    notes += [coverage.RECOMPILES] * (_torch.recompile_limits_hit() > limits_hit)
+    notes = list(dict.fromkeys((*notes, *gaps)))
+    graphs = dict.fromkeys(program.module for program, _ in lean.programs)
+    return make_report(eager, lean.step, floor, rows + outside, notes, budget, graphs)

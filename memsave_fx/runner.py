@@ -83,6 +83,8 @@ class Runner:
     def _planned_sizes(self, kind: Hashable, sizes: tuple[int, ...]) -> tuple[int, ...]:
         """Every plan is right at any size, so sizes need only be near enough for it to be good."""
         budget = self.options.budget
+        if self.options.compiler == "inductor":
+            return sizes  # its kernels, and the choice of layout, are for exact sizes
         if budget is None:
             return tuple(size.bit_length() for size in sizes)
         if budget.share is None and (kind, sizes) not in self._programs.items:
@@ -112,10 +114,9 @@ def report(
 ) -> Report:
     """The report on one graph, followed by `loss_fn`."""
     decisions = program.decisions
-    eager, final = (observe(m, inputs, loss_fn) for m in (decisions.captured, program.module))
+    eager, final = (observe(m, inputs, loss_fn) for m in (decisions.original, program.module))
     with torch.no_grad():
-        floor = observe(decisions.captured, inputs, loss_fn)
+        floor = observe(decisions.original, inputs, loss_fn)
     notes = opaque_modules(decisions.captured)
-    return make_report(
-        eager, final, floor, kept_storages(decisions, prefix), notes, decisions.budget
-    )
+    rows = kept_storages(decisions, prefix)
+    return make_report(eager, final, floor, rows, notes, decisions.budget, [program.module])

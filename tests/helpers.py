@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import memsave_fx
-from examples.meter import peak_bytes
+from memsave_fx.meter import peak_bytes
 
 
 class Net(nn.Module):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -71,6 +72,18 @@ def test_tiling_examples(example, arguments, share):
 def test_per_sample_example():
     printed = python(ROOT / "examples/per_sample.py", "--batch=8")
     assert [float(error) < 1e-4 for error in re.findall(r"error (\S+)", printed)] == [True] * 4
+
+
+def test_trainer_example():
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError:
+        pytest.skip("needs to download distilgpt2")
+    printed = python(ROOT / "examples/trainer_lora.py", "--steps=2", "--batch=2", "--length=64")
+    eager, lean = (line.split() for line in printed.splitlines() if " peak " in line)
+    assert int(lean[2]) < 0.9 * int(eager[2])
+    assert [*map(float, lean[5:])] == pytest.approx([*map(float, eager[5:])], abs=1e-3)
+    assert "loads without memsave_fx" in printed
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,10 +24,24 @@ _CPU_CACHE = 2**22  # a kernel that touches no more than this runs about twice a
 _HEAVY = re.compile(r"conv(?!ert)|mm$|mv$|dot$|linear|attention|rnn|lstm|gru|dist|linalg|fft|sort")
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
 
-REPEATS = ContextVar("repeats", default=1)
-"""How many kernels each one stands for, while a loop on fake tensors skips its like rounds."""
-
 aten = torch.ops.aten
+_adjustments = ContextVar[tuple[Callable[[Kernel], Kernel], ...]]("adjustments", default=())
+
+
+@contextlib.contextmanager
+def adjusted(change: Callable[[Kernel], Kernel]) -> Iterator[None]:
+    """Lets code that skips work on fake tensors say what the kernels in the block stand for."""
+    token = _adjustments.set((change, *_adjustments.get()))
+    try:
+        yield
+    finally:
+        _adjustments.reset(token)
+
+
+def as_adjusted(kernel: Kernel) -> Kernel:
+    for change in _adjustments.get():
+        kernel = change(kernel)
+    return kernel
 
 
 def _nbytes(value: Any) -> int:

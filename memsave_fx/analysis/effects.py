@@ -16,7 +16,7 @@ from memsave_fx.plan.step import Node
 from memsave_fx.state import RandomState, Snapshot
 
 _PURE_PACKAGES = ("torch", "_operator", "builtins", "math")
-_OUR_OPS = ("memsave_fx.ops", "memsave_fx.capture.symbolic")
+_OUR_OPS = ("memsave_fx.ops", "memsave_fx.capture")
 _PLAIN: tuple[type, ...] = (
     bool,
     int,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from memsave_fx import _torch, modes
 from memsave_fx.ops.common import Computed, is_dense
-from memsave_fx.state import preserved
+from memsave_fx.state import Snapshot, preserved
 
 
 def is_activation(tensor: Tensor) -> bool:
@@ -26,7 +26,8 @@ def is_activation(tensor: Tensor) -> bool:
 class _Fakes:
     """Makes one fake for each real tensor, with the same aliasing but none of its history."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
         self.mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
         self._made: dict[int, Tensor] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
@@ -61,7 +62,13 @@ class _Fakes:
             nbytes = real.untyped_storage().nbytes()
             self._storages[key] = torch.UntypedStorage(nbytes, device="meta")
         meta = torch.empty(0, dtype=dtype, device="meta").set_(self._storages[key], *layout)
-        return _torch.FakeTensor(self.mode, meta, real.device)
+        return _torch.FakeTensor(self.mode, meta, self._device or real.device)
+
+
+def fill_with_fakes(holder: Any, device: torch.device) -> None:
+    """Makes the meta tensors in `holder` stand for those of `device`, which picks other kernels."""
+    fakes = _Fakes(device)
+    Snapshot(holder).replace_tensors(lambda tensor: fakes(tensor) if tensor.is_meta else tensor)
 
 
 def _silent(*args: Any) -> None:

@@ -27,6 +27,10 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> Layout:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
     @property
     def nbytes(self) -> int:
         steps = zip(self.shape, self.stride, strict=True)
@@ -89,7 +93,7 @@ def _written_names(func: Any) -> tuple[str, ...]:
 
 
 def is_mutating(func: Any) -> bool:
-    return _torch.schema(func).is_mutable or bool(_written_names(func))
+    return _torch.is_aten(func) and (_torch.schema(func).is_mutable or bool(_written_names(func)))
 
 
 def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -151,6 +151,7 @@ class _Observer(FakeInterpreter):
 
         record.end = step.now
         record.results = [self._storage(tensor) for tensor in tensor_arguments(value)]
+        record.strides = [tensor.stride() for tensor in tensors_in(value) if is_dense(tensor)]
         record.made = [storage for storage in step.storages[first:] if not storage.is_external]
         self._note_effects(record, tensors)
         self._name_storages(record, value)

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
-from memsave_fx import _torch
+from memsave_fx import _torch, modes
 from memsave_fx.analysis.kernels import Layout, Signature, is_mutating
 from memsave_fx.plan.step import Kernel, Step
 
 # A CPU's allocator cannot refuse politely, and `explain` runs on machines too small for the model.
 _MAX_CPU_BYTES = 2**31
 _MAX_CPU_COST = 2 * 10**10  # some seconds
+_ceiling = ContextVar[float]("ceiling", default=math.inf)
 _measured: dict[Hashable, int | None] = {}
+
+
+@contextlib.contextmanager
+def probes_up_to(nbytes: int) -> Iterator[None]:
+    token = _ceiling.set(nbytes)
+    try:
+        yield
+    finally:
+        _ceiling.reset(token)
 
 
 def measure_workspaces(steps: Iterable[Step], limit: float) -> None:
     """Replaces the guesses in `steps`, for the kernels that can run alone in `limit` bytes."""
+    limit = min(limit, _ceiling.get())
     for step in steps:
         missing = [k for k in set(step.kernels) if k.signature and k.signature not in _measured]
         if fitting := [kernel for kernel in missing if _fits(kernel, limit)]:
-            # A new thread has none of the caller's modes, and is not in the caller's profiler,
-            # which a second profiler on the same thread would blind.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(_probe_all, fitting).result()
+            modes.apart(partial(_probe_all, fitting))  # or our profiler would blind the caller's
         exact = {
             kernel: kernel._replace(workspace=size)
             for kernel in set(step.kernels)
@@ -74,6 +83,8 @@ def _probe(signature: Signature, gpus: list[torch.device]) -> int:
 
     args, kwargs = signature.arguments(zeros)
     run = partial(signature.func, *args, **kwargs)
+    if gpus or not _torch.is_aten(signature.func):
+        run()  # the first run may compile, or try several algorithms
     return _on_gpu(run, gpus[0]) if gpus else _on_cpu(run)
 
 
@@ -91,7 +102,6 @@ def _on_gpu(run: Callable[[], Any], device: torch.device) -> int:
     def freed() -> int:
         return torch.cuda.memory_stats(device)["allocated_bytes.all.freed"]
 
-    run()  # the first run may try several algorithms
     before, result = freed(), run()
     workspace = freed() - before
     del result

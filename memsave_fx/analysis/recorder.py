@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from memsave_fx import _torch, modes, source
-from memsave_fx.analysis.cost import REPEATS, describe_kernel
+from memsave_fx.analysis.cost import as_adjusted, describe_kernel
 from memsave_fx.analysis.kernels import run_kernel, written_tensors
 from memsave_fx.errors import BudgetError
 from memsave_fx.plan.step import Step, Storage
@@ -117,10 +117,8 @@ class Recorder(_torch.TorchDispatchMode):
                 raise NeedsValue(f"`{func}` cannot run on fake tensors") from error
             result = self._guess(func, args, kwargs)
             kernel = describe_kernel(func, args, kwargs, result, None)
-        if (repeats := REPEATS.get()) > 1:
-            kernel = kernel._replace(cost=repeats * kernel.cost)
         self.step.working.append(self._node_at_work())
-        self.step.kernels.append(kernel)
+        self.step.kernels.append(as_adjusted(kernel))
         if not _torch.is_aten(func):
             self.is_plain = False
         else:
@@ -200,7 +198,13 @@ class Recorder(_torch.TorchDispatchMode):
         why = str(error) if isinstance(error, NeedsValue) else source.summary(error)
         where = source.at(line or source.line_of_error(error))
         self.step.stopped = self.step.stopped or f"The analysis stopped{where}: {why}."
+        self.step.has_failed |= not isinstance(error, NeedsValue)
         self.step.forward_end = min(self.step.forward_end, self.step.now)
+
+
+def unknown_loss(results: Any) -> Tensor:
+    """A scalar whose backward allocates what the analysis takes any loss to."""
+    return _UnknownLoss.apply(*_roots(results))
 
 
 def _roots(results: Any) -> list[Tensor]:

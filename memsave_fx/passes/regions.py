@@ -12,7 +12,7 @@ from memsave_fx.tiling.loop import BIG, Loop, find_loop, spared
 from memsave_fx.tiling.trace import Op, Value
 
 SMALLEST = 2**17  # no tensor of up to this many elements is tiled
-_CPU_TILE = 2**18  # elements, so that a tile's tensors stay in the cache
+_CPU_TILE = 2**19  # elements, so that a tile's tensors stay in the cache
 _GPU_TILE = 2**24  # so that a kernel takes far longer than its launch
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
@@ -20,7 +20,7 @@ _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 @dataclass(frozen=True)
 class Region:
     nodes: tuple[str, ...]
-    size: int  # of a tile, in elements of its largest tensor
+    size: int | None  # of a tile, in elements of its largest tensor; None if Inductor fuses it
 
 
 def find_regions(survey: Survey, tightness: int) -> list[Region]:
@@ -42,7 +42,7 @@ def find_regions(survey: Survey, tightness: int) -> list[Region]:
 def _tile_size(largest: Value, weights: int, tightness: int) -> int:
     """Each tile reads all the weights and makes a gradient for them, so it should not be tiny."""
     ideal = _CPU_TILE if largest.device.type == "cpu" else _GPU_TILE
-    return max(ideal // 16, min(max(ideal, weights // 4), largest.numel // 8) // 4**tightness)
+    return max(ideal // 32, min(max(ideal, weights // 4), largest.numel // 8) // 4**tightness)
 
 
 def _is_compute_bound(op: Op) -> bool:
@@ -74,12 +74,6 @@ class _Search:
         self.regions: list[Region] = []
         self._survey, self._tightness = survey, tightness
         self._free = dict(survey.ops)
-        self._records = [survey.step.nodes[node.name] for node in survey.nodes]
-        self._last_writes = {
-            record.reads[index][0]: position
-            for position, record in enumerate(self._records)
-            for index in record.writes
-        }
 
     def seeds(self, floor: int) -> list[Value]:
         values = (value for ops in self._free.values() for op in ops for value in op.results)
@@ -132,7 +126,7 @@ class _Search:
         window = range(reach(-1) + 1, reach(1))
         while at in window:
             ops = [op for position in window for op in self._free[position]]
-            if walls := [op.position for op in ops if _writes_outside(op, window.start)]:
+            if walls := [op.position for op in ops if op.writes_before(window.start)]:
                 start = max((wall + 1 for wall in walls if wall <= at), default=window.start)
                 window = range(start, min((w for w in walls if w >= at), default=window.stop))
                 continue
@@ -146,10 +140,7 @@ class _Search:
 
     def claim(self, window: range, loop: Loop, body: set[int]) -> bool:
         """Makes a region, unless the graph goes on to change a tensor that it would keep."""
-        records = [self._records[position] for position in window]
-        own = {storage for position in body for storage in self._records[position].made}
-        held = {storage for record in records for storage, _ in record.reads} - own
-        if any(self._last_writes.get(storage, -1) >= window.stop for storage in held):
+        if self._survey.is_changed_later(window, body):
             return False
         weights = sum(value.numel for value, axis in loop.inputs if axis is None)
         size = _tile_size(max(loop.made, key=lambda value: value.numel), weights, self._tightness)
@@ -160,8 +151,3 @@ class _Search:
         for position in window:
             self._free.pop(position, None)
         return True
-
-
-def _writes_outside(op: Op, start: int) -> bool:
-    target = op.overwrites
-    return target is not None and (target.op is None or target.op.position < start)

@@ -1,9 +1,10 @@
-"""Tracing the kernels of a whole graph, and finding the nodes that no tiled region may contain."""
+"""Tracing the kernels of a whole graph, and finding the nodes that no region may contain."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.capture.intercept import check_rank
 from memsave_fx.ops.tape import checked_saves
 from memsave_fx.options import Options
-from memsave_fx.plan.step import Step
+from memsave_fx.plan.step import Step, Storage
 from memsave_fx.source import origin
 from memsave_fx.tiling.region import Trace, trace_module
 from memsave_fx.tiling.trace import Op, Tracer
@@ -33,6 +34,18 @@ class Survey:
     step: Step
     ops: dict[int, list[Op]] = field(default_factory=dict)  # lacks those that end a region
     modules: dict[int, Trace] = field(default_factory=dict)  # opaque ones that only run kernels
+
+    @cached_property
+    def _last_writes(self) -> dict[Storage | None, int]:
+        records = enumerate(self.step.nodes[node.name] for node in self.nodes)
+        return {record.reads[i][0]: position for position, record in records for i in record.writes}
+
+    def is_changed_later(self, window: range, makers: Collection[int]) -> bool:
+        """Whether the graph goes on to change what `window` reads and `makers` did not make."""
+        records = {position: self.step.nodes[self.nodes[position].name] for position in window}
+        own = {storage for position in makers for storage in records[position].made}
+        held = {storage for record in records.values() for storage, _ in record.reads} - own
+        return any(self._last_writes.get(storage, -1) >= window.stop for storage in held)
 
 
 def stays_outside(node: fx.Node) -> bool:

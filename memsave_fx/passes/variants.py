@@ -11,10 +11,11 @@ from typing import Any
 from memsave_fx.analysis.observe import observe
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.options import Options
+from memsave_fx.passes.groups import find_groups
+from memsave_fx.passes.outline import outline
 from memsave_fx.passes.recompute import as_part
 from memsave_fx.passes.regions import SMALLEST, Region, find_regions
 from memsave_fx.passes.survey import survey
-from memsave_fx.passes.tile import tile
 from memsave_fx.plan.problem import Part
 from memsave_fx.plan.step import Step
 
@@ -30,23 +31,25 @@ Variants = Callable[[int], Variant]
 """By level. A level that changes nothing gives the very variant of the level before."""
 
 
-def tiled_variants(
-    untiled: Variant, captured: BoundGraph, inputs: Sequence[Any], eager: Step, options: Options
+def variants_of(
+    plain: Variant, captured: BoundGraph, inputs: Sequence[Any], eager: Step, options: Options
 ) -> Variants:
     """Each is made when it is first asked for, so the result holds on to `inputs`."""
     made = (storage for storage in eager.storages if storage.key and not storage.is_external)
-    if "tile" not in options.enabled or all(math.prod(s.shape) <= SMALLEST for s in made):
-        return lambda level: untiled
+    tiles = "tile" in options.enabled and any(math.prod(s.shape) > SMALLEST for s in made)
+    fuses = options.compiler == "inductor"
+    if not tiles and not fuses:
+        return lambda level: plain
     surveyed = survey(captured, inputs, eager, options)
 
     @cache
     def at_level(level: int) -> Variant:
-        if level == 0:
-            return untiled
-        looser, regions = at_level(level - 1), find_regions(surveyed, tightness=level - 1)
+        looser = at_level(level - 1) if level else plain
+        regions = find_regions(surveyed, tightness=level - 1) if tiles and level else []
+        regions += find_groups(surveyed, regions) if fuses else []
         if regions == [*looser.regions]:
             return looser
-        module = tile(untiled.module, captured, regions)
+        module = outline(plain.module, captured, regions, options)
         step = observe(module, inputs)
         if step.stopped:
             return looser

@@ -71,6 +71,7 @@ class Part:
     held_until: Sequence[int] = ()  # for each output, the last phase in which it is alive
     last_reader: Sequence[int] = ()  # for each output that has a gradient, the last part to read it
     keeps_inputs: bool = False  # even those that eager lets go of
+    shards: int = 1  # after its backward, one of so many parts of each weight's gradient stays
 
 
 def refusal(part: Part, node: Node) -> str | None:
@@ -128,8 +129,12 @@ class Problem:
             values.add_op(node)
         for storage in step.storages:
             if not storage.is_external:
-                last = values.idle_from(storage) - 1
-                self._lives.append((self._time(index, storage.born), last, storage.nbytes))
+                first, last = self._time(index, storage.born), values.idle_from(storage) - 1
+                if part.shards > 1 and storage.born > step.forward_end and storage.freed == FOREVER:
+                    end = self._phases[-index - 1] - 1
+                    self._lives.append((end + 1, last, storage.nbytes // part.shards))
+                    last = end
+                self._lives.append((first, last, storage.nbytes))
         self._add_outputs(index, part)
 
     def _add_outputs(self, index: int, part: Part) -> None:

@@ -63,6 +63,7 @@ class Node:
     reads: list[tuple[Storage | None, int]] = field(default_factory=list)  # with their versions
     writes: list[int] = field(default_factory=list)  # positions in `reads`
     results: list[Storage | None] = field(default_factory=list)  # returned, then written
+    strides: list[tuple[int, ...]] = field(default_factory=list)  # of the tensors returned
     inner: list[Storage] = field(default_factory=list)  # saved, but neither read nor a result
     made: list[Storage] = field(default_factory=list)
     hazard: str | None = None  # why running it twice could show
@@ -89,6 +90,7 @@ class Step:
     shared_casts: set[str] = field(default_factory=set)  # nodes that share a cast by autocast
     notes: list[str] = field(default_factory=list)  # what had to be assumed
     stopped: str | None = None  # where and why the step could not be followed further
+    has_failed: bool = False  # whether it stopped at an error, and not for want of a value
 
     @property
     def now(self) -> int:

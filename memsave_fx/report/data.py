@@ -8,13 +8,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tabulate import tabulate
+from torch import fx
 
 from memsave_fx.analysis.probe import measure_workspaces
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.units import format_bytes
-from memsave_fx.report.plot import Curve, draw
+from memsave_fx.report.plot import Curve, check_path, draw
 
 _ROWS = 15
+_NO_DATA = ("code", "_curves")
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,18 @@ class Report:
     notes: tuple[str, ...]
     stopped: str | None  # if set, the figures cover only the step up to there
     budget: int | None
+    code: str  # of the rewritten graphs
     _curves: tuple[Curve, Curve]
 
     def to_dict(self) -> dict[str, Any]:
-        """The whole report, in the types of JSON."""
+        """The whole report but for `code`, in the types of JSON."""
         storages = [{**asdict(row), "shape": list(row.shape)} for row in self.storages]
-        public = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        public = {name: value for name, value in vars(self).items() if name not in _NO_DATA}
         return {**public, "storages": storages, "notes": list(self.notes)}
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws memory over the step, saves it to `path` if given, and returns the figure."""
+        check_path(path)
         figure = draw(*self._curves, self.budget)
         if path is not None:
             figure.savefig(path, dpi=150)
@@ -106,6 +110,7 @@ def make_report(
     rows: Iterable[KeptStorage],
     notes: Iterable[str],
     budget: int | None,
+    graphs: Iterable[fx.GraphModule],
 ) -> Report:
     measure_workspaces((eager, final, floor), limit=0)  # runs nothing, but uses what is known
     return Report(
@@ -116,5 +121,6 @@ def make_report(
         (*notes, *eager.notes),
         eager.stopped or final.stopped,
         budget,
+        "\n\n".join(graph.code.strip() for graph in graphs),
         (Curve.of(eager), Curve.of(final)),
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from memsave_fx.errors import MemsaveError
+from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.units import format_bytes
 
@@ -19,11 +21,24 @@ class Curve(NamedTuple):
         return cls([0, *accumulate(kernel.cost for kernel in step.kernels)], [0, *step.timeline])
 
 
-def draw(eager: Curve, rewritten: Curve, budget: int | None) -> Any:
+def check_path(path: str | os.PathLike[str] | None) -> None:
+    """Raises unless a figure can be drawn, and saved at `path`."""
     try:
-        from matplotlib.figure import Figure
+        from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
         raise MemsaveError("A plot needs matplotlib: pip install matplotlib") from None
+    if not isinstance(path, str | os.PathLike):
+        return
+    folder, suffix = Path(path).parent, Path(path).suffix[1:].lower() or "png"
+    if not folder.is_dir():
+        raise OptionError(f"Cannot save the plot, as there is no folder {folder}.")
+    if suffix not in FigureCanvasBase.get_supported_filetypes():
+        raise OptionError(f"Cannot save a plot as .{suffix}. Use .png, .svg or .pdf.")
+
+
+def draw(eager: Curve, rewritten: Curve, budget: int | None) -> Any:
+    from matplotlib.figure import Figure
+
     top = max(*eager.levels, *rewritten.levels, budget or 0)
     power = min(4, max(0, (top.bit_length() - 2) // 10))
     figure = Figure(figsize=(8, 4), layout="constrained")

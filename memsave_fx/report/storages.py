@@ -23,7 +23,9 @@ from memsave_fx.source import origin
 class Decisions:
     """All that the passes saw and chose for one graph."""
 
-    captured: BoundGraph
+    original: BoundGraph
+    baseline: Step  # of `original`
+    captured: BoundGraph  # with some ops respelled for the passes
     offers: Offers
     eager: Step
     all_swapped: Step  # which shows who would still hold a storage
@@ -52,11 +54,11 @@ class _Describer:
         variant, eager = decisions.variant, decisions.eager
         graphs = variant.module.graph, decisions.captured.graph
         self._nodes = {node.name: node for graph in graphs for node in graph.nodes}
-        self._tiled = {name for region in variant.regions for name in region.nodes}
+        self._regions = {name: region for region in variant.regions for name in region.nodes}
         # What comes out of a region has another name there.
         self._renamed = {
             old: new
-            for name in self._tiled & variant.part.step.nodes.keys()
+            for name in self._regions.keys() & variant.part.step.nodes.keys()
             for old, new in zip(
                 eager.nodes[name].results, variant.part.step.nodes[name].results, strict=False
             )
@@ -69,8 +71,11 @@ class _Describer:
         where = self._path(node), str(origin(node).line or ""), op_name(node)
         renamed = self._renamed.get(storage)
         final = self._decisions.variant.part.step.kept.get((renamed and renamed.key) or key)
-        if final is None and self._tiled.intersection((key.node, *storage.holders)):
+        region = next(filter(None, map(self._regions.get, (key.node, *storage.holders))), None)
+        if final is None and region and region.size:
             fate = "tiled", "backward makes it again, a tile at a time"
+        elif final is None and region:
+            fate = "recomputed", "Inductor's backward kernel makes it again, or keeps a bit mask"
         elif final is None:
             fate = self._how_freed(storage)
         elif final.saves and self._served[final] == len(final.saves):
@@ -90,8 +95,8 @@ class _Describer:
 
     def _why_kept(self, key: Key, storage: Storage) -> str:
         stubborn = self._decisions.all_swapped.kept.get(key)
-        if stubborn is None and self._tiled.intersection(storage.holders):
-            return "a tiled region starts from it"
+        if stubborn is None and self._regions.keys() & storage.holders:
+            return "a tiled or fused region starts from it"
         if stubborn is None:
             return "a swap would not lower the peak"
         if storage.is_output:
@@ -103,7 +108,7 @@ class _Describer:
 
     def _why_not_recomputed(self, key: Key) -> str:
         part = self._decisions.variant.part
-        is_whole = key.node in self._tiled or OPAQUE in self._nodes[key.node].meta
+        is_whole = key.node in self._regions or OPAQUE in self._nodes[key.node].meta
         if is_whole or key.node in part.untouchable:
             return ""
         hazard = refusal(part, part.step.nodes[key.node])

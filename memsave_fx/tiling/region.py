@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,13 +19,13 @@ from memsave_fx import _torch, modes
 from memsave_fx._torch import pytree
 from memsave_fx.analysis.kernels import run_kernel, written_tensors
 from memsave_fx.analysis.recorder import tensors_in
-from memsave_fx.ops.common import applies, is_dense
+from memsave_fx.ops.common import is_dense
 from memsave_fx.ops.tape import checked_saves
 from memsave_fx.plan.step import Kernel
 from memsave_fx.recent import Recent
 from memsave_fx.state import RandomState, preserved
 from memsave_fx.tiling.loop import find_loop
-from memsave_fx.tiling.run import Schedule
+from memsave_fx.tiling.run import Compiler, Schedule
 from memsave_fx.tiling.trace import Op, Tracer, Value
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -41,9 +42,9 @@ class Trace:
     others: dict[Value, Tensor]  # what the code read besides
     output: Any  # with values in the place of tensors
 
-    def schedule(self, size: int) -> Schedule | None:
+    def schedule(self, size: int, compiler: Compiler | None = None) -> Schedule | None:
         loop = find_loop(self.ops, 0, size)
-        return None if loop is None else Schedule(loop, size)
+        return None if loop is None else Schedule(loop, size, compiler)
 
     def run(self, schedule: Schedule, arguments: Any) -> Any:
         tensors = self.others | dict(zip(self.inputs, tensors_in(arguments), strict=True))
@@ -87,7 +88,7 @@ class _StandIns(Tracer):
         ops = self.finish()
         others = {value: t for value, t in self.outside.items() if value not in inputs}
         is_faithful = (
-            all(op.is_movable and (not op.overwrites or op.overwrites.op) for op in ops)
+            all(op.is_movable and not op.writes_before(0) for op in ops)
             and all(type(leaf) in (Value, *_CONSTANTS) for leaf in pytree.tree_leaves(output))
             and not any(map(self.is_ours, others.values()))
             and not any(_torch.has_hooks(t) for t in self.tensors() if self.is_ours(t))
@@ -112,38 +113,50 @@ def trace_function(function: Callable[..., Any], args: Sequence[Any]) -> Trace |
         return tracer.trace(function, args, {})
 
 
-class TiledGraph(nn.Module):
-    """Some nodes of a graph, in tiles of about `size` elements."""
+class TracedGraph(nn.Module):
+    """Some nodes of a graph, which run in a way that is prepared from their kernels."""
 
-    def __init__(self, graph: fx.Graph, size: int) -> None:
+    def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
-        self.size, self._whole = size, _Code(graph)
-        self._traces = Recent[tuple[Trace, Schedule] | None](16)
+        self._whole = _Code(graph)
+        self._ways = Recent[Callable[[Any], Any] | None](16)
+
+    def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
+        """A function of the tuple of inputs; or None, to run the nodes as they are."""
+        raise NotImplementedError
 
     def __call__(self, *inputs: Any) -> Any:
         leaves, spec = pytree.tree_flatten(inputs)
-        if all(type(leaf) in _CONSTANTS or _is_plain(leaf) for leaf in leaves) and _records(leaves):
-            casts = tuple(
-                state.dtype if state.enabled else None for state in modes.autocast_state()
-            )
-            key = (
-                spec,
-                casts,
-                _torch.attention_backends(),
+        if all(type(leaf) in _CONSTANTS or _is_plain(leaf) for leaf in leaves):
+            casts = tuple(a.dtype if a.enabled else None for a in modes.autocast_state())
+            context = (
+                torch.is_grad_enabled(),
                 torch.get_default_dtype(),
-                *map(_traits, leaves),
+                _torch.attention_backends(),
             )
-            if found := self._traces.get(key, lambda: self._trace(inputs)):
-                return found[0].run(found[1], inputs)
+            key = spec, casts, context, *map(_traits, leaves)
+            if run := self._ways.get(key, lambda: self._way_for(inputs)):
+                return run(inputs)
         return self._whole(*inputs)
 
-    def _trace(self, inputs: Sequence[Any]) -> tuple[Trace, Schedule] | None:
+    def _way_for(self, inputs: Sequence[Any]) -> Callable[[Any], Any] | None:
         trace = trace_function(self._whole, inputs)
-        schedule = trace and trace.schedule(self.size)
-        return (trace, schedule) if trace and schedule else None
+        return None if trace is None else self.prepare(trace)
 
     def extra_repr(self) -> str:
-        return f"size={self.size}\n{self._whole.module.code.strip()}"
+        return self._whole.module.code.strip()
+
+
+class TiledGraph(TracedGraph):
+    """In tiles of about `size` elements."""
+
+    def __init__(self, graph: fx.Graph, size: int, compiler: Compiler | None) -> None:
+        super().__init__(graph)
+        self.size, self._compiler = size, compiler
+
+    def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
+        schedule = trace.schedule(self.size, self._compiler)
+        return None if schedule is None else partial(trace.run, schedule)
 
 
 class _Code:
@@ -158,10 +171,6 @@ class _Code:
 
 def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor) and is_dense(value)
-
-
-def _records(leaves: Sequence[Any]) -> bool:
-    return any(isinstance(leaf, Tensor) and applies(leaf) for leaf in leaves)
 
 
 def _traits(value: Any) -> tuple[Any, ...]:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from memsave_fx import _torch, modes
-from memsave_fx.analysis.cost import REPEATS
+from memsave_fx.analysis.cost import adjusted
 from memsave_fx.analysis.recorder import tensors_in
 from memsave_fx.tiling.flow import Axis, Flow, call, call_on_tile
 from memsave_fx.tiling.loop import Loop
 from memsave_fx.tiling.trace import Op, Value
 
 aten = torch.ops.aten
-# Their backward reads only their inputs, so it need not wait for a result that nothing else reads.
-_LINEAR = {aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+# By what their backward reads. It need not wait for the result of such an op.
+_READ_INPUTS = {aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mul, aten.div}
+_READ_NO_NUMBERS = {aten.add, aten.sub, aten.neg, aten.where}
+
+Compiler = Callable[[Callable[..., Any], Sequence[Tensor]], Callable[..., Any]]
+"""Makes a faster twin of a function of tensors, for tensors that are like the given ones."""
 
 
 class _Step(NamedTuple):
@@ -31,15 +35,20 @@ class _Step(NamedTuple):
 class Schedule:
     """A loop with its tiles."""
 
-    def __init__(self, loop: Loop, size: int) -> None:
+    def __init__(self, loop: Loop, size: int, compiler: Compiler | None = None) -> None:
         self.loop, self.tiles, self._steps = loop, loop.tiles(size), list[_Step]()
+        self._compiler, self._compiled = compiler, dict[Hashable, Callable[..., Any]]()
         read: set[Hashable] = {value for value, _ in loop.outputs}
+        wanted: set[Value] = set()  # by backward, or for the making of what it wants
         for op, flow in reversed(loop.body.items()):
             ports = zip(op.inputs, flow.inputs, strict=True)
             operands: list[Hashable] = [p[0] if p[0] in loop.made else p for p in ports]
-            is_unread = op.func.overloadpacket in _LINEAR and loop.body.keys().isdisjoint(
-                op.results[0].users
-            )
+            packet, result = op.func.overloadpacket, op.results[0]
+            is_unread = packet in _READ_INPUTS | _READ_NO_NUMBERS and result not in wanted
+            is_unread &= flow.results[0] is not None
+            if not is_unread or packet in _READ_INPUTS:
+                wanted.update(op.inputs)
+            wanted.update(value for value in op.inputs if value.dtype == torch.bool)
             self._steps.insert(
                 0, _Step(op, flow, operands, [*{*operands, *op.results} - read], is_unread)
             )
@@ -49,11 +58,11 @@ class Schedule:
         """Takes the values from outside, and returns them with those that are read later."""
         loop = self.loop
         with modes.no_autocast():  # the trace has its casts
-            _run_whole(loop.before, tensors, loop, {*loop.body, *loop.after})
+            run_whole(loop.before, tensors, loop.end, {*loop.body, *loop.after})
             results = _Tiled.apply(self, *(tensors[value] for value, _ in loop.inputs))
             tensors.update(zip((value for value, _ in loop.outputs), results, strict=True))
             del results
-            _run_whole(loop.after, tensors, loop, set())
+            run_whole(loop.after, tensors, loop.end, set())
         return tensors
 
     def pieces(self, inputs: Sequence[Tensor], tile: range) -> list[Tensor]:
@@ -78,21 +87,45 @@ class Schedule:
                 del tensors[key]
         return [tensors[value] for value, _ in self.loop.outputs]
 
+    def forward(self, pieces: Sequence[Tensor], tile: range) -> list[Any]:
+        return self._call((), lambda *given: self.run_tile(given, tile, False), pieces, tile)
+
+    def backward(
+        self, pieces: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any], tile: range
+    ) -> list[Any]:
+        def differentiate(*given: Tensor) -> list[Tensor | None]:
+            pairs, seeds = zip(given, needs, strict=False), iter(given[len(needs) :])
+            leaves = [piece.detach().requires_grad_(need) for piece, need in pairs]
+            shares = [None if grad is None else next(seeds) for grad in grads]
+            with torch.no_grad():
+                return _differentiate(self, leaves, needs, shares, tile)
+
+        kind = *needs, *(grad is None for grad in grads)
+        return self._call(kind, differentiate, [*pieces, *tensors_in(grads)], tile)
+
+    def _call(
+        self, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor], tile: range
+    ) -> list[Any]:
+        if self._compiler:
+            key = kind, tile == self.tiles[0], tile == self.tiles[-1]  # those between are alike
+            if key not in self._compiled:
+                self._compiled[key] = self._compiler(function, tensors)
+            function = self._compiled[key]
+        return function(*tensors)
+
     def each_tile(self, inputs: Sequence[Tensor]) -> Iterator[range]:
         """On fake tensors, the second tile stands for all up to the last."""
         if len(self.tiles) <= 3 or not any(map(_torch.is_fake, inputs)):
             yield from self.tiles
             return
         yield self.tiles[0]
-        token = REPEATS.set(len(self.tiles) - 2)
-        try:
+        with adjusted(lambda kernel: kernel._replace(cost=kernel.cost * (len(self.tiles) - 2))):
             yield self.tiles[1]
-        finally:
-            REPEATS.reset(token)
         yield self.tiles[-1]
 
 
-def _run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], loop: Loop, later: set[Op]) -> None:
+def run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], end: int, later: set[Op]) -> None:
+    """Leaves in `tensors` what `later` ops read, and what is read after the position `end`."""
     pending = later | set(ops)
     for op in ops:
         with torch.set_grad_enabled(op.records_grad):
@@ -101,7 +134,7 @@ def _run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], loop: Loop, late
         del result
         pending.remove(op)
         for value in {*op.inputs, *op.results}:
-            if value.last_read <= loop.end and pending.isdisjoint(value.users):
+            if value.last_read <= end and pending.isdisjoint(value.users):
                 del tensors[value]
 
 
@@ -117,7 +150,8 @@ class _Hollow(_torch.TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func is self._op.func:
-            return args[0].new_empty(self._shape, dtype=self._op.results[0].dtype)
+            result = self._op.results[0]
+            return args[0].new_empty(self._shape, dtype=result.dtype, device=result.device)
         return func(*args, **(kwargs or {}))
 
 
@@ -149,7 +183,7 @@ class _Tiled(torch.autograd.Function):
         ports = schedule.loop.outputs
         outputs: list[Any] = [None] * len(ports)
         for tile in schedule.each_tile(inputs):
-            found = schedule.run_tile(schedule.pieces(inputs, tile), tile, for_grad=False)
+            found = schedule.forward(schedule.pieces(inputs, tile), tile)
             for index, port in enumerate(ports):
                 outputs[index] = _gather(outputs[index], found.pop(0), port, tile)
         pairs = zip(outputs, ports, strict=True)
@@ -171,17 +205,15 @@ class _Tiled(torch.autograd.Function):
 
         ports, totals = schedule.loop.outputs, list[Any]([None] * len(inputs))
         for tile in schedule.each_tile(inputs):
-            pairs = zip(schedule.pieces(inputs, tile), needs, strict=True)
-            pieces = [piece.detach().requires_grad_(need) for piece, need in pairs]
             shares = [
                 None if grad is None else _piece(grad, axis, tile)
                 for grad, (_, axis) in zip(grads, ports, strict=True)
             ]
-            found = _differentiate(schedule, pieces, needs, shares, tile)
+            found = schedule.backward(schedule.pieces(inputs, tile), needs, shares, tile)
             for index, port in enumerate(schedule.loop.inputs):
                 if (grad := found.pop(0)) is not None:
                     totals[index] = _gather(totals[index], grad, port, tile)
-            del pieces, shares, grad
+            del shares, grad
         return None, *totals
 
 

@@ -76,6 +76,11 @@ class Op:
     def is_view(self) -> bool:
         return bool(self.results) and self.results[0].base is not None
 
+    def writes_before(self, position: int) -> bool:
+        """Whether it overwrites a tensor that was there before the node at `position` ran."""
+        target = self.overwrites
+        return target is not None and (target.op is None or target.op.position < position)
+
     def argument(self, name: str) -> Any:
         return named_arguments(self.func, self.args, self.kwargs).get(name)
 

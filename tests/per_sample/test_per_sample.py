@@ -13,9 +13,9 @@ import transformers
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from examples.meter import peak_bytes
 from examples.per_sample import small_cnn
 from memsave_fx import BudgetError, MemsaveError, per_sample_grads, per_sample_stats
+from memsave_fx.meter import peak_bytes
 from memsave_fx.per_sample import conv, plan
 from tests.helpers import Net, assert_same
 

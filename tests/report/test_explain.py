@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from examples.meter import peak_bytes
 from memsave_fx import MemsaveError, explain
+from memsave_fx.meter import peak_bytes
 from tests import models
 from tests.helpers import Net, assert_same, frozen, frozen_cnn, image, step_peak
 
@@ -166,3 +166,28 @@ def test_plot_shows_both_curves_and_the_budget(capture, tmp_path):
     assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
     assert max(lean.get_ydata()) <= budget.get_ydata()[0] == report.budget / 2**20
     assert max(eager.get_ydata()) == report.eager_peak / 2**20
+
+
+def test_says_what_to_do_about_an_lstm():
+    model = Net(lambda m, x: m.lstm(x.relu())[0].tanh() * 2, lstm=nn.LSTM(8, 8))
+    assert "LSTM in `lstm`" in str(explain(model, (image(40, 5, 8),)))
+
+
+def test_says_what_to_do_about_transformers_checkpointing():
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9, use_cache=False)
+    model = transformers.GPT2Model(config)
+    model.gradient_checkpointing_enable()
+    assert "gradient_checkpointing_disable" in str(explain(model, (torch.ones(2, 4).long(),)))
+
+
+def test_says_what_to_do_about_the_recompile_limit():
+    class Scaled(nn.Linear):
+        def forward(self, x, name):
+            return super().forward(x) * len(name)
+
+    model, x = Scaled(21, 2), image()
+    assert "recompile" not in str(explain(model, (x, "")))
+    lean = torch.compile(model, backend="memsave")
+    for length in range(9):
+        lean(x, "a" * length)
+    assert "TORCH_LOGS=recompiles" in str(explain(model, (x, "")))

@@ -13,7 +13,7 @@ from torch import nn
 import memsave_fx
 from examples.activation import FractionalSELU
 from examples.gp_kernel import WideCNN
-from examples.meter import peak_bytes
+from memsave_fx.meter import peak_bytes
 from tests.helpers import Net, assert_same, frozen, image, step, step_peak
 
 

@@ -1,4 +1,4 @@
-"""The pass that puts one call in the place of each tiled region."""
+"""The pass that puts one call in the place of each tiled or fused region."""
 
 from __future__ import annotations
 
@@ -6,29 +6,35 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 
 from torch import fx, nn
 
 from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.fusion.group import FusedGraph
+from memsave_fx.fusion.kernel import compile_function
+from memsave_fx.options import Options
 from memsave_fx.passes.regions import Region
 from memsave_fx.source import ORIGIN, origin
 from memsave_fx.tiling.region import TiledGraph, TiledModule
 
 
-def tile(module: BoundGraph, captured: BoundGraph, regions: Sequence[Region]) -> BoundGraph:
-    """`module` with `regions` tiled. Inside them, the nodes are those of `captured`, unswapped."""
+def outline(
+    module: BoundGraph, captured: BoundGraph, regions: Sequence[Region], options: Options
+) -> BoundGraph:
+    """`module` with calls for `regions`, whose own nodes are those of `captured`, unswapped."""
     graph, taken = module.copy_graph(), Counter[str]()
     nodes, originals = ({node.name: node for node in g.nodes} for g in (graph, captured.graph))
     callables: dict[str, nn.Module] = {}
     for region in regions:
         inside = [originals[name] for name in region.nodes]
         path = _common_path(inside)
-        name = re.sub(r"\W+", "_", f"tiled_{path}".rstrip("_"))
+        name = re.sub(r"\W+", "_", f"{'tiled' if region.size else 'fused'}_{path}".rstrip("_"))
         taken[name] += 1
         name += f"__{taken[name]}" * (taken[name] > 1)
         last = nodes[region.nodes[-1]]
-        if last.op == "call_module":
+        if last.op == "call_module" and region.size:
             callables[name] = TiledModule(region.size)
             with graph.inserting_before(last):
                 opaque = graph.create_node("get_attr", last.target)
@@ -36,13 +42,14 @@ def tile(module: BoundGraph, captured: BoundGraph, regions: Sequence[Region]) ->
             continue
 
         body, inputs, outputs = _extract(inside)
-        callables[name] = TiledGraph(body, region.size)
+        callables[name] = _callable(body, region, options)
         with graph.inserting_before(last.next):
             call = graph.create_node("call_module", name, tuple(nodes[n.name] for n in inputs))
             call.meta[ORIGIN] = origin(inside[0])._replace(module=path)
             results = [
                 graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))
             ]
+        _move_readers([nodes[name] for name in region.nodes], [call, *results][-1])
         for original, result in zip(outputs, results, strict=True):
             nodes[original.name].replace_all_uses_with(result, propagate_meta=True)
         for original in reversed(inside):
@@ -51,6 +58,25 @@ def tile(module: BoundGraph, captured: BoundGraph, regions: Sequence[Region]) ->
             result.name, nodes[original.name] = original.name, result
     graph.lint()
     return module.with_graph(graph, **callables)
+
+
+def _callable(body: fx.Graph, region: Region, options: Options) -> nn.Module:
+    if region.size is None:
+        return FusedGraph(body, options.inductor_mode)
+    is_compiled = options.compiler == "inductor"
+    compiler = partial(compile_function, mode=options.inductor_mode) if is_compiled else None
+    return TiledGraph(body, region.size, compiler)
+
+
+def _move_readers(inside: Sequence[fx.Node], anchor: fx.Node) -> None:
+    """Moves after `anchor` the nodes that lie among those `inside` and depend on them."""
+    node, late = inside[0], set(inside)
+    while node is not inside[-1]:
+        following = node.next
+        if node not in late and not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+            anchor.append(anchor := node)
+        node = following
 
 
 def _common_path(nodes: Sequence[fx.Node]) -> str:

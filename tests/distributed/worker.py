@@ -1,0 +1,164 @@
+"""One of two processes. It asserts for itself; `test_distributed.py` starts both."""
+
+import copy
+import sys
+import warnings
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import memsave_fx
+from memsave_fx.meter import peak_bytes
+from memsave_fx.runner import Runner
+from tests.helpers import Net, assert_same
+
+EXACT = {"skip": "tile"}  # which would round differently
+graphs = []
+
+
+def blocks():
+    def block():
+        layers = nn.Sequential(
+            nn.LayerNorm(128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)
+        )
+        return Net(lambda self, x: x + self.layers(x), layers=layers)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(block() for _ in range(8)), nn.Linear(128, 1))
+    torch.manual_seed(dist.get_rank())
+    return model, torch.randn(1024, 128)
+
+
+def compiled(model, **options):
+    torch.compiler.reset()
+    graphs.clear()
+    return torch.compile(model, backend="memsave", options={**EXACT, **options})
+
+
+def third_step(run, x):
+    """Its peak, and its gradients."""
+    for _ in range(3):
+        run.zero_grad()
+        peak = peak_bytes(lambda: run(x).square().mean().backward())
+    grads = [p.grad.to_local() if hasattr(p.grad, "to_local") else p.grad for p in run.parameters()]
+    return peak, [grad.clone() for grad in grads]
+
+
+def assert_ranks_agree():
+    assert any("recompute" in graph.code for graph in graphs)
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, [graph.code for graph in graphs])
+    assert everyone[0] == everyone[1]
+
+
+def check(wrap, compile_wrapped):
+    model, x = blocks()
+    most, expected = third_step(wrap(copy.deepcopy(model)), x)
+    for budget in (None, int(0.4 * most)):
+        peak, found = third_step(compile_wrapped(copy.deepcopy(model), budget=budget), x)
+        assert_same(found, expected)
+        assert peak <= (budget or 0.8 * most), (peak, budget, most)
+        assert_ranks_agree()
+
+
+def ddp(model):
+    # Dynamo does not start a graph in torch's own `Sequential`, so it would not split by buckets.
+    whole = Net(lambda self, x: self.model(x), model=model)
+    return DistributedDataParallel(whole, bucket_cap_mb=1)
+
+
+def fsdp(model):
+    for block in model[:-1]:
+        fully_shard(block)
+    return fully_shard(model)
+
+
+def ddp_by_buckets():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "memsave")
+        check(ddp, lambda model, **options: compiled(ddp(model), **options))
+    assert len(set(graphs)) > 2
+
+
+def ddp_round_the_backend():
+    check(ddp, lambda model, **options: ddp(compiled(model, **options)))
+
+
+def ddp_round_rewrite():
+    def wrap(model, **options):
+        graphs.clear()
+        return ddp(memsave_fx.rewrite(model, **EXACT, **options))
+
+    check(ddp, wrap)
+
+
+def fsdp_whole():
+    check(fsdp, lambda model, **options: compiled(fsdp(model), **options))
+
+
+def fsdp_minimum():
+    model, x = blocks()
+    x = x[:128]  # so that the gathered weights are a large share
+    try:
+        third_step(compiled(fsdp(copy.deepcopy(model)), budget=1), x)
+    except memsave_fx.BudgetError as error:
+        least = error.minimum
+    peak, _ = third_step(compiled(fsdp(model), budget=least), x)
+    assert 0.7 * least < peak <= least, (peak, least)
+
+
+def no_sync():
+    model, x = blocks()
+    results = []
+    for run in (ddp(copy.deepcopy(model)), compiled(ddp(model), budget="50%")):
+        for _ in range(2):
+            with run.no_sync():
+                run(x).sum().backward()
+            run(x * 2).sum().backward()
+        results.append([p.grad for p in run.parameters()])
+    assert_same(*results)
+    assert_ranks_agree()
+
+
+def collectives():
+    """As in SyncBatchNorm, which needs a GPU."""
+
+    def centred(self, x):
+        mean = functional.all_reduce(x.detach().mean(0), "sum", dist.group.WORLD)
+        return x - mean
+
+    def scaled(self, x):
+        scale = x.detach().abs().amax()
+        dist.all_reduce(scale)
+        return x / scale
+
+    model, x = blocks()
+    layers = (layer for block in model[:4] for layer in (block, Net(centred), Net(scaled)))
+    model, results = nn.Sequential(*layers), []
+    for wrap in (lambda model, **_: model, compiled, partial(memsave_fx.rewrite, **EXACT)):
+        run = wrap(copy.deepcopy(model), budget="min")
+        with torch.profiler.profile() as trace:
+            run(x).square().mean().backward()
+        count = sum(event.name == "gloo:all_reduce" for event in trace.events())
+        results.append((count, [p.grad for p in run.parameters()]))
+        assert count == 8
+    assert_same(results[1:], results[:1] * 2)
+    assert_ranks_agree()
+
+
+if __name__ == "__main__":
+    store, rank, *cases = sys.argv[1:]
+    torch.set_num_threads(1)
+    warnings.filterwarnings("error", "memsave left")
+    run = Runner.run
+    Runner.run = lambda self, program, x: graphs.append(program.module) or run(self, program, x)
+    dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+    for case in cases:
+        globals()[case]()
+        print(case, "passed", flush=True)
+    dist.destroy_process_group()
