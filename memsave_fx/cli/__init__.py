@@ -1,0 +1,1 @@
+"""The `memsave-fx` command."""

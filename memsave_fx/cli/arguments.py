@@ -1,0 +1,109 @@
+"""The flags, and the checks that need no model."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+import torch
+
+from memsave_fx.cli.freeze import KINDS
+from memsave_fx.cli.inputs import Input, parse_dtype
+from memsave_fx.cli.models import SPELLINGS
+from memsave_fx.errors import OptionError
+from memsave_fx.options import NAMES, OPTIONS, Options
+from memsave_fx.report.plot import check_path
+
+_EXAMPLE = "memsave-fx explain torchvision:resnet101 --input 64,3,224,224 --budget 6GiB"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message[0].upper()}{message[1:].rstrip('.')}. See {self.prog} --help.")
+
+
+def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The flags, and the library's options among them."""
+    flags = _parser().parse_args(argv)
+    options = {name: getattr(flags, name) for name in OPTIONS}
+    budget = Options.parse(options).budget
+    if flags.largest_batch and (budget is None or budget.nbytes is None):
+        raise OptionError("--largest-batch needs a size to fit, such as --budget 6GiB.")
+    if flags.plot:
+        check_path(flags.plot)
+    return flags, options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="memsave-fx", description="Train a PyTorch model in less memory.")
+    parser.add_argument("--version", action="version", version=version("memsave-fx"))
+    summary = "Predict the peak memory of a training step, in eager and with memsave."
+    explain = parser.add_subparsers(dest="command", required=True).add_parser(
+        "explain", help=summary, description=summary, epilog=f"Example: {_EXAMPLE}"
+    )
+    words: dict[str, Any] = {"action": "extend", "type": lambda text: text.split(",")}
+    add = explain.add_argument_group("the step").add_argument
+    add("model", help=SPELLINGS)
+    add(
+        "--input",
+        dest="inputs",
+        action="extend",
+        nargs="+",
+        required=True,
+        type=_told(Input.parse),
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="such as 64,3,224,224 or input_ids=4x512:int64; one for each argument",
+    )
+    add("--freeze", **words, default=[], help=f"{', '.join(KINDS)}, or a path or a glob")
+    add("--train", **words, default=[], help="the exceptions to --freeze")
+    add("--input-grad", action="store_true", help="floating-point inputs get a gradient too")
+    add("--eval", dest="is_eval", action="store_true", help="put the model in eval mode")
+    add("--dtype", type=_told(_floating), help="of the weights and floating-point inputs")
+    add("--autocast", type=_told(_floating), metavar="DTYPE", help="run under autocast")
+    add("--device", type=_told(_device), default="auto", help="cpu or cuda (default: a GPU if any)")
+
+    add = explain.add_argument_group("memsave's options").add_argument
+    add("--budget", help="such as 6GiB, 25%% or min")
+    add("--only", **words, metavar="NAMES", help=f"of: {', '.join(NAMES)}")
+    add("--skip", **words, metavar="NAMES", help="as for --only")
+    add("--exclude", **words, metavar="PATHS", help="modules to leave untouched")
+    add("--compiler", help="eager or inductor")
+    add("--inductor-mode", metavar="MODE", help="Inductor's mode")
+    add("--capture", choices=("backend", "rewrite"), default="backend", help="the way in")
+    add("--verbose", action="store_true", help="print each graph and its report as it is planned")
+
+    add = explain.add_argument_group("what to show").add_argument
+    add("--graph", action="store_true", help="the rewritten graph")
+    add("--plot", metavar="FILE", help="draw memory over the step")
+    add("--json", action="store_true", help="everything as one JSON object")
+    add("--measure", action="store_true", help="also run real steps, with random weights")
+    add("--largest-batch", action="store_true", help="the largest first size that fits --budget")
+    return parser
+
+
+def _told(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """`read`, with errors whose words argparse passes on."""
+
+    def telling(text: str) -> Any:
+        try:
+            return read(text)
+        except OptionError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return telling
+
+
+def _floating(text: str) -> torch.dtype:
+    if not (dtype := parse_dtype(text)).is_floating_point:
+        raise OptionError(f"{text} is no floating-point type. For an input, write SHAPE:{text}.")
+    return dtype
+
+
+def _device(text: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(text, text)
+    if name not in ("cpu", *gpus):
+        raise OptionError(f"There is no {text} here. Use one of: {', '.join(('cpu', *gpus))}.")
+    return torch.device(name)

@@ -1,0 +1,47 @@
+"""Choosing which parameters are trained."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from torch import nn
+
+from memsave_fx.errors import OptionError
+from memsave_fx.options import Options
+
+# By the names of a module's classes, as each library has its own norms.
+KINDS = {
+    "all": r"",
+    "conv": r"^_ConvNd$",
+    "linear": r"^(Linear|Conv1D|MultiheadAttention)$",  # Transformers' Conv1D is a linear layer
+    "norm": r"Norm(\dd)?$",
+    "embedding": r"^Embedding",
+}
+
+
+def set_trained(model: nn.Module, freeze: Sequence[str], train: Sequence[str]) -> None:
+    for words, is_trained in ((freeze, False), (train, True)):
+        for word in words:
+            for parameter in _parameters(model, word):
+                parameter.requires_grad_(is_trained)
+
+
+def _parameters(model: nn.Module, word: str) -> list[nn.Parameter]:
+    if word in KINDS:
+        found = [
+            parameter
+            for module in model.modules()
+            if any(re.search(KINDS[word], kind.__name__) for kind in type(module).__mro__)
+            for parameter in module.parameters(recurse=False)
+        ]
+    else:
+        matches = Options(exclude=(word,)).excludes
+        found = [p for path, p in model.named_parameters(remove_duplicate=False) if matches(path)]
+    if not found and word != "all":
+        children = ", ".join(list(dict(model.named_children()))[:6])
+        raise OptionError(
+            f"{word!r} matches no parameter of this model. Give a kind ({', '.join(KINDS)}), or a "
+            f"path or a glob from `named_parameters()`, such as: {children or '*bias'}."
+        )
+    return found

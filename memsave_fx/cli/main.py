@@ -1,0 +1,152 @@
+"""`memsave-fx explain`: what it works out, and how it says so."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from memsave_fx import source
+from memsave_fx.analysis.probe import probes_up_to
+from memsave_fx.api import rewrite
+from memsave_fx.backend import memsave
+from memsave_fx.cli.arguments import parse
+from memsave_fx.cli.batch import largest_batch
+from memsave_fx.cli.models import find_factory
+from memsave_fx.cli.progress import doing
+from memsave_fx.cli.training import Setup, Training
+from memsave_fx.errors import MemsaveError, OptionError
+from memsave_fx.plan.budget import Budget
+from memsave_fx.plan.units import format_bytes
+from memsave_fx.report import Report
+
+_PROBE_BYTES = 2**29  # so that explaining any model takes little memory
+_SAFE_SHARE = 0.7  # of the memory, as a CPU's process that runs out is killed without a word
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        flags, options = parse(argv)
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the report's notes have what matters
+            report, found = _work_out(flags, options)
+        text = json.dumps(report.to_dict() | found) if flags.json else _as_text(report, found)
+        print(text, flush=True)
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        where = source.at(source.line_of_error(error))
+        message = str(error) if isinstance(error, MemsaveError) else source.summary(error) + where
+        print("memsave-fx:", " ".join(message.split()), file=sys.stderr)
+        return 2 if isinstance(error, OptionError) else 1
+
+
+def _work_out(flags: Namespace, options: dict[str, Any]) -> tuple[Report, dict[str, Any]]:
+    """The report, and what else the flags ask for, by its key in the JSON."""
+    with doing("Building the model"):
+        given = {field.name: getattr(flags, field.name) for field in fields(Setup)[1:]}
+        training = Training(Setup(find_factory(flags.model), **given), is_real=False)
+        training.eager_step()
+    found: dict[str, Any] = {}
+    with contextlib.nullcontext() if flags.measure else probes_up_to(_PROBE_BYTES):
+        if flags.largest_batch:
+            found["largest_batch"] = largest = _largest_batches(training, flags.capture, options)
+            # The given size is only where the search starts, so it need not fit.
+            training = training.at(min(training.batch, largest["memsave"] or 1))
+        with doing("Planning"):
+            report = training.explain(capture=flags.capture, **options)
+    found |= {"batch": training.batch, "held": training.held_bytes()}
+    if flags.measure:
+        found["measured"] = _measure(training, report, flags.capture, options)
+    if flags.graph:
+        found["graph"] = report.code
+    if flags.plot:
+        report.plot(flags.plot)
+    return report, found
+
+
+def _largest_batches(training: Training, capture: str, options: dict[str, Any]) -> dict[str, int]:
+    def eager(batch: int) -> int:
+        with doing(f"Trying a batch of {batch} in eager"):
+            step = training.at(batch).eager_step()
+        if step.stopped:
+            raise MemsaveError(f"--largest-batch needs a whole step. {step.stopped}")
+        return step.peak
+
+    def least(batch: int) -> int:
+        with doing(f"Trying a batch of {batch} with memsave"):
+            leanest = {**options, "budget": "min", "verbose": False}
+            report = training.at(batch).explain(capture=capture, **leanest)
+        return max(report.peak, report.budget or 0)
+
+    budget = Budget.parse(options["budget"]).nbytes or 0
+    peaks = {"eager": eager, "memsave": least}
+    return {name: largest_batch(peak, budget, training.batch) for name, peak in peaks.items()}
+
+
+def _measure(
+    planned: Training, report: Report, capture: str, options: dict[str, Any]
+) -> dict[str, int | None]:
+    """Eager's peak is None where this machine could not hold it."""
+    held, device = planned.held_bytes(), planned.setup.device
+    room = _memory(device) - held["weights"] - held["inputs"]
+    if report.peak > room:
+        raise MemsaveError(
+            f"--measure needs {format_bytes(_memory(device) - room + report.peak)}, and {device} "
+            f"has {format_bytes(_memory(device))}. Give a lower --budget, or leave it out."
+        )
+    with doing("Measuring a step with memsave"):
+        training = Training(planned.setup, is_real=True)
+        if capture == "rewrite":
+            peak = training.measure(rewrite(training.model, **options))
+        else:
+            peak = training.measure(torch.compile(training.model, backend=memsave, options=options))
+    with doing("Measuring a step in eager"):
+        fits = report.eager_peak < _SAFE_SHARE * room
+        return {"eager_peak": training.measure(training.model) if fits else None, "peak": peak}
+
+
+def _memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _as_text(report: Report, found: dict[str, Any]) -> str:
+    weights, trained, inputs = map(format_bytes, found["held"].values())
+    parts = [
+        found.get("graph"),
+        str(report),
+        f"Beside the peak: {weights} of weights and {inputs} of inputs. {trained} of the weights "
+        "are trained, and Adam's state would be twice that.",
+    ]
+    if measured := found.get("measured"):
+        rows = [
+            (name, format_bytes(getattr(report, key)), format_bytes(peak) if peak else "too large")
+            for name, (key, peak) in zip(("eager", "memsave"), measured.items(), strict=True)
+        ]
+        headers = "peak", "predicted", "measured"
+        parts.append(tabulate(rows, headers, colalign=("left", "right", "right")))
+    if largest := found.get("largest_batch"):
+        parts.append(
+            f"The largest batch within {format_bytes(report.budget or 0)} is {largest['eager']} in "
+            f"eager and {largest['memsave']} with memsave. The figures above are for a batch of "
+            f"{found['batch']}."
+        )
+    return "\n\n".join(filter(None, parts))
