@@ -1,0 +1,1 @@
+"""Run these from the root of the repository, as in `python -m benchmarks.compare`."""

@@ -1,0 +1,68 @@
+"""Every workload with memsave and its peers: peak, step time, first-step time and error.
+
+    python -m benchmarks.compare [WORKLOAD ...] [--methods METHOD ...]
+
+Each result is added to a file as it comes, and one that is already there is not measured again.
+The table and the plot show the whole file.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import METHODS, Row, add_arguments, compare
+from benchmarks.present import draw, table
+from benchmarks.workloads import WORKLOADS
+
+PEERS = ["checkpoint", "inductor", "inductor:0.2"]
+OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:min", "memsave-inductor"]
+
+
+def methods_for(workload: str) -> list[str]:
+    has_blocks = workload != "vgg16-input"
+    ours = [*OURS, "rewrite"] if workload.endswith("branching") else OURS
+    return ours + PEERS[not has_blocks :]
+
+
+def read(path: Path) -> list[Row]:
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="*", help=f"of: {', '.join(WORKLOADS)}")
+    parser.add_argument("--methods", nargs="*", help=METHODS)
+    parser.add_argument("--results", type=Path, default=Path("build/results.jsonl"))
+    parser.add_argument("--plot", type=Path, help="draw time against memory into this file")
+    add_arguments(parser)
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"unknown: {', '.join(unknown)}")
+    warnings.simplefilter("ignore", FutureWarning)
+    torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+
+    for workload in args.workloads or WORKLOADS:
+        known = {row["method"] for row in read(args.results) if row["workload"] == workload}
+        wanted = methods_for(workload) if args.methods is None else args.methods
+        if missing := [method for method in wanted if method not in known]:
+            for row in compare(workload, missing, args.repeats, args.device):
+                if row["method"] not in known:
+                    with args.results.open("a") as file:
+                        print(json.dumps(row), file=file)
+                    print(json.dumps(row), file=sys.stderr)
+    print(table(read(args.results)))
+    if args.plot:
+        draw(read(args.results)).savefig(args.plot, dpi=110)
+
+
+if __name__ == "__main__":
+    main()

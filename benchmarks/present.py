@@ -1,0 +1,76 @@
+"""The results of `compare` as a Markdown table, and as time against memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks.measure import Row
+from benchmarks.workloads import WORKLOADS
+
+# The methods of each series, by the part of their name before any colon; and its style.
+CURVES = {
+    "memsave: default, then budgets": (("memsave", "rewrite", "budget"), "tab:blue"),
+    "memsave with Inductor": (("memsave-inductor", "inductor-budget"), "tab:cyan"),
+}
+POINTS = {
+    "checkpoint": ("checkpoints by hand", "s", "tab:orange"),
+    "inductor": ("Inductor", "^", "tab:green"),
+    "inductor:0.2": ("Inductor, activation_memory_budget=0.2", "v", "tab:purple"),
+}
+WRONG = 0.1  # an error that no rounding explains
+
+
+def by_workload(rows: list[Row]) -> dict[str, dict[str, Row]]:
+    found = {name: {r["method"]: r for r in rows if r["workload"] == name} for name in WORKLOADS}
+    return {name: methods for name, methods in found.items() if methods}
+
+
+def table(rows: list[Row]) -> str:
+    lines = []
+    for workload, methods in by_workload(rows).items():
+        eager = methods["eager"]
+        lines.append([f"**{workload}**", "eager", f"{eager['peak_mib']} MiB", "1", None, None])
+        for row in sorted(methods.values(), key=lambda row: -row.get("peak", 0)):
+            if "peak" in row:
+                figures = f"{row['peak']:.2f}", row["time"], row["first_step_s"], row["error"]
+                lines.append(["", row["method"], *figures])
+    headers = "workload", "method", "peak", "time", "first step (s)", "error"
+    return tabulate(lines, headers, "github", disable_numparse=True)
+
+
+def draw(rows: list[Row]) -> Any:
+    from matplotlib.figure import Figure
+
+    workloads = by_workload([row for row in rows if row.get("time")])
+    columns = min(4, len(workloads)) or 1
+    lines = -(-len(workloads) // columns) or 1
+    figure = Figure(figsize=(max(8, 3 * columns), 2.4 * lines + 1), layout="constrained")
+    legend = {}
+    for index, (workload, methods) in enumerate(workloads.items(), 1):
+        axes = figure.add_subplot(lines, columns, index, title=workload)
+        _draw_workload(axes, methods)
+        handles, labels = axes.get_legend_handles_labels()
+        legend.update(zip(labels, handles, strict=True))
+    figure.supxlabel("peak memory (eager = 1)")
+    figure.supylabel("step time (eager = 1)")
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def _draw_workload(axes: Any, methods: dict[str, Row]) -> None:
+    axes.plot(1, 1, "*", color="0.2", markersize=10, label="eager")
+    for label, (names, colour) in CURVES.items():
+        rows = (row for method, row in methods.items() if method.partition(":")[0] in names)
+        if points := sorted((row["peak"], row["time"]) for row in rows):
+            axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=label)
+    for method, (label, marker, colour) in POINTS.items():
+        if row := methods.get(method):
+            axes.plot(row["peak"], row["time"], marker, color=colour, label=label)
+            if not row["error"] < WRONG:
+                axes.annotate(" other gradients", (row["peak"], row["time"]), fontsize=7)
+    axes.set_xlim(0, max(1.1, axes.get_xlim()[1]))
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
