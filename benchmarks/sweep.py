@@ -1,7 +1,8 @@
 """Many architectures, with random weights, each with no budget and with budget="min".
 
-For each it prints a row of a Markdown table: the peak as a share of eager's, the error of the
-predicted peak, and the largest relative difference of the loss, a gradient or a buffer.
+For each it prints a row of a Markdown table: eager's peak in MiB, and the gradients' share of it;
+then, for each budget, the peak as a share of eager's, the error of the predicted peak, and the
+largest relative difference of the loss, a gradient or a buffer.
 
     python -m benchmarks.sweep [NAME ...]
 """
@@ -172,9 +173,13 @@ def difference(found: list[Tensor], expected: list[Tensor]) -> float:
 def row(name: str) -> list[str]:
     torch.manual_seed(0)
     model, args, kwargs = case = CASES[name]()
+    for weight in model.parameters():
+        if weight.dim() > 1 and not weight.any():  # through which no gradient would flow
+            nn.init.normal_(weight, std=0.02)
     state = copy.deepcopy(model.train().state_dict())
     most, expected = measure(model, case, state)
-    cells = [name, f"{most / 2**20:.0f}"]
+    gradients = sum(p.nbytes for p in model.parameters() if p.grad is not None)
+    cells = [name, f"{most / 2**20:.0f}", f"{gradients / most:.2f}"]
     for budget in (None, "min"):
         torch.compiler.reset()
         lean = torch.compile(model, backend="memsave", options={"budget": budget})

@@ -56,6 +56,7 @@ no_torch_function = torch._C.DisableTorchFunction
 batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
 math_attention = torch.ops.aten._scaled_dot_product_attention_math
 reshape_apart = torch.ops.aten._unsafe_view
+log_softmax_backward = torch.ops.aten._log_softmax_backward_data
 read_scalar = torch.ops.aten._local_scalar_dense.default
 ADAPTIVE_AVG_POOL_BACKWARD = {
     2: torch.ops.aten._adaptive_avg_pool2d_backward,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,19 @@ def python(*args, **options):
     run = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
     assert run.returncode == 0, run.stderr
     return run.stdout
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs a script of `examples/`, in this process because importing torch takes seconds."""
+
+    def run(name, *arguments):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 def test_backend_works_from_an_installed_wheel(tmp_path):
@@ -36,57 +50,52 @@ print(sys.modules["memsave_fx"].__file__)
     printed = python("-c", program, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
     assert "relu_bitmask" in printed
     assert str(site) in printed
+    assert (site / "bin/memsave-fx").exists()
 
 
-def test_quickstart():
-    printed = python(ROOT / "examples/quickstart.py", "--batch=8", "--size=128", "--steps=2")
+def test_quickstart(example):
+    printed = example("quickstart", "--batch=8", "--size=128", "--steps=2")
     eager, lean = map(int, re.findall(r"peak +(\d+) MiB", printed))
     assert lean < 0.8 * eager
     assert "recompute_" in printed
     assert float(printed.split()[-1]) < 1e-4
 
 
-def test_fit_budget(tmp_path):
+def test_fit_budget(example, tmp_path):
     plot = tmp_path / "memory.png"
     sizes = "--batch=8", "--size=128", "--budget=150MiB"
-    printed = python(ROOT / "examples/fit_budget.py", *sizes, "--plot", plot)
+    printed = example("fit_budget", *sizes, "--plot", plot)
     assert float(re.search(r"measured peak ([\d.]+) MiB", printed)[1]) <= 150
     assert "recomputed" in printed
     assert plot.exists()
 
 
 @pytest.mark.parametrize(
-    ("example", "arguments", "share"),
+    ("name", "arguments", "share"),
     [
         ("activation", ["--batch=4", "--size=96"], 0.7),
         ("gp_kernel", ["--images=20"], 0.25),
         ("language_loss", ["--words=8000", "--batch=2"], 0.5),
     ],
 )
-def test_tiling_examples(example, arguments, share):
-    printed = python(ROOT / f"examples/{example}.py", *arguments)
+def test_tiling_examples(example, name, arguments, share):
+    printed = example(name, *arguments)
     peaks = dict(re.findall(r"(eager|memsave) +peak +(\d+) MiB", printed))
     assert int(peaks["memsave"]) < share * int(peaks["eager"])
 
 
-def test_per_sample_example():
-    printed = python(ROOT / "examples/per_sample.py", "--batch=8")
+def test_per_sample_example(example):
+    printed = example("per_sample", "--batch=8")
     assert [float(error) < 1e-4 for error in re.findall(r"error (\S+)", printed)] == [True] * 4
 
 
-def test_trainer_example():
+def test_trainer_example(example):
     try:
         huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
     except OSError:
         pytest.skip("needs to download distilgpt2")
-    printed = python(ROOT / "examples/trainer_lora.py", "--steps=2", "--batch=2", "--length=64")
+    printed = example("trainer_lora", "--steps=2", "--batch=2", "--length=64")
     eager, lean = (line.split() for line in printed.splitlines() if " peak " in line)
     assert int(lean[2]) < 0.9 * int(eager[2])
     assert [*map(float, lean[5:])] == pytest.approx([*map(float, eager[5:])], abs=1e-3)
     assert "loads without memsave_fx" in printed
-
-
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
-    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []

@@ -19,6 +19,7 @@ from memsave_fx.plan.step import Kernel
 # A kernel's time is counted in the bytes that memory could move meanwhile.
 _FLOPS_PER_BYTE = 16
 _LAUNCH = 20_000
+_GPU_LAUNCH = 4_000_000  # some microseconds, in which a GPU moves megabytes
 _RANDOM_FACTOR = 8
 _CPU_CACHE = 2**22  # a kernel that touches no more than this runs about twice as fast
 _HEAVY = re.compile(r"conv(?!ert)|mm$|mv$|dot$|linear|attention|rnn|lstm|gru|dist|linalg|fft|sort")
@@ -75,9 +76,8 @@ def describe_kernel(
     # An elementwise kernel needs no workspace unless it has to cast.
     is_plain = torch.Tag.pointwise in func.tags and len({t.dtype for t in tensors}) == 1
     workspace = _workspace(func, args, result)
-    return Kernel(
-        name, _LAUNCH + cost, is_heavy, is_random, workspace, None if is_plain else signature
-    )
+    cost += _GPU_LAUNCH if any(tensor.is_cuda for tensor in tensors) else _LAUNCH
+    return Kernel(name, cost, is_heavy, is_random, workspace, None if is_plain else signature)
 
 
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int) -> int:
@@ -101,4 +101,7 @@ def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:
     x, y, w = _nbytes(input), _nbytes(output), _nbytes(weight)
     if input.is_cpu and _torch.suggest_memory_format(input) != torch.contiguous_format:
         return 2 * w
-    return w + (max(x, y) if func is aten.convolution.default else x + max(y, x * (args[4][0] > 1)))
+    if func is aten.convolution.default:
+        return w + max(x, y)
+    is_strided, is_dilated = args[4][0] > 1, args[6][0] > 1
+    return (4 * w if is_dilated and input.is_cpu else w) + x + max(y, x * is_strided)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from memsave_fx import _torch
 from memsave_fx.analysis.cost import describe_kernel
+from memsave_fx.analysis.strides import with_real_strides
 from memsave_fx.plan.step import Kernel
 
 _SCALARS = {bool, int, float, str, type(None)}
@@ -153,7 +154,7 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     if key in _known:
         replay, kernel = _known[key]
         return replay(func, args, kwargs), kernel
-    result = func(*args, **kwargs)
+    result = with_real_strides(func, args, func(*args, **kwargs))
     results = (t for t in _torch.pytree.tree_leaves(result) if type(t) is _torch.FakeTensor)
     made = sum(_layout(tensor).nbytes for tensor in results if tensor.layout == torch.strided)
     signature = call._replace(result_bytes=made)
@@ -186,7 +187,7 @@ def _replay_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result
 
 
 def _ask(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
+    return with_real_strides(func, args, func(*args, **kwargs))
 
 
 def _first(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -65,6 +65,19 @@ class Loop:
     def size(self) -> int:
         return max(value.numel for value, _ in self._axes)
 
+    @cached_property
+    def head(self) -> list[Op]:
+        """A product that starts the body and comes out whole anyway, with its views; or nothing."""
+        first, flow = next(iter(self.body.items()))
+        if not first.kernel.name.endswith("mm") or flow.is_sum:
+            return []
+        chain, outputs = [first], dict(self.outputs)
+        while (value := chain[-1].results[0]) not in outputs:
+            if len(value.users) != 1 or not value.users[0].is_view:
+                return []
+            chain.append(value.users[0])
+        return chain if len(outputs) > 1 else []
+
     def tiles(self, size: int) -> list[range]:
         """Tiles of at most `size` elements where one row allows. Every tensor has rows in each."""
         ranges = {axis.rows for _, axis in self._axes}

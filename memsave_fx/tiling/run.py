@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,8 @@ class Schedule:
 
     def __init__(self, loop: Loop, size: int, compiler: Compiler | None = None) -> None:
         self.loop, self.tiles, self._steps = loop, loop.tiles(size), list[_Step]()
-        self._compiler, self._compiled = compiler, dict[Hashable, Callable[..., Any]]()
+        self._size, self._compiler = size, compiler
+        self._compiled = dict[Hashable, Callable[..., Any]]()
         read: set[Hashable] = {value for value, _ in loop.outputs}
         wanted: set[Value] = set()  # by backward, or for the making of what it wants
         for op, flow in reversed(loop.body.items()):
@@ -53,6 +55,28 @@ class Schedule:
                 0, _Step(op, flow, operands, [*{*operands, *op.results} - read], is_unread)
             )
             read.update(operands)
+
+    @cached_property
+    def _after_head(self) -> Schedule:
+        """With no weight to read for each tile, they can be smaller."""
+        body = {op: flow for op, flow in self.loop.body.items() if op not in self.loop.head}
+        return Schedule(Loop((), body, (), self.loop.end), self._size // 8, self._compiler)
+
+    def results(self, tensors: dict[Value, Tensor], may_split: bool = True) -> dict[Value, Tensor]:
+        """The outputs of the loop, without autograd."""
+        if may_split and self.loop.head:
+            for op in self.loop.head:
+                whole = call(op, op.filled([tensors[value] for value in op.inputs]))
+                tensors[op.results[0]] = whole.detach()
+            return tensors | self._after_head.results(tensors, may_split=False)
+        inputs, found = [tensors[value] for value, _ in self.loop.inputs], dict[Value, Any]()
+        for tile in self.each_tile(inputs):
+            given = self.pieces(inputs, tile)
+            made = self._call((), lambda *x, t=tile: self.run_tile(x, t, False), given, tile)
+            del given
+            for port in self.loop.outputs:
+                found[port[0]] = _gather(found.get(port[0]), made.pop(0), port, tile)
+        return found
 
     def run(self, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:
         """Takes the values from outside, and returns them with those that are read later."""
@@ -86,9 +110,6 @@ class Schedule:
             for key in done:
                 del tensors[key]
         return [tensors[value] for value, _ in self.loop.outputs]
-
-    def forward(self, pieces: Sequence[Tensor], tile: range) -> list[Any]:
-        return self._call((), lambda *given: self.run_tile(given, tile, False), pieces, tile)
 
     def backward(
         self, pieces: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any], tile: range
@@ -180,18 +201,14 @@ def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tens
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, schedule: Schedule, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ports = schedule.loop.outputs
-        outputs: list[Any] = [None] * len(ports)
-        for tile in schedule.each_tile(inputs):
-            found = schedule.forward(schedule.pieces(inputs, tile), tile)
-            for index, port in enumerate(ports):
-                outputs[index] = _gather(outputs[index], found.pop(0), port, tile)
-        pairs = zip(outputs, ports, strict=True)
-        ctx.mark_non_differentiable(*(t for t, (value, _) in pairs if not value.requires_grad))
+        given = zip(schedule.loop.inputs, inputs, strict=True)
+        found = schedule.results({value: tensor for (value, _), tensor in given})
+        outputs = [value for value, _ in schedule.loop.outputs]
+        ctx.mark_non_differentiable(*(found[v] for v in outputs if not v.requires_grad))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
         ctx.schedule = schedule
-        return tuple(outputs)
+        return tuple(found[value] for value in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,0 +1,66 @@
+"""Nothing piles up from step to step, even with the garbage collector off."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from memsave_fx.meter import peak_bytes
+from tests.helpers import Net, image
+
+
+def swapped_replayed_and_tiled():
+    def body(self, x):
+        y = self.blocks(x).flatten(1)
+        return (y[:, :, None] * y[:, None]).tanh().sin().mean()
+
+    block = lambda: (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU(), nn.Dropout())
+    blocks = nn.Sequential(*block(), *block(), *block(), nn.MaxPool2d(8))
+    return Net(body, blocks=blocks), image(8, 4, 64, 64)
+
+
+def broken_in_two():
+    model, x = swapped_replayed_and_tiled()
+    model.blocks.insert(4, Net(lambda _, x: torch._dynamo.graph_break() or x))
+    return model, x
+
+
+def tensors():
+    return sum(type(item) is torch.Tensor for item in gc.get_objects())
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("way", "build"),
+    [
+        ("rewrite", swapped_replayed_and_tiled),
+        ("backend", swapped_replayed_and_tiled),
+        ("backend", broken_in_two),
+    ],
+    indirect=["way"],
+)
+@pytest.mark.filterwarnings("ignore:memsave cannot see")
+def test_memory_stays_flat(way, build, loops, no_collector):
+    model, x = build()
+    lean = way(model, x, budget="40%")
+
+    def steps(count):
+        for _ in range(count):
+            lean(x).backward()
+            lean(x)  # whose backward never comes
+            del way.graphs[:-2], loops[1:]
+
+    steps(3)
+    assert way.recomputed and loops
+    one = peak_bytes(lambda: steps(1))
+    assert peak_bytes(lambda: steps(4)) < one + 1024
+    before = tensors()
+    steps(30)
+    assert tensors() == before
