@@ -41,16 +41,11 @@ class _Fusion:
     def __init__(self, trace: Trace, outputs: list[Value], mode: str | None) -> None:
         self.trace, self.outputs, self.inputs = trace, outputs, [*trace.inputs, *trace.others]
         self.differentiable = [value for value in outputs if value.requires_grad]
-        layouts = [
-            *(Layout(torch.Size(v.shape), v.stride, v.dtype, v.device) for v in self.inputs),
-            *(
-                Layout(torch.Size(v.shape), v.stride, v.dtype, v.device)
-                for v in self.differentiable
-            ),
-        ]
+        given = *self.inputs, *self.differentiable  # the second stand for their gradients
+        layouts = [Layout(torch.Size(v.shape), v.stride, v.dtype, v.device) for v in given]
         halves = partition(to_graph(self._joint, layouts), len(self.inputs), len(outputs))
         self.forward, self.backward = (compiled(graph, mode) for graph in halves[:2])
-        self.kept_inputs = halves.kept_inputs
+        self.kept_inputs, self.masks = halves.kept_inputs, halves.masks
 
     def _joint(self, *tensors: Tensor) -> list[Tensor | None]:
         pairs = zip(self.inputs, tensors, strict=False)
@@ -86,7 +81,7 @@ class _Fused(torch.autograd.Function):
         for index, tensor in enumerate(kept):
             if any(tensor is output for output in found[:count]):
                 kept[index] = tensor = tensor.clone()  # the caller may change an output
-            if tensor.dtype == torch.bool and not tensor.storage_offset():
+            if index in fusion.masks and not tensor.storage_offset():
                 kept[index], ctx.layouts[index] = bits.pack(tensor)
         pairs = zip(outputs, fusion.outputs, strict=True)
         ctx.mark_non_differentiable(*(tensor for tensor, value in pairs if not value.requires_grad))
@@ -107,7 +102,7 @@ class _Fused(torch.autograd.Function):
             return (None,) * (1 + len(fusion.inputs))
         for index, layout in enumerate(ctx.layouts, len(fusion.kept_inputs)):
             if layout is not None:
-                saved[index] = bits.unpack(saved[index], layout).view(torch.bool)
+                saved[index] = bits.unpack(saved[index], layout)
         seeds = [
             given[v] if v in given else torch.zeros(v.shape, dtype=v.dtype, device=v.device)
             for v in fusion.differentiable

@@ -17,6 +17,7 @@ from memsave_fx.analysis.kernels import Layout, Signature
 from memsave_fx.analysis.recorder import tensors_in
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fusion.partition import results_of
+from memsave_fx.fusion.reductions import IN_TWO_STAGES
 from memsave_fx.plan.step import Kernel
 from memsave_fx.recent import Recent
 
@@ -37,7 +38,8 @@ def to_graph(function: Callable[..., Any], layouts: Sequence[Layout]) -> fx.Grap
     def trace() -> fx.GraphModule:
         with _torch.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             fakes = [_torch.fake_empty(mode, *layout) for layout in layouts]
-            return make_fx(lambda args: function(*args), _torch.inductor_decompositions())(fakes)
+            decompositions = IN_TWO_STAGES | _torch.inductor_decompositions()
+            return make_fx(lambda args: function(*args), decompositions)(fakes)
 
     traced, graph, copies = modes.apart(trace).graph, fx.Graph(), dict[fx.Node, fx.Node]()
     for node in traced.nodes:

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, fx
 
+from memsave_fx import _torch
+
 
 class Halves(NamedTuple):
     forward: fx.Graph  # from the inputs, to the outputs and then what else is kept
     backward: fx.Graph  # from what is kept and the outputs' gradients, to the inputs' gradients
     kept_inputs: list[int]
+    masks: list[int]  # among what else is kept: bytes that are zero or one
 
 
 def partition(joint: fx.Graph, inputs: int, outputs: int) -> Halves:
@@ -39,11 +42,35 @@ def partition(joint: fx.Graph, inputs: int, outputs: int) -> Halves:
 
     choices = kept_with(_is_reduced), kept_with(lambda node: _is_reduced(node) or _is_mask(node))
     kept = min(choices, key=lambda nodes: sum(map(_kept_bytes, nodes)))
+    given, made = [n for n in kept if n in primals], [n for n in kept if n not in primals]
+    masks = [index for index, node in enumerate(made) if _is_mask(node)]
+    for index in masks:
+        made[index] = _through_bytes(made[index])
     return Halves(
-        _between(joint, primals, [*results[:outputs], *(n for n in kept if n not in primals)]),
-        _between(joint, [*kept, *tangents], results[outputs:]),
-        [primals.index(node) for node in kept if node in primals],
+        _between(joint, primals, [*results[:outputs], *made]),
+        _between(joint, [*given, *made, *tangents], results[outputs:]),
+        list(map(primals.index, given)),
+        masks,
     )
+
+
+def _through_bytes(mask: fx.Node) -> fx.Node:
+    """Hands `mask` to its users as bytes, which a CPU's kernels store ten times as fast as bools."""
+    users, like, chain = list(mask.users), mask.meta["val"], [mask]
+    convert = torch.ops.prims.convert_element_type.default
+    for op, arguments, dtype in (
+        (torch.ops.aten.where.Scalar, (1.0, 0.0), torch.float32),
+        (convert, (torch.uint8,), torch.uint8),
+        (convert, (torch.float32,), torch.float32),
+        (torch.ops.aten.gt.Scalar, (0,), torch.bool),
+    ):
+        with mask.graph.inserting_after(chain[-1]):
+            chain.append(mask.graph.call_function(op, (chain[-1], *arguments)))
+        layout = like.shape, like.stride(), dtype, like.device
+        chain[-1].meta["val"] = _torch.fake_empty(like.fake_mode, *layout)
+    for user in users:
+        user.replace_input_with(mask, chain[-1])
+    return chain[2]
 
 
 def results_of(graph: fx.Graph) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -52,6 +53,7 @@ def variants_of(
         module = outline(plain.module, captured, regions, options)
         step = observe(module, inputs)
         if step.stopped:
+            warnings.warn(f"memsave cannot tile or fuse a graph. {step.stopped}", stacklevel=1)
             return looser
         return Variant(module, replace(as_part(module, step, options), keeps_inputs=True), regions)
 
