@@ -55,7 +55,7 @@ def partition(joint: fx.Graph, inputs: int, outputs: int) -> Halves:
 
 
 def _through_bytes(mask: fx.Node) -> fx.Node:
-    """Hands `mask` to its users as bytes, which a CPU's kernels store ten times as fast as bools."""
+    """Hands `mask` on as bytes, which a CPU's kernels store far faster than bools."""
     users, like, chain = list(mask.users), mask.meta["val"], [mask]
     convert = torch.ops.prims.convert_element_type.default
     for op, arguments, dtype in (

@@ -7,7 +7,7 @@ the nearest dimension first reads it in order, which is about three times as fas
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 _SMALLEST = 2**18  # elements. A smaller tensor stays in the cache.
 
 
-def _first_stage(input: Tensor, dim: Sequence[int] | None) -> int | None:
+def _first_stage(input: Tensor, dim: list[int] | None) -> int | None:
     is_plain = input.is_cpu and input.dtype in (torch.float32, torch.float64)
     if not is_plain or not dim or input.numel() < _SMALLEST:
         return None
@@ -26,16 +26,14 @@ def _first_stage(input: Tensor, dim: Sequence[int] | None) -> int | None:
     return outer[0] if len(outer) > 1 and order[0] not in reduced else None
 
 
-def _sum(
-    input: Tensor, dim: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+def _sum(input: Tensor, dim: list[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if (first := _first_stage(input, dim)) is None or dtype not in (None, input.dtype):
         return NotImplemented
     return input.sum([first], keepdim=True).sum(dim, keepdim)
 
 
 def _var_mean(
-    input: Tensor, dim: Sequence[int] | None = None, *, correction: Any = 1, keepdim: bool = False
+    input: Tensor, dim: list[int] | None = None, *, correction: Any = 1, keepdim: bool = False
 ) -> Any:
     if dim is None or correction != 0 or _first_stage(input, dim) is None:
         return NotImplemented

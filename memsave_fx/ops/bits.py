@@ -26,7 +26,7 @@ def layout_of(dense: Tensor) -> Layout:
 
 
 def pack(mask: Tensor) -> tuple[Tensor, Layout]:
-    """Packs `mask`, a dense tensor of bools or of bytes up to 1 that starts its storage, and destroys it."""
+    """Packs `mask`, dense zeros and ones of a byte each that start a storage, and destroys it."""
     flags = mask.as_strided((mask.numel(),), (1,))
     if spare := -len(flags) % 8:
         flags = torch.constant_pad_nd(flags, (0, spare))
