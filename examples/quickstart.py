@@ -57,7 +57,8 @@ def main() -> None:
         parser.error("--steps and --batch must be at least 2")
 
     torch.manual_seed(0)
-    torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
+    if args.device != "cpu":
+        torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
     model = build(args.model).to(args.device).train()
     images = torch.randn(args.steps, args.batch, 3, args.size, args.size, device=args.device)
     labels = torch.randint(10, (args.steps, args.batch), device=args.device)

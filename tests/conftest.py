@@ -26,6 +26,8 @@ def fresh_state():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+    gc.collect()
+    gc.freeze()  # and all the caches that earlier tests have filled
 
 
 @pytest.fixture

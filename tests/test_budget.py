@@ -24,7 +24,15 @@ def minimum(way, model, x):
     return refusal.value.minimum
 
 
-@pytest.mark.parametrize("build", models.SHAPES)
+@pytest.mark.parametrize(
+    ("way", "build"),
+    [
+        pytest.param(way, build, marks=[pytest.mark.slow] * ((i + j) % 2))
+        for i, way in enumerate(["backend", "rewrite"])
+        for j, build in enumerate(models.SHAPES)
+    ],
+    indirect=["way"],
+)
 def test_holds_from_the_first_step_and_is_predicted(way, build):
     model, x = build()
     least, most = minimum(way, model, x), step_peak(model, model, x)
@@ -237,7 +245,7 @@ def test_warns_once_of_memory_that_it_cannot_see(backend):
     assert sum("The budget covers" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize("holds_logits", [False, True])
+@pytest.mark.parametrize("holds_logits", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_gpt2(backend, holds_logits):
     config = transformers.GPT2Config(
         n_layer=4, n_embd=64, n_head=2, vocab_size=999, use_cache=False

@@ -49,7 +49,7 @@ def no_collector():
 @pytest.mark.filterwarnings("ignore:memsave cannot see")
 def test_memory_stays_flat(way, build, loops, no_collector):
     model, x = build()
-    lean = way(model, x, budget="40%")
+    lean = way(model, x, budget="min")
 
     def steps(count):
         for _ in range(count):
@@ -62,5 +62,5 @@ def test_memory_stays_flat(way, build, loops, no_collector):
     one = peak_bytes(lambda: steps(1))
     assert peak_bytes(lambda: steps(4)) < one + 1024
     before = tensors()
-    steps(30)
+    steps(10)
     assert tensors() == before

@@ -54,7 +54,7 @@ print(sys.modules["memsave_fx"].__file__)
 
 
 def test_quickstart(example):
-    printed = example("quickstart", "--batch=8", "--size=128", "--steps=2")
+    printed = example("quickstart", "--batch=8", "--size=128", "--steps=2", "--device=cpu")
     eager, lean = map(int, re.findall(r"peak +(\d+) MiB", printed))
     assert lean < 0.8 * eager
     assert "recompute_" in printed
@@ -73,7 +73,7 @@ def test_fit_budget(example, tmp_path):
 @pytest.mark.parametrize(
     ("name", "arguments", "share"),
     [
-        ("activation", ["--batch=4", "--size=96"], 0.7),
+        pytest.param("activation", ["--batch=4", "--size=96"], 0.7, marks=pytest.mark.slow),
         ("gp_kernel", ["--images=20"], 0.25),
         ("language_loss", ["--words=8000", "--batch=2"], 0.5),
     ],

@@ -23,8 +23,8 @@ def start(*args):
 @pytest.mark.parametrize(
     "cases",
     [
-        "ddp_by_buckets ddp_round_the_backend ddp_round_rewrite no_sync",
-        "fsdp_whole fsdp_minimum collectives",
+        "ddp_by_buckets no_sync fsdp_whole fsdp_minimum collectives",
+        pytest.param("ddp_round_the_backend ddp_round_rewrite", marks=pytest.mark.slow),
     ],
 )
 def test_workers(cases, tmp_path):

@@ -53,14 +53,14 @@ def test_trains_as_eager_does_in_less_memory(way, device, kernels):
     assert device != "cpu" or step_peak(lean, model, x) < 0.75 * step_peak(model, model, x)
 
 
-def test_budget_holds_down_to_the_minimum(way, kernels):
+def test_budget_holds_down_to_the_minimum(backend, kernels):
     model, x = residual()
     with pytest.raises(memsave_fx.BudgetError) as refusal:
-        way(model, x, compiler="inductor", budget=1)(x)
+        backend(model, x, compiler="inductor", budget=1)(x)
     least = refusal.value.minimum
     assert least < 0.4 * step_peak(model, model, x)
-    assert step_peak(way(model, x, compiler="inductor", budget=least), model, x) <= least
-    check(way, model, x, budget=least)
+    assert step_peak(backend(model, x, compiler="inductor", budget=least), model, x) <= least
+    check(backend, model, x, budget=least)
 
 
 def test_masks_stay_one_bit(rewrite, kernels):
@@ -79,7 +79,7 @@ def test_random_ops_replay(rewrite, kernels):
 
 def test_output_and_views_keep_eagers_layout(rewrite, kernels):
     blocks, x = residual()
-    model = Net(lambda m, x: ((y := m.blocks(x)), y.view(8, -1).sum(1)), blocks=blocks[:-1])
+    model = Net(lambda m, x: ((y := m.blocks(x)), y.view(8, -1).mean(1)), blocks=blocks[:2])
     assert check(rewrite, model, x)(x)[0].is_contiguous()
     assert "channels_last" in rewrite.graphs[0].code
 

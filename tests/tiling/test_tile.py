@@ -113,6 +113,7 @@ def test_opaque_module_that_turns_out_to_do_more_runs_whole_and_once(rewrite, lo
     assert len(loops) == 1
 
 
+@pytest.mark.slow
 def test_activation_in_efficientnet(rewrite, loops):
     model = torchvision.models.efficientnet_b0().features[:3].double()
     for block in [part for part in model.modules() if isinstance(part, nn.Sequential)]:
