@@ -10,20 +10,16 @@ from memsave_fx.meter import peak_bytes
 from tests.helpers import Net, image
 
 
-def swapped_replayed_and_tiled():
+def swapped_replayed_and_tiled(has_break):
     def body(self, x):
         y = self.blocks(x).flatten(1)
+        if has_break:
+            torch._dynamo.graph_break()
         return (y[:, :, None] * y[:, None]).tanh().sin().mean()
 
     block = lambda: (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU(), nn.Dropout())
     blocks = nn.Sequential(*block(), *block(), *block(), nn.MaxPool2d(8))
     return Net(body, blocks=blocks), image(8, 4, 64, 64)
-
-
-def broken_in_two():
-    model, x = swapped_replayed_and_tiled()
-    model.blocks.insert(4, Net(lambda _, x: torch._dynamo.graph_break() or x))
-    return model, x
 
 
 def tensors():
@@ -38,17 +34,12 @@ def no_collector():
 
 
 @pytest.mark.parametrize(
-    ("way", "build"),
-    [
-        ("rewrite", swapped_replayed_and_tiled),
-        ("backend", swapped_replayed_and_tiled),
-        ("backend", broken_in_two),
-    ],
+    ("way", "has_break"),
+    [("rewrite", False), ("backend", False), ("backend", True)],
     indirect=["way"],
 )
-@pytest.mark.filterwarnings("ignore:memsave cannot see")
-def test_memory_stays_flat(way, build, loops, no_collector):
-    model, x = build()
+def test_memory_stays_flat(way, has_break, loops, no_collector):
+    model, x = swapped_replayed_and_tiled(has_break)
     lean = way(model, x, budget="min")
 
     def steps(count):
