@@ -302,10 +302,13 @@ def recompile_limits_hit() -> int:
     return sum(count for why, count in reasons.items() if "recompile limit" in why.lower())
 
 
+def _cache_entries(code: Any) -> int:
+    return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)) if code else 0
+
+
 def is_at_recompile_limit(function: Callable[..., Any]) -> bool:
-    code = getattr(function, "__code__", None)
-    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code else ()
-    return len(entries) >= torch._dynamo.config.recompile_limit
+    entries = _cache_entries(getattr(function, "__code__", None))
+    return entries >= torch._dynamo.config.recompile_limit
 
 
 def is_dynamo_checkpoint(target: object) -> bool:
@@ -339,13 +342,16 @@ def compiled_once(function: Callable[..., Any], backend: Callable[..., Any]) -> 
         return
     from torch._dynamo.convert_frame import input_codes
 
-    known = set(input_codes.seen_ids)
+    def compiled_codes() -> set[Any]:
+        codes = (reference() for reference in input_codes.seen)
+        return {code for code in codes if _cache_entries(code)}
+
+    known = compiled_codes()
     try:
         yield torch.compile(function, backend=backend, dynamic=False)
     finally:
-        for code in (reference() for reference in input_codes.seen):
-            if code is not None and id(code) not in known:
-                torch._C._dynamo.eval_frame.reset_code(code)
+        for code in compiled_codes() - known:
+            torch._C._dynamo.eval_frame.reset_code(code)
 
 
 # Inductor, which takes seconds to import

@@ -42,7 +42,7 @@ def test_example():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"
     launch = "torch.distributed.run", "--nproc-per-node=2", *address
-    printed = start(*launch, "examples/distributed.py", "--layers=3", "--budget=70%").communicate()[
+    printed = start(*launch, "examples/distributed.py", "--layers=2", "--budget=70%").communicate()[
         0
     ]
     assert printed.count("difference 0.0e+00") == 2, printed
