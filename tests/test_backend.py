@@ -12,7 +12,7 @@ from tests.helpers import Net, assert_same, frozen_cnn, image, step, swaps_in
 def test_compile_method(backend):
     model, x = Net(lambda self, x: self.cnn(x), cnn=frozen_cnn()), image()
     expected = step(model, model, [x])
-    model.compile(backend="memsave", options={"exclude": "5"})
+    model.compile(backend="memsave", options={"exclude": "cnn.5"})
     assert_same(step(model, model, [x]), expected)
     assert "relu_bitmask" in backend.swaps
     assert "leaky_relu_bitmask" not in backend.swaps
