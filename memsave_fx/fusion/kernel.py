@@ -97,7 +97,8 @@ class Compiled:
     def _description(self) -> Kernel:
         """The workspace is a guess, for when no probe has run."""
         result_bytes = sum(layout.nbytes for layout in self._made.values())
-        cost = result_bytes + sum(layout.nbytes for layout in self._layouts)
+        # A tile may be a view with gaps, of which a kernel reads only the elements.
+        cost = result_bytes + sum(i.shape.numel() * i.dtype.itemsize for i in self._layouts)
         heavy, largest, workspace = False, 0, 0
         for node in self._module.graph.nodes:
             if node.op != "call_function" or node.target is operator.getitem:
@@ -108,7 +109,8 @@ class Compiled:
                 continue
             kernel = describe_kernel(node.target, args, kwargs, node.meta["val"], None)
             if kernel.is_heavy:  # which reads and writes whole tensors between Inductor's own
-                heavy, cost, workspace = True, cost + kernel.cost, workspace + 2 * own
+                heavy, cost = True, cost + kernel.cost
+                workspace += 2 * sum(tensor.nbytes for tensor in tensors_in(node.meta["val"]))
             elif kernel.name in ("sum", "mean", "amax", "var_mean"):  # which takes another pass
                 largest, cost = max(largest, own), cost + own // 2
         signature = Signature(self, self._layouts, (), result_bytes)

@@ -96,6 +96,13 @@ def flow_through(op: Op, value: Value, axis: Axis) -> Flow | None:
     return None
 
 
+def _as_channels_last(weight: Tensor) -> Tensor:
+    """With one channel in and out, both layouts are the same bytes, but a CPU pads the other."""
+    if not (weight.is_cpu and weight.dim() == 4 and weight.shape[:2] == (1, 1)):
+        return weight
+    return weight.flatten().view(1, *weight.shape[2:], 1).permute(0, 3, 1, 2)
+
+
 def call_on_tile(op: Op, flow: Flow, operands: Sequence[Tensor], tile: range) -> Any:
     """Runs `op`, with the sizes among its arguments changed to those of the tile."""
     packet, axis = op.func.overloadpacket, flow.results[0]
@@ -107,6 +114,8 @@ def call_on_tile(op: Op, flow: Flow, operands: Sequence[Tensor], tile: range) ->
         own, skipped = axis.within(tile), max(0, axis.rows.start - max(tile[0], source.rows[0]))
         return operands[0].narrow(axis.dim, skipped, len(own))
     args = op.filled(operands)
+    if packet is aten.convolution:
+        args[1] = _as_channels_last(args[1])
     if packet is aten.native_group_norm:
         args[0], args[3] = args[0].contiguous(), len(args[0])
     return call(op, args)
