@@ -57,6 +57,7 @@ def test_holds_on_each_device(way, device):
     assert peak_bytes(lambda: lean(x).sum().backward(), device) <= most // 2
 
 
+@pytest.mark.slow
 def test_share_is_taken_again_for_each_shape(way):
     model, x = models.chain(depth=16)
     lean = way(model, x, budget="45%")
@@ -64,6 +65,7 @@ def test_share_is_taken_again_for_each_shape(way):
         assert 0.35 < step_peak(lean, model, given) / step_peak(model, model, given) <= 0.45
 
 
+@pytest.mark.slow
 def test_smaller_budget_never_predicts_a_higher_peak(rewrite):
     model, x = models.unet()
     least, most = minimum(rewrite, model, x), step_peak(model, model, x)

@@ -89,6 +89,7 @@ def test_per_sample_example(example):
     assert [float(error) < 1e-4 for error in re.findall(r"error (\S+)", printed)] == [True] * 4
 
 
+@pytest.mark.slow
 def test_trainer_example(example):
     try:
         huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")

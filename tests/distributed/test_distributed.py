@@ -38,6 +38,7 @@ def test_workers(cases, tmp_path):
     assert [re.findall(r"(\w+) passed", text) for text in printed] == [cases.split()] * 2
 
 
+@pytest.mark.slow
 def test_example():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"

@@ -104,6 +104,7 @@ def test_frozen_cnn_needs_less_memory(way):
 
 
 @pytest.mark.parametrize(("trained", "most"), [(False, 0.4), (True, 1.0)])
+@pytest.mark.slow
 def test_resnet_from_the_first_step_on(way, trained, most):
     model = torchvision.models.resnet34().train(trained).requires_grad_(trained)
     x = image(2, 3, 224, 224)
