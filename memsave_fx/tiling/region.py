@@ -73,11 +73,7 @@ class _StandIns(Tracer):
     def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace | None:
         try:
             with _torch.no_dispatch_modes():
-                args, kwargs = pytree.tree_map_only(
-                    Tensor,
-                    lambda t: self.stand_in(t).requires_grad_(t.requires_grad),
-                    (args, kwargs),
-                )
+                args, kwargs = pytree.tree_map_only(Tensor, self._argument, (args, kwargs))
             with self, _uncached_casts(), checked_saves(self.note_saved):
                 inputs = list(map(self.read, tensors_in((args, kwargs))))
                 output = function(*args, **kwargs)
