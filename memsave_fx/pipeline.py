@@ -45,13 +45,18 @@ def compile_graph(
         eager = Step(stopped=too_big)
     else:
         eager = observe(captured, inputs)
-    if options.compiler == "inductor" and not eager.stopped and not _hooks_in_the_way():
+    notes = []
+    if options.compiler == "inductor" and (obstacle := eager.stopped or _hooks_in_the_way()):
+        notes.append(f"A graph runs without Inductor. {obstacle}")
+    elif options.compiler == "inductor":
         for module in _forms_for_inductor(captured, inputs, eager, options):
             program = _run_passes(captured, eager, module, inputs, options, is_whole)
             if program.decisions.plan and program.decisions.plan.own_peak <= eager.peak:
                 return program
+        notes.append("A graph runs without Inductor, which would lift its peak above eager's.")
     options = replace(options, compiler="eager")
-    return _run_passes(captured, eager, captured, inputs, options, is_whole)
+    program = _run_passes(captured, eager, captured, inputs, options, is_whole)
+    return replace(program, decisions=replace(program.decisions, notes=notes))
 
 
 def _run_passes(

@@ -138,6 +138,7 @@ def explain_compiled(
         )
     notes += [coverage.BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
     notes += [coverage.RECOMPILES] * (_torch.recompile_limits_hit() > limits_hit)
+    notes += (note for program, _ in lean.programs for note in program.decisions.notes)
     notes = list(dict.fromkeys((*notes, *gaps)))
     graphs = dict.fromkeys(program.module for program, _ in lean.programs)
     return make_report(eager, lean.step, floor, rows + outside, notes, budget, graphs)

@@ -117,6 +117,6 @@ def report(
     eager, final = (observe(m, inputs, loss_fn) for m in (decisions.original, program.module))
     with torch.no_grad():
         floor = observe(decisions.original, inputs, loss_fn)
-    notes = opaque_modules(decisions.captured)
+    notes = *opaque_modules(decisions.captured), *decisions.notes
     rows = kept_storages(decisions, prefix)
     return make_report(eager, final, floor, rows, notes, decisions.budget, [program.module])

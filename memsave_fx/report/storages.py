@@ -34,6 +34,7 @@ class Decisions:
     plan: Plan | None = None
     budget: int | None = None
     index: int = 0  # which part of the plan this graph is
+    notes: Sequence[str] = ()
 
 
 def kept_storages(decisions: Decisions, prefix: str = "") -> list[KeptStorage]:
