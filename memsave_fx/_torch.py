@@ -379,10 +379,17 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     return select_decomp_table()
 
 
-def inductor(module: torch.fx.GraphModule, inputs: list[Any], mode: str | None) -> Any:
+def inductor(module: torch.fx.GraphModule, layouts: Iterable[Any], mode: str | None) -> Any:
     from torch._inductor import compile, list_mode_options
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    # A CUDA graph writes each run over the last, and one kernel serves many layers.
-    options = {**list_mode_options(mode or "default"), "triton.cudagraphs": False}
+    options = list_mode_options(mode or "default") | {
+        # A CUDA graph writes each run over the last, and one kernel serves many layers.
+        "triton.cudagraphs": False,
+        # A norm's output reads five tensors, but four are tiny: storing it would cost a pass.
+        "realize_reads_threshold": 5,
+    }
+    fake_mode = FakeTensorMode(shape_env=ShapeEnv())  # without which the cache on disk is skipped
+    inputs: list[Any] = [fake_empty(fake_mode, *layout) for layout in layouts]
     with torch.no_grad():
         return compile(copy.deepcopy(module), inputs, options)

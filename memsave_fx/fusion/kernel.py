@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -77,7 +77,8 @@ class Compiled:
         if any(map(_torch.is_fake, args)):
             return self._pretend(args[0])
         if self._function is None:
-            self._function = modes.apart(lambda: _torch.inductor(self._module, args, self._mode))
+            compile = partial(_torch.inductor, self._module, self._layouts, self._mode)
+            self._function = modes.apart(compile)
         with torch.no_grad(), modes.no_autocast():
             found = self._function(*args)
         results = zip(self._results, found, strict=True)
