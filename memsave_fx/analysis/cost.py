@@ -22,6 +22,7 @@ _LAUNCH = 20_000
 _GPU_LAUNCH = 4_000_000  # some microseconds, in which a GPU moves megabytes
 _RANDOM_FACTOR = 8
 _CPU_CACHE = 2**22  # a kernel that touches no more than this runs about twice as fast
+_CPU_LANES = 8
 _HEAVY = re.compile(r"conv(?!ert)|mm$|mv$|dot$|linear|attention|rnn|lstm|gru|dist|linalg|fft|sort")
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
 
@@ -80,7 +81,17 @@ def describe_kernel(
     return Kernel(name, cost, is_heavy, is_random, workspace, None if is_plain else signature)
 
 
+def wastes_lanes(weight: Any) -> bool:
+    """Whether a convolution is from one channel to one, where the kernel vectorises over them."""
+    is_vectorised = weight.device.type == "cpu" and weight.dtype == torch.float32
+    return is_vectorised and len(weight.shape) == 4 and weight.shape[:2] == (1, 1)
+
+
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int) -> int:
+    if func is aten.convolution.default:
+        return _convolution_flops(result, *args[:2], is_transposed=args[6])
+    if func is aten.convolution_backward.default:  # for which torch's count ignores the groups
+        return sum(args[10][:2]) * _convolution_flops(*args[:3], is_transposed=args[7])
     if count := flop_registry.get(func.overloadpacket):
         return count(*args, **kwargs, out_val=result)
     if "scaled_dot_product" in func.__name__:
@@ -88,6 +99,11 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
         query, key = args[is_backward : is_backward + 2]
         return (10 if is_backward else 4) * query.numel() * key.size(-2)
     return moved * _HEAVY_FLOPS_PER_BYTE
+
+
+def _convolution_flops(output: Tensor, input: Tensor, weight: Tensor, is_transposed: bool) -> int:
+    count = 2 * (input if is_transposed else output).numel() * math.prod(weight.shape[1:])
+    return count * (_CPU_LANES if wastes_lanes(weight) else 1)
 
 
 def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:

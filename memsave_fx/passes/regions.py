@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from memsave_fx.passes.survey import Survey, stays_outside
+from memsave_fx.tiling.depthwise import is_one_channel
 from memsave_fx.tiling.flow import has_rule
 from memsave_fx.tiling.loop import BIG, Loop, find_loop, spared
 from memsave_fx.tiling.trace import Op, Value
@@ -45,9 +46,14 @@ def _tile_size(largest: Value, weights: int, tightness: int) -> int:
     return max(ideal // 32, min(max(ideal, weights // 4), largest.numel // 8) // 4**tightness)
 
 
+def _is_slow_to_rerun(op: Op) -> bool:
+    """A convolution of one channel is faster twice in tiles than once whole."""
+    return op.kernel.is_heavy and not is_one_channel(op)
+
+
 def _is_compute_bound(op: Op) -> bool:
     moved = sum(value.nbytes for value in (*op.inputs, *op.results))
-    return op.kernel.is_heavy and op.kernel.cost > 4 * moved
+    return _is_slow_to_rerun(op) and op.kernel.cost > 4 * moved
 
 
 def _is_cheap_and_pays(loop: Loop, length: int) -> bool:
@@ -57,7 +63,7 @@ def _is_cheap_and_pays(loop: Loop, length: int) -> bool:
     read = [value for value, axis in loop.inputs if axis]
     if dropped < sum(value.nbytes for value in read if not value.root.is_saved):
         return False
-    heavy = [op for op in loop.body if op.kernel.is_heavy]
+    heavy = list(filter(_is_slow_to_rerun, loop.body))
     # What the graph returns is built anyway, so it does not count.
     passed_on = sum(value.nbytes for value, _ in loop.outputs if value.last_read < length - 1)
     if passed_on > largest / 4:

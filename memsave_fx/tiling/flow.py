@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from memsave_fx.tiling import depthwise
 from memsave_fx.tiling.lowering import ELEMENTWISE_LOSSES, is_elementwise
 from memsave_fx.tiling.trace import Op, Value
 
@@ -96,13 +97,6 @@ def flow_through(op: Op, value: Value, axis: Axis) -> Flow | None:
     return None
 
 
-def _as_channels_last(weight: Tensor) -> Tensor:
-    """With one channel in and out, both layouts are the same bytes, but a CPU pads the other."""
-    if not (weight.is_cpu and weight.dim() == 4 and weight.shape[:2] == (1, 1)):
-        return weight
-    return weight.flatten().view(1, *weight.shape[2:], 1).permute(0, 3, 1, 2)
-
-
 def call_on_tile(op: Op, flow: Flow, operands: Sequence[Tensor], tile: range) -> Any:
     """Runs `op`, with the sizes among its arguments changed to those of the tile."""
     packet, axis = op.func.overloadpacket, flow.results[0]
@@ -114,8 +108,8 @@ def call_on_tile(op: Op, flow: Flow, operands: Sequence[Tensor], tile: range) ->
         own, skipped = axis.within(tile), max(0, axis.rows.start - max(tile[0], source.rows[0]))
         return operands[0].narrow(axis.dim, skipped, len(own))
     args = op.filled(operands)
-    if packet is aten.convolution:
-        args[1] = _as_channels_last(args[1])
+    if depthwise.is_one_channel(op):
+        return depthwise.convolve(*args)
     if packet is aten.native_group_norm:
         args[0], args[3] = args[0].contiguous(), len(args[0])
     return call(op, args)

@@ -12,6 +12,7 @@ from torch import Tensor
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.cost import adjusted
 from memsave_fx.analysis.recorder import tensors_in
+from memsave_fx.tiling.depthwise import is_one_channel
 from memsave_fx.tiling.flow import Axis, Flow, call, call_on_tile
 from memsave_fx.tiling.loop import Loop
 from memsave_fx.tiling.trace import Op, Value
@@ -166,6 +167,8 @@ class _Hollow(_torch.TorchDispatchMode):
         super().__init__()
         assert flow.results[0] is not None
         self._op, self._shape = op, flow.results[0].shape(op.results[0].shape, tile)
+        if is_one_channel(op):
+            self._shape[:2] = self._shape[1::-1]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -14,6 +14,7 @@ import memsave_fx
 from examples.activation import FractionalSELU
 from examples.gp_kernel import WideCNN
 from memsave_fx.meter import peak_bytes
+from memsave_fx.tiling.depthwise import is_one_channel
 from tests.helpers import Net, assert_same, frozen, image, step, step_peak
 
 
@@ -137,6 +138,15 @@ def test_kernel_is_tiled_through_the_whole_network(way, loops, sets):
     with torch.no_grad():
         floor = peak_bytes(lambda: model(*inputs))
     assert step_peak(way(model, *inputs, budget=floor // 2), model, *inputs) <= floor // 2
+
+
+@pytest.mark.parametrize("geometry", [{"padding": 1}, {"stride": 2, "dilation": 2, "bias": False}])
+def test_blur_takes_samples_as_channels(rewrite, loops, geometry):
+    blur = lambda: nn.Conv2d(1, 1, 3, **geometry)
+    body = lambda m, x: m.last(m.first((x * x.transpose(0, 1)).view(-1, 1, 28, 28)).tanh()).mean()
+    model, x = Net(body, first=blur(), last=blur()), image(31, 1, 28, 28)
+    check(rewrite, model, x, tolerance=1e-4, budget="min")
+    assert any(map(is_one_channel, loops[0].loop.body))
 
 
 def test_sizes_may_change(way, loops):
