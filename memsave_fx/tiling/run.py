@@ -11,7 +11,8 @@ from torch import Tensor
 
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.cost import adjusted
-from memsave_fx.analysis.recorder import tensors_in
+from memsave_fx.analysis.tensors import tensors_in
+from memsave_fx.tiling.branchless import Where, is_branchy
 from memsave_fx.tiling.depthwise import is_one_channel
 from memsave_fx.tiling.flow import Axis, Flow, call, call_on_tile
 from memsave_fx.tiling.loop import Loop
@@ -26,7 +27,7 @@ Compiler = Callable[[Callable[..., Any], Sequence[Tensor]], Callable[..., Any]]
 """Makes a faster twin of a function of tensors, for tensors that are like the given ones."""
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     op: Op
     flow: Flow
     operands: list[Hashable]  # values of the body, and ports
@@ -38,9 +39,10 @@ class Schedule:
     """A loop with its tiles."""
 
     def __init__(self, loop: Loop, size: int, compiler: Compiler | None = None) -> None:
-        self.loop, self.tiles, self._steps = loop, loop.tiles(size), list[_Step]()
+        self.loop, self.tiles, self._instructions = loop, loop.tiles(size), list[_Instruction]()
         self._size, self._compiler = size, compiler
         self._compiled = dict[Hashable, Callable[..., Any]]()
+        self._branchy = set() if compiler else set(filter(is_branchy, loop.body))
         read: set[Hashable] = {value for value, _ in loop.outputs}
         wanted: set[Value] = set()  # by backward, or for the making of what it wants
         for op, flow in reversed(loop.body.items()):
@@ -52,8 +54,8 @@ class Schedule:
             if not is_unread or packet in _READ_INPUTS:
                 wanted.update(op.inputs)
             wanted.update(value for value in op.inputs if value.dtype == torch.bool)
-            self._steps.insert(
-                0, _Step(op, flow, operands, [*{*operands, *op.results} - read], is_unread)
+            self._instructions.insert(
+                0, _Instruction(op, flow, operands, [*{*operands, *op.results} - read], is_unread)
             )
             read.update(operands)
 
@@ -96,9 +98,11 @@ class Schedule:
 
     def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Tensor]:
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
-        for op, flow, keys, done, is_unread in self._steps:
+        for op, flow, keys, done, is_unread in self._instructions:
             operands = [tensors[key] for key in keys]
-            if for_grad and (is_unread or not op.records_grad):
+            if op in self._branchy:
+                result = Where.apply(*operands, for_grad and is_unread)
+            elif for_grad and (is_unread or not op.records_grad):
                 with _Hollow(op, flow, tile) if op.records_grad else torch.no_grad():
                     result = call_on_tile(op, flow, operands, tile)
             else:

@@ -14,6 +14,7 @@ import memsave_fx
 from examples.activation import FractionalSELU
 from examples.gp_kernel import WideCNN
 from memsave_fx.meter import peak_bytes
+from memsave_fx.tiling.branchless import is_branchy
 from memsave_fx.tiling.depthwise import is_one_channel
 from tests.helpers import Net, assert_same, frozen, image, step, step_peak
 
@@ -51,6 +52,17 @@ def test_activation_keeps_only_its_input(way, loops, device):
     lean = check(way, model, x)
     assert len(set(loops)) == 2
     assert device != "cpu" or share(lean, model, x) < 0.25
+
+
+def test_float32_activation_has_eagers_first_and_second_derivatives(rewrite, loops):
+    def derivatives(run):
+        (first,) = torch.autograd.grad(run(x).square().sum(), x, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), x)
+
+    model, x = activated(FractionalSELU).float(), image(50, 8, 48, 48)
+    lean = check(rewrite, model, x, tolerance=1e-4)
+    assert any(map(is_branchy, loops[0].loop.body))
+    assert_near(derivatives(lean), derivatives(model), 1e-4)
 
 
 def test_report_names_what_is_tiled(way):
