@@ -33,12 +33,13 @@ def no_collector():
     gc.enable()
 
 
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("way", "has_break"),
     [("rewrite", False), ("backend", False), ("backend", True)],
     indirect=["way"],
 )
-def test_memory_stays_flat(way, has_break, loops, no_collector):
+def test_memory_stays_flat(way, has_break, count, loops, no_collector):
     model, x = swapped_replayed_and_tiled(has_break)
     lean = way(model, x, budget="min")
 
@@ -53,5 +54,5 @@ def test_memory_stays_flat(way, has_break, loops, no_collector):
     one = peak_bytes(lambda: steps(1))
     assert peak_bytes(lambda: steps(4)) < one + 1024
     before = tensors()
-    steps(10)
+    steps(count)
     assert tensors() == before

@@ -9,7 +9,7 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx import MemsaveError, _torch
-from memsave_fx.fusion.kernel import Compiled
+from memsave_fx.fusion.kernel import Compiled, compile_function
 from tests import models
 from tests.helpers import Net, frozen, image, step, step_peak
 from tests.tiling.test_tile import WORDS, entropy, language_model, tokens
@@ -115,6 +115,23 @@ def test_tiles_are_compiled(rewrite, kernels, loops):
     model, x = language_model(entropy()).float(), tokens(1, 1024)
     assert step_peak(check(rewrite, model, x), model, x) < 0.8 * x.numel() * WORDS * 4
     assert len(kernels) > len(loops[0].tiles)
+
+
+def test_report_says_when_inductor_is_given_up(way):
+    model, x = models.chain()
+    with torch.autograd.graph.save_on_cpu():
+        report = memsave_fx.explain(model, (x,), capture=way.name, compiler="inductor")
+    assert any("without Inductor" in note for note in report.notes)
+
+
+def test_kernels_come_from_the_cache_on_disk(kernels):
+    x, counters = torch.randn(300), torch._dynamo.utils.counters
+    first = compile_function(lambda x: [x.sin().exp()], [x], None)
+    first(x)
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    second = Compiled(first._module, first._layouts, None)
+    torch.testing.assert_close(second(x)[0], x.sin().exp())
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 def test_without_a_cpp_compiler(way, monkeypatch):
