@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from memsave_fx import _torch
-from memsave_fx.analysis.recorder import storage_id, tensors_in
+from memsave_fx.analysis.tensors import storage_id, tensors_in
 from memsave_fx.capture.dynamo import Caller, ModelCall
 from memsave_fx.capture.sharding import sharding_of
 from memsave_fx.fit import Graph, fit

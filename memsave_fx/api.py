@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from memsave_fx import _torch
 from memsave_fx.capture.symbolic import Arguments
 from memsave_fx.errors import OptionError
-from memsave_fx.module import Compiler, RewrittenModule, original
+from memsave_fx.module import Rewriter, RewrittenModule, original
 from memsave_fx.options import Options
 from memsave_fx.rehearsal import explain_compiled
 from memsave_fx.report import Report
@@ -35,11 +35,11 @@ def rewrite(
     """
     lean = RewrittenModule(original(model), Options.parse(options))
     if example_args is None and example_kwargs is None:
-        lean._compiler.suggest()
+        lean._rewriter.suggest()
     else:
         with torch.enable_grad():
-            lean._compiler.prepare(
-                Arguments(*_call(lean._compiler.model, example_args, example_kwargs))
+            lean._rewriter.prepare(
+                Arguments(*_call(lean._rewriter.model, example_args, example_kwargs))
             )
     return lean
 
@@ -77,7 +77,7 @@ def explain(
         if capture == "backend":
             return explain_compiled(model, args, kwargs, loss_fn or own_loss, parsed)
         arguments = Arguments(args, kwargs)
-        *_, program = Compiler(original(model), parsed).prepare(arguments)
+        *_, program = Rewriter(original(model), parsed).prepare(arguments)
         return report(program, arguments.inputs, loss_fn=loss_fn or own_loss)
 
 

@@ -1,8 +1,9 @@
-"""The switches of a thread that change what a graph computes: grad mode and autocast."""
+"""The switches that code runs under: grad mode, autocast and the garbage collector."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -76,3 +77,15 @@ def restored() -> Iterator[None]:
             pass
         if depth == 1:
             torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Planning makes millions of objects that all stay alive, so collecting only wastes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -20,7 +20,7 @@ from memsave_fx.recent import Recent
 from memsave_fx.runner import Runner, records_gradients
 
 
-class Compiler:
+class Rewriter:
     """Keeps the traces and the plans of one model, and makes new ones when none applies."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
@@ -66,23 +66,23 @@ class RewrittenModule(fx.GraphModule):
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         own = vars(self)
-        own.update(vars(nn.Module()), _compiler=Compiler(model, options), meta={})
+        own.update(vars(nn.Module()), _rewriter=Rewriter(model, options), meta={})
         own.update({name: getattr(model, name) for name in _torch.SHARED_TABLES})
         del own["training"]
         type(self).__name__ = f"Rewritten{type(model).__name__}"
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        compiler, model = self._compiler, self._compiler.model
+        rewriter, model = self._rewriter, self._rewriter.model
         if _torch.is_fx_tracing():
             raise CaptureError("A rewritten model cannot be traced again. Trace the original.")
-        forward = compiler if records_gradients() else model.forward
+        forward = rewriter if records_gradients() else model.forward
         if _torch.has_own_hooks(model):
             return _torch.call_with_forward(model, forward, args, kwargs)
         return forward(*args, **kwargs)
 
     def _latest(self) -> BoundGraph:
-        return self._compiler.latest or self._compiler.suggest()
+        return self._rewriter.latest or self._rewriter.suggest()
 
     # What a GraphModule shows is the latest graph.
 
@@ -105,43 +105,43 @@ class RewrittenModule(fx.GraphModule):
     # Everything else is the model's.
 
     def __getattr__(self, name: str) -> Any:
-        compiler = vars(self).get("_compiler")
-        if compiler is None or name.startswith("__"):
+        rewriter = vars(self).get("_rewriter")
+        if rewriter is None or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(compiler.latest or compiler.model, name)
+        return getattr(rewriter.latest or rewriter.model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or hasattr(nn.Module, name):
             vars(self)[name] = value
         else:
-            setattr(self._compiler.model, name, value)
+            setattr(self._rewriter.model, name, value)
 
     @property
     def training(self) -> bool:  # type: ignore[override]
-        return self._compiler.model.training
+        return self._rewriter.model.training
 
     def train(self, mode: bool = True) -> RewrittenModule:
-        self._compiler.model.train(mode)
+        self._rewriter.model.train(mode)
         return self
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> RewrittenModule:
-        self._compiler.model._apply(fn, *(() if recurse else (False,)))
+        self._rewriter.model._apply(fn, *(() if recurse else (False,)))
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiler.model.state_dict(*args, **kwargs)
+        return self._rewriter.model.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiler.model.load_state_dict(*args, **kwargs)
+        return self._rewriter.model.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._compiler.model._load_from_state_dict(*args, **kwargs)
+        self._rewriter.model._load_from_state_dict(*args, **kwargs)
 
     # A copy or a pickle holds the model and the options. It plans again at its first call.
 
     def __reduce__(self) -> tuple[Any, ...]:
         hooks = {name: vars(self)[name] for name in vars(self) if "hook" in name}
-        return restore, (self._compiler.model, self._compiler.options.to_dict()), hooks
+        return restore, (self._rewriter.model, self._rewriter.options.to_dict()), hooks
 
     def __deepcopy__(self, memo: dict[int, Any]) -> RewrittenModule:
         _, args, hooks = self.__reduce__()
@@ -150,7 +150,7 @@ class RewrittenModule(fx.GraphModule):
         return twin
 
     def __copy__(self) -> RewrittenModule:
-        return RewrittenModule(self._compiler.model, self._compiler.options)
+        return RewrittenModule(self._rewriter.model, self._rewriter.options)
 
 
 def original(model: Any) -> nn.Module:
@@ -161,7 +161,7 @@ def original(model: Any) -> nn.Module:
             'use torch.compile(function, backend="memsave").'
         )
     model = _torch.uncompiled(model)
-    return model._compiler.model if isinstance(model, RewrittenModule) else model
+    return model._rewriter.model if isinstance(model, RewrittenModule) else model
 
 
 def restore(model: nn.Module, options: dict[str, Any]) -> RewrittenModule:

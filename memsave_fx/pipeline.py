@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from memsave_fx import _torch
+from memsave_fx import _torch, modes
 from memsave_fx.analysis.observe import observe
-from memsave_fx.analysis.recorder import tensors_in
+from memsave_fx.analysis.tensors import tensors_in
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fit import Choice, Graph, check_size, choose
@@ -24,7 +24,6 @@ from memsave_fx.plan.levels import LEVELS
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.swaps import blameless, paying_groups
 from memsave_fx.report.storages import Decisions
-from memsave_fx.state import no_garbage_collection
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +33,7 @@ class Program:
     warning: str | None = None
 
 
-@no_garbage_collection()
+@modes.no_garbage_collection()
 def compile_graph(
     captured: BoundGraph, inputs: Sequence[Any], options: Options, is_whole: bool
 ) -> Program:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import gc
 import inspect
 import operator
 import random
@@ -30,7 +29,7 @@ from memsave_fx.source import is_model_file, is_user_file
 _MAX_DEPTH = 5
 _MAX_LENGTH = 10_000
 _FOREIGN = (sys.stdlib_module_names - {"types", "argparse"}) | {"torch", "numpy", "memsave_fx"}
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _MISSING = object()
 
 
@@ -88,7 +87,7 @@ class Place:
         now = self.read()
         for key in now.keys() | self.saved.keys():
             old, new = self.saved.get(key, _MISSING), now.get(key, _MISSING)
-            if old is new or (type(old) is type(new) in _SCALARS and old == new):
+            if old is new or (type(old) is type(new) in SCALARS and old == new):
                 continue
             swap = all(issubclass(type(value), Tensor) for value in (old, new))
             yield Change(self.owner, self.name or key, swap)
@@ -124,7 +123,7 @@ class Snapshot:
 
     def _visit(self, item: Any, owner: nn.Module | None, name: str, depth: int) -> None:
         kind = type(item)
-        if kind in _SCALARS or id(item) in self.reached:
+        if kind in SCALARS or id(item) in self.reached:
             return
         self.reached[id(item)] = item
         if issubclass(kind, nn.Module):
@@ -280,18 +279,6 @@ class RandomState:
             sys.modules["numpy.random"].set_state(self._numpy)
         with _torch.no_dispatch_modes(), _torch.no_torch_function():
             torch.set_rng_state(torch.frombuffer(bytearray(self._torch), dtype=torch.uint8))
-
-
-@contextlib.contextmanager
-def no_garbage_collection() -> Iterator[None]:
-    """Planning makes millions of objects that all stay alive, so collecting only wastes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -89,9 +89,9 @@ def wastes_lanes(weight: Any) -> bool:
 
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int) -> int:
     if func is aten.convolution.default:
-        return _convolution_flops(result, *args[:2], is_transposed=args[6])
+        return _convolution_flops(args[0] if args[6] else result, args[1])
     if func is aten.convolution_backward.default:  # for which torch's count ignores the groups
-        return sum(args[10][:2]) * _convolution_flops(*args[:3], is_transposed=args[7])
+        return sum(args[10][:2]) * _convolution_flops(args[1] if args[7] else args[0], args[2])
     if count := flop_registry.get(func.overloadpacket):
         return count(*args, **kwargs, out_val=result)
     if "scaled_dot_product" in func.__name__:
@@ -101,8 +101,9 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
     return moved * _HEAVY_FLOPS_PER_BYTE
 
 
-def _convolution_flops(output: Tensor, input: Tensor, weight: Tensor, is_transposed: bool) -> int:
-    count = 2 * (input if is_transposed else output).numel() * math.prod(weight.shape[1:])
+def _convolution_flops(places: Tensor, weight: Tensor) -> int:
+    """`places` is the output, or the input of a transposed convolution."""
+    count = 2 * places.numel() * math.prod(weight.shape[1:])
     return count * (_CPU_LANES if wastes_lanes(weight) else 1)
 
 

@@ -12,7 +12,8 @@ from torch import Tensor, fx
 from memsave_fx import _torch, modes, source
 from memsave_fx.analysis.effects import watch_effects
 from memsave_fx.analysis.fake import pretend
-from memsave_fx.analysis.recorder import Recorder, storage_id, tensors_in
+from memsave_fx.analysis.recorder import Recorder
+from memsave_fx.analysis.tensors import storage_id, tensors_in
 from memsave_fx.ops.common import is_dense
 from memsave_fx.ops.tape import tensor_arguments
 from memsave_fx.plan.step import FOREVER, Key, Node, Save, Step, Storage

@@ -5,8 +5,7 @@ from __future__ import annotations
 import bisect
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import is_dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from memsave_fx import _torch, modes, source
 from memsave_fx.analysis.cost import as_adjusted, describe_kernel
 from memsave_fx.analysis.kernels import run_kernel, written_tensors
+from memsave_fx.analysis.tensors import storage_id, tensors_in
 from memsave_fx.errors import BudgetError
 from memsave_fx.plan.step import Step, Storage
 
@@ -26,23 +26,6 @@ _MAX_GUESSES = 1000  # ends a loop that waits for a value
 
 class NeedsValue(RuntimeError):
     """The step depends on the values in a tensor, which a fake tensor does not have."""
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            if type(item) not in (int, float, bool):
-                yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif is_dataclass(value) and hasattr(value, "__dict__"):
-        yield from tensors_in(vars(value))
-
-
-def storage_id(tensor: Tensor) -> int | None:
-    return _torch.storage_id(tensor) if tensor.layout == torch.strided else None
 
 
 class _UnknownLoss(torch.autograd.Function):

@@ -18,9 +18,8 @@ from memsave_fx.capture.proxy import AUGMENTED, INSPECTED
 from memsave_fx.capture.tracer import Tracer
 from memsave_fx.errors import CaptureError
 from memsave_fx.options import Options
-from memsave_fx.state import Change, Snapshot, methods_run, names_in, preserved
+from memsave_fx.state import SCALARS, Change, Snapshot, methods_run, names_in, preserved
 
-_CONSTANTS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _ADVICE = 'Use torch.compile(model, backend="memsave"), which handles such code.'
 
 
@@ -29,14 +28,14 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._leaves, self._spec = pytree.tree_flatten((args, kwargs))
-        self.inputs = [leaf for leaf in self._leaves if type(leaf) not in _CONSTANTS]
+        self.inputs = [leaf for leaf in self._leaves if type(leaf) not in SCALARS]
         # A model may ask `query is key`, so a trace also depends on which inputs are one object.
         firsts: dict[int, int] = {}
         self.form = (
             self._spec,
             *(
                 (type(leaf), leaf)
-                if type(leaf) in _CONSTANTS
+                if type(leaf) in SCALARS
                 else (isinstance(leaf, Tensor), firsts.setdefault(id(leaf), len(firsts)))
                 for leaf in self._leaves
             ),
@@ -55,7 +54,7 @@ class Arguments:
         proxies: dict[int, Any] = {}
 
         def stand_in(name: str, leaf: Any) -> Any:
-            if type(leaf) in _CONSTANTS:
+            if type(leaf) in SCALARS:
                 return leaf
             return proxies.setdefault(id(leaf), tracer.placeholder(name, isinstance(leaf, Tensor)))
 

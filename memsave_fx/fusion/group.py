@@ -10,12 +10,13 @@ from torch import Tensor, fx
 
 from memsave_fx._torch import pytree
 from memsave_fx.analysis.kernels import Layout
-from memsave_fx.analysis.recorder import tensors_in
+from memsave_fx.analysis.tensors import tensors_in
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fusion.kernel import compiled, to_graph
 from memsave_fx.fusion.partition import partition
 from memsave_fx.ops import bits
-from memsave_fx.tiling.region import Trace, TracedGraph
+from memsave_fx.tiling.calls import Trace
+from memsave_fx.tiling.region import TracedGraph
 from memsave_fx.tiling.run import run_whole
 from memsave_fx.tiling.trace import Value
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.cost import adjusted, describe_kernel
 from memsave_fx.analysis.kernels import Layout, Signature
-from memsave_fx.analysis.recorder import tensors_in
+from memsave_fx.analysis.tensors import tensors_in
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fusion.partition import results_of
 from memsave_fx.fusion.reductions import IN_TWO_STAGES

@@ -1,4 +1,4 @@
-"""The two halves of attention as a CPU computes it with dropout, which goes between them."""
+"""Attention as a CPU computes it with dropout, up to where that comes in."""
 
 from __future__ import annotations
 

@@ -14,18 +14,18 @@ _SPREAD = 0x0101010101010101
 _SELECT = 0x8040201008040201 - 2**64
 
 
-class Layout(NamedTuple):
+class Strided(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
 
 
-def layout_of(dense: Tensor) -> Layout:
+def layout_of(dense: Tensor) -> Strided:
     if dense.is_contiguous() and 1 in dense.shape:
         dense = dense.view(-1).view(dense.shape)  # as kernels do, ignore the strides of unit sizes
-    return Layout(dense.shape, dense.stride())
+    return Strided(dense.shape, dense.stride())
 
 
-def pack(mask: Tensor) -> tuple[Tensor, Layout]:
+def pack(mask: Tensor) -> tuple[Tensor, Strided]:
     """Packs `mask`, dense zeros and ones of a byte each that start a storage, and destroys it."""
     flags = mask.as_strided((mask.numel(),), (1,))
     if spare := -len(flags) % 8:
@@ -34,7 +34,7 @@ def pack(mask: Tensor) -> tuple[Tensor, Layout]:
     return words.to(torch.uint8), layout_of(mask)
 
 
-def unpack(bits: Tensor, layout: Layout) -> Tensor:
+def unpack(bits: Tensor, layout: Strided) -> Tensor:
     """The mask as uint8 zeros and ones, which convert to floats faster than bools do."""
     words = bits.long().mul_(_SPREAD).bitwise_and_(_SELECT)
     return words.view(torch.uint8).clamp_max_(1).as_strided(*layout)

@@ -13,14 +13,15 @@ from torch import Tensor, fx
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.observe import FakeInterpreter
-from memsave_fx.analysis.recorder import Recorder, tensors_in
+from memsave_fx.analysis.recorder import Recorder
+from memsave_fx.analysis.tensors import tensors_in
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.capture.intercept import check_rank
 from memsave_fx.ops.tape import checked_saves
 from memsave_fx.options import Options
 from memsave_fx.plan.step import Step, Storage
 from memsave_fx.source import origin
-from memsave_fx.tiling.region import Trace, trace_module
+from memsave_fx.tiling.calls import Trace, trace_module
 from memsave_fx.tiling.trace import Op, Tracer
 
 _DATA = (Tensor, bool, int, float, torch.dtype, torch.device, torch.finfo, slice, type(None))

@@ -25,7 +25,7 @@ def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any)
     channels = _pinned(input).transpose(0, 1).contiguous(memory_format=torch.channels_last)
     weights = weight.expand(count, -1, -1, -1)
     biases = None if bias is None else bias.expand(count)
-    output = torch.convolution(channels, weights, biases, *geometry[:-1], count)
+    output = torch.ops.aten.convolution.default(channels, weights, biases, *geometry[:-1], count)
     return _pinned(output.transpose(0, 1))
 
 

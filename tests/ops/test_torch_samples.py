@@ -84,7 +84,7 @@ def test_module_trains_as_in_eager_with_every_swap_forced(info, training):
         inputs = fresh((*called.args, *called.kwargs.values()))
         eager = copy.deepcopy(model)
         lean = memsave_fx.rewrite(model, inputs)
-        captured = lean._compiler.prepare(memsave_fx.api.Arguments(inputs, {}))[0].module
+        captured = lean._rewriter.prepare(memsave_fx.api.Arguments(inputs, {}))[0].module
         offers = find_offers(captured, Options(), None)
         forced = swap(captured, offers.rules)
         assert swaps_in(forced.graph) or offers.refusals or layer.return_indices

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from memsave_fx.tiling.calls import trace_function
 from memsave_fx.tiling.loop import loops_through
-from memsave_fx.tiling.region import trace_function
 from memsave_fx.tiling.run import Schedule
 from tests.helpers import fresh, loss_of
 
