@@ -32,12 +32,25 @@ def table(rows: list[Row]) -> str:
     for workload, methods in by_workload(rows).items():
         eager = methods["eager"]
         lines.append([f"**{workload}**", "eager", f"{eager['peak_mib']} MiB", "1", None, None])
-        for row in sorted(methods.values(), key=lambda row: -row.get("peak", 0)):
+        for row in sorted(methods.values(), key=_order):
             if "peak" in row:
-                figures = f"{row['peak']:.2f}", row["time"], row["first_step_s"], row["error"]
-                lines.append(["", row["method"], *figures])
+                lines.append(["", row["method"], *_figures(row)])
     headers = "workload", "method", "peak", "time", "first step (s)", "error"
     return tabulate(lines, headers, "github", disable_numparse=True)
+
+
+def _order(row: Row) -> tuple[bool, bool, float]:
+    """The noise, the peers, then ours; each from the highest peak down."""
+    is_ours = any(word in row["method"] for word in ("memsave", "rewrite", "budget"))
+    return row["method"] != "noise", is_ours, -row.get("peak", 0)
+
+
+def _figures(row: Row) -> list[str | None]:
+    error = f"{row['error']:.0e}" if row["error"] else "0"
+    if row["method"] == "noise":
+        return [None, None, None, error]
+    time = row["time"] and f"{row['time']:.2f}"
+    return [f"{row['peak']:.2f}", time, f"{row['first_step_s']:.0f}", error]
 
 
 def draw(rows: list[Row]) -> Any:
@@ -53,7 +66,9 @@ def draw(rows: list[Row]) -> Any:
         _draw_workload(axes, methods)
         handles, labels = axes.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
-    figure.supxlabel("peak memory (eager = 1)")
+    figure.supxlabel(
+        "peak memory (eager = 1). A hollow mark has other gradients or buffers than eager."
+    )
     figure.supylabel("step time (eager = 1)")
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
     return figure
@@ -67,9 +82,9 @@ def _draw_workload(axes: Any, methods: dict[str, Row]) -> None:
             axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=label)
     for method, (label, marker, colour) in POINTS.items():
         if row := methods.get(method):
-            axes.plot(row["peak"], row["time"], marker, color=colour, label=label)
-            if not row["error"] < WRONG:
-                axes.annotate(" other gradients", (row["peak"], row["time"]), fontsize=7)
+            axes.plot([], marker, color=colour, label=label)
+            fill = "full" if row["error"] < WRONG else "none"
+            axes.plot(row["peak"], row["time"], marker, color=colour, fillstyle=fill)
     axes.set_xlim(0, max(1.1, axes.get_xlim()[1]))
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.grid(alpha=0.25)
