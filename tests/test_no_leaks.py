@@ -1,11 +1,16 @@
 """Nothing piles up from step to step, even with the garbage collector off."""
 
 import gc
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
+import memsave_fx
+from examples.activation import FractionalSELU
+from memsave_fx.analysis.observe import observe
+from memsave_fx.analysis.probe import _measured
 from memsave_fx.meter import peak_bytes
 from tests.helpers import Net, image
 
@@ -56,3 +61,31 @@ def test_memory_stays_flat(way, has_break, count, loops, no_collector):
     before = tensors()
     steps(count)
     assert tensors() == before
+
+
+def test_planning_lets_go_of_what_it_probes_with(no_collector):
+    model = nn.Sequential(nn.Conv2d(3, 7, 5), nn.SiLU(), nn.Conv2d(7, 9, 3), nn.SiLU())
+    x, before, probed = image(5, 3, 61, 59), tensors(), len(_measured)
+    memsave_fx.rewrite(model, (x,), budget="min")
+    assert len(_measured) > probed
+    assert tensors() == before
+
+
+def test_module_that_is_traced_at_each_call_leaves_no_tensors(rewrite, loops, no_collector):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), FractionalSELU(branches=True), nn.Conv2d(8, 1, 1))
+    x = image(16, 8, 48, 48)
+    lean, counts = rewrite(model, x), []
+    for _ in range(4):
+        lean(x).sum().backward()
+        counts.append(tensors())
+    assert len(loops) == 4
+    assert counts[1] == counts[3]
+
+
+def test_analysis_that_stops_lets_go_of_the_model():
+    model = Net(lambda self, x: self.conv(x).sin().view(7), conv=nn.Conv2d(3, 4, 1))
+    weight = weakref.ref(model.conv.weight)
+    assert observe(torch.fx.symbolic_trace(model), [image()]).stopped
+    del model
+    gc.collect()
+    assert weight() is None

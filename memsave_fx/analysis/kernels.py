@@ -53,18 +53,20 @@ class Signature(NamedTuple):
     result_bytes: int = 0
 
     def arguments(self, make: Callable[[Layout], Any]) -> tuple[list[Any], dict[str, Any]]:
-        def build(item: Any) -> Any:
-            if type(item) is tuple:
-                return list(map(build, item))
-            return make(item) if type(item) is Layout else item.value
-
-        values, count = build(self.args), len(self.args) - len(self.names)
+        values, count = _build(self.args, make), len(self.args) - len(self.names)
         return values[:count], dict(zip(self.names, values[count:], strict=True))
 
     def layouts(self) -> list[Layout]:
         found: list[Layout] = []
         self.arguments(found.append)
         return found
+
+
+def _build(item: Any, make: Callable[[Layout], Any]) -> Any:
+    # As a closure this would be a reference cycle, and hold on to the tensors that `make` has.
+    if type(item) is tuple:
+        return [_build(part, make) for part in item]
+    return make(item) if type(item) is Layout else item.value
 
 
 _Replay = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -23,6 +23,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield from tensors_in(list(value.values()))
     elif is_dataclass(value) and hasattr(value, "__dict__"):
         yield from tensors_in(vars(value))
+
+
+def map_tensors(convert: Callable[[Tensor], Any], argument: Any) -> Any:
+    """A kernel's `argument` with its tensors converted, and with lists for any tuples."""
+    if isinstance(argument, list | tuple):
+        return [map_tensors(convert, item) for item in argument]
+    return convert(argument) if isinstance(argument, Tensor) else argument
 
 
 def storage_id(tensor: Tensor) -> int | None:

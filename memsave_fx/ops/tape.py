@@ -9,9 +9,10 @@ and where they differ the tensor is kept: a stale plan can cost memory, but not 
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,14 +106,21 @@ class _Slot:
         return tensor
 
 
-def checked_saves(on_save: Callable[[Tensor], None]) -> Any:
+@contextlib.contextmanager
+def checked_saves(on_save: Callable[[Tensor], None]) -> Iterator[None]:
     """Hooks that keep what is saved, as autograd would, out of the sight of any other hooks."""
+    listener = [on_save]
 
     def pack(tensor: Tensor) -> _Slot:
-        on_save(tensor)
+        listener[0](tensor)
         return _Slot(tensor)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, _Slot.read)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, _Slot.read):
+            yield
+    finally:
+        # Autograd holds `pack`, and `on_save` may hold the graph: no collector sees that cycle.
+        listener.clear()
 
 
 def _run_replays(slot: _Slot) -> None:

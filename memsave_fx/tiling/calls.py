@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from memsave_fx import _torch
 from memsave_fx._torch import pytree
 from memsave_fx.analysis.kernels import run_kernel, written_tensors
-from memsave_fx.analysis.tensors import tensors_in
+from memsave_fx.analysis.tensors import map_tensors, tensors_in
 from memsave_fx.ops.common import is_dense
 from memsave_fx.ops.tape import checked_saves
 from memsave_fx.plan.step import Kernel
@@ -122,17 +122,15 @@ class _Deferring(_StandIns):
         return func(*args, **kwargs)
 
     def run_kernel(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Kernel]:
-        def fake(item: Any) -> Any:
-            if isinstance(item, Tensor):
-                return item if self.is_ours(item) else self.stand_in(item)
-            return list(map(fake, item)) if isinstance(item, list | tuple) else item
+        def fake(tensor: Tensor) -> Tensor:
+            return tensor if self.is_ours(tensor) else self.stand_in(tensor)
 
         if not _torch.is_aten(func) or not all(
             map(self.is_ours, written_tensors(func, args, kwargs))
         ):
             raise _Untileable
         with _torch.no_dispatch_modes(), self.mode:
-            return run_kernel(func, tuple(map(fake, args)), kwargs)
+            return run_kernel(func, tuple(map_tensors(fake, args)), kwargs)
 
 
 def trace_module(module: nn.Module, args: Any, kwargs: Any) -> Trace | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from memsave_fx import _torch
 from memsave_fx.analysis.kernels import named_arguments, run_kernel, written_tensors
-from memsave_fx.analysis.tensors import tensors_in
+from memsave_fx.analysis.tensors import map_tensors, tensors_in
 from memsave_fx.ops.common import is_dense
 from memsave_fx.plan.step import Kernel
 from memsave_fx.tiling.lowering import lower, out_of_place
@@ -152,13 +152,11 @@ class Tracer(_torch.TorchDispatchMode):
     def record(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         inputs: list[Value] = []
 
-        def describe(item: Any) -> Any:
-            if isinstance(item, Tensor):
-                inputs.append(self.read(item))
-                return inputs[-1]
-            return list(map(describe, item)) if isinstance(item, list | tuple) else item
+        def read(tensor: Tensor) -> Value:
+            inputs.append(self.read(tensor))
+            return inputs[-1]
 
-        described = tuple(map(describe, args))
+        described = tuple(map_tensors(read, args))
         result, kernel = self.run_kernel(func, args, kwargs)
         is_movable = _is_movable(func, args, kwargs, result) and not kernel.is_random
         grad = torch.is_grad_enabled()
