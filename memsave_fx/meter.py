@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device | str = "cpu") -
 
     On a CPU this starts a profiler, and on a GPU it resets the peak statistics.
     """
+    gc.collect()  # or garbage that goes during `work` would lower its peak
     if torch.device(device).type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

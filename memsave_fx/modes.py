@@ -81,7 +81,6 @@ def restored() -> Iterator[None]:
 
 @contextlib.contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """Planning makes millions of objects that all stay alive, so collecting only wastes time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

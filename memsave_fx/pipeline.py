@@ -33,7 +33,7 @@ class Program:
     warning: str | None = None
 
 
-@modes.no_garbage_collection()
+@modes.no_garbage_collection()  # planning makes millions of objects, which all stay alive
 def compile_graph(
     captured: BoundGraph, inputs: Sequence[Any], options: Options, is_whole: bool
 ) -> Program:

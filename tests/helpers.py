@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 
 import torch
 from torch import nn
@@ -97,7 +96,6 @@ def step_peak(run, model, *inputs):
             tensor.grad = None
 
     clear()
-    gc.collect()  # or garbage that goes during the step would lower its peak
     peak = peak_bytes(work)
     clear()
     return peak

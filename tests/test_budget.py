@@ -157,7 +157,7 @@ def test_planning_leaves_the_users_profiler_working():
         memsave_fx.rewrite(model, (x,), budget="min")
         torch.empty(2**24, dtype=torch.uint8)
 
-    assert peak_bytes(work) >= 2**23  # garbage from before may go meanwhile
+    assert peak_bytes(work) >= 2**24
 
 
 def test_warns_when_a_checkpoint_outside_takes_over(way):

@@ -9,8 +9,9 @@ from torch import nn
 
 import memsave_fx
 from examples.activation import FractionalSELU
+from memsave_fx import _torch
 from memsave_fx.analysis.observe import observe
-from memsave_fx.analysis.probe import _measured
+from memsave_fx.analysis.probe import _measured, measure_workspaces
 from memsave_fx.meter import peak_bytes
 from tests.helpers import Net, image
 
@@ -89,3 +90,32 @@ def test_analysis_that_stops_lets_go_of_the_model():
     del model
     gc.collect()
     assert weight() is None
+
+
+def leave_garbage():
+    cycle = [torch.empty(2**22, dtype=torch.uint8)]
+    cycle.append(cycle)
+
+
+def test_older_garbage_does_not_lower_a_peak(no_collector):
+    def work():
+        gc.collect()
+        torch.empty(2**20, dtype=torch.uint8)
+
+    peak_bytes(leave_garbage)  # the profiler sees only those blocks go that it saw come
+    assert peak_bytes(work) == 2**20
+
+
+def test_garbage_is_not_taken_for_workspace(monkeypatch):
+    def busy_with_python(run):
+        peak_bytes(leave_garbage)
+        return allocations(lambda: ([[] for _ in range(10**4)], run()))
+
+    allocations, x = _torch.cpu_allocations, image(3, 5, 67, 71)
+    step = observe(torch.fx.symbolic_trace(lambda x: x.sin()), [x])
+    with monkeypatch.context() as patch:
+        patch.setattr(_torch, "cpu_allocations", busy_with_python)
+        probed = len(_measured)
+        measure_workspaces([step], 2**30)
+    assert len(_measured) > probed
+    assert max(kernel.workspace for kernel in step.kernels) < 2**20

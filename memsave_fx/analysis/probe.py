@@ -55,6 +55,7 @@ def _fits(kernel: Kernel, limit: float) -> bool:
     return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and kernel.cost < _MAX_CPU_COST
 
 
+@modes.no_garbage_collection()  # or whatever it freed would pass for workspace
 def _probe_all(kernels: list[Kernel]) -> None:
     for kernel in kernels:
         signature: Any = kernel.signature
