@@ -112,7 +112,7 @@ def test_garbage_is_not_taken_for_workspace(monkeypatch):
         return allocations(lambda: ([[] for _ in range(10**4)], run()))
 
     allocations, x = _torch.cpu_allocations, image(3, 5, 67, 71)
-    step = observe(torch.fx.symbolic_trace(lambda x: x.sin()), [x])
+    step = observe(torch.fx.symbolic_trace(lambda x: x.cumsum(1)), [x])
     with monkeypatch.context() as patch:
         patch.setattr(_torch, "cpu_allocations", busy_with_python)
         probed = len(_measured)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
@@ -18,22 +17,25 @@ from memsave_fx.plan.step import Kernel, Step
 # A CPU's allocator cannot refuse politely, and `explain` runs on machines too small for the model.
 _MAX_CPU_BYTES = 2**31
 _MAX_CPU_COST = 2 * 10**10  # some seconds
-_ceiling = ContextVar[float]("ceiling", default=math.inf)
+_MAX_LIGHT_BYTES = 2**29
+_HALF_SLOWDOWN = 100  # of a product, on a CPU that has to emulate half precision
+_is_light = ContextVar("is_light", default=False)
 _measured: dict[Hashable, int | None] = {}
 
 
 @contextlib.contextmanager
-def probes_up_to(nbytes: int) -> Iterator[None]:
-    token = _ceiling.set(nbytes)
+def light_probes() -> Iterator[None]:
+    """For a model that will not be run, and may be far too much for this machine."""
+    token = _is_light.set(True)
     try:
         yield
     finally:
-        _ceiling.reset(token)
+        _is_light.reset(token)
 
 
 def measure_workspaces(steps: Iterable[Step], limit: float) -> None:
     """Replaces the guesses in `steps`, for the kernels that can run alone in `limit` bytes."""
-    limit = min(limit, _ceiling.get())
+    limit = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit
     for step in steps:
         missing = [k for k in set(step.kernels) if k.signature and k.signature not in _measured]
         if fitting := [kernel for kernel in missing if _fits(kernel, limit)]:
@@ -52,7 +54,9 @@ def _fits(kernel: Kernel, limit: float) -> bool:
     size = _operand_bytes(signature) + signature.result_bytes + kernel.workspace
     if "cuda" in devices:
         return torch.cuda.is_available() and size <= limit
-    return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and kernel.cost < _MAX_CPU_COST
+    is_half = any(layout.dtype in (torch.float16, torch.bfloat16) for layout in signature.layouts())
+    cost = kernel.cost * (_HALF_SLOWDOWN if _is_light.get() and is_half and kernel.is_heavy else 1)
+    return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and cost < _MAX_CPU_COST
 
 
 @modes.no_garbage_collection()  # or whatever it freed would pass for workspace

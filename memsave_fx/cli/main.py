@@ -17,7 +17,7 @@ import torch
 from tabulate import tabulate
 
 from memsave_fx import source
-from memsave_fx.analysis.probe import probes_up_to
+from memsave_fx.analysis.probe import light_probes
 from memsave_fx.api import rewrite
 from memsave_fx.backend import memsave
 from memsave_fx.cli.arguments import parse
@@ -30,7 +30,6 @@ from memsave_fx.plan.budget import Budget
 from memsave_fx.plan.units import format_bytes
 from memsave_fx.report import Report
 
-_PROBE_BYTES = 2**29  # so that explaining any model takes little memory
 _SAFE_SHARE = 0.7  # of the memory, as a CPU's process that runs out is killed without a word
 
 
@@ -62,7 +61,7 @@ def _work_out(flags: Namespace, options: dict[str, Any]) -> tuple[Report, dict[s
         training = Training(Setup(find_factory(flags.model), **given), is_real=False)
         training.eager_step()
     found: dict[str, Any] = {}
-    with contextlib.nullcontext() if flags.measure else probes_up_to(_PROBE_BYTES):
+    with contextlib.nullcontext() if flags.measure else light_probes():
         if flags.largest_batch:
             found["largest_batch"] = largest = _largest_batches(training, flags.capture, options)
             # The given size is only where the search starts, so it need not fit.

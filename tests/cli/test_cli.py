@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memsave_fx
+from memsave_fx.analysis import probe
 from memsave_fx.cli.batch import largest_batch
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.main import main
@@ -211,3 +212,15 @@ def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert main(line) == 0
     assert "Planning..." in capsys.readouterr().err
+
+
+def test_large_products_in_half_precision_are_not_run(tmp_path, monkeypatch):
+    (tmp_path / "wide.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(4096, 4096)")
+    probed = []
+    monkeypatch.setattr(probe, "_probe_all", lambda ks: probed.extend(k.name for k in ks))
+    command = "explain wide.py:build --input 1024,4096 --device cpu --budget min --dtype"
+    main([*command.split(), "bf16"])
+    assert probed
+    assert "addmm" not in probed
+    main([*command.split(), "float32"])
+    assert "addmm" in probed
