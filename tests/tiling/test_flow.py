@@ -28,11 +28,13 @@ NAMES = """
 """
 EVERY_OP = "EVERY_OP" in os.environ  # takes some minutes
 OF_EVERYTHING = ("reduction_no_dim", "unbiased")  # variants that leave no dimension to tile
+# A dense copy cannot stand in for the inputs of these.
+UNCOPIABLE = ("sparse_sampled_addmm", "sparse_mm_reduce", "as_strided_partial_views")
 OPS = [
     op
     for op in op_db
     if (op.name in NAMES.split() and op.variant_test_name not in OF_EVERYTHING)
-    or (EVERY_OP and op.supports_autograd)
+    or (EVERY_OP and op.supports_autograd and op.formatted_name not in UNCOPIABLE)
 ]
 
 
@@ -40,7 +42,7 @@ def results(function, inputs):
     inputs = fresh(inputs)
     output = function(*inputs)
     if torch.is_tensor(loss := loss_of(output)):
-        loss.backward()
+        loss.real.backward()
     return tree_leaves(output), [tensor.grad for tensor in inputs]
 
 
