@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import re
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,20 @@ def resident_bytes() -> int:
     return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def resident_growth(work: Callable[[], object]) -> int:
+    """`work` stays on this thread, as training does: malloc gives any other a heap of its own."""
+    samples, is_done = [resident_bytes()], threading.Event()
+
+    def sample() -> None:
+        while not is_done.wait(0.002):
+            samples.append(resident_bytes())
+
+    threading.Thread(target=sample, daemon=True).start()
+    work()
+    is_done.set()
+    return max(samples) - samples[0]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
@@ -31,12 +46,7 @@ def main() -> None:
     allocated = peak_bytes(partial(step, load, run))
     clear(load)
     ctypes.CDLL(None).malloc_trim(0)  # or the next step would reuse the pages of this one
-    samples, worker = [resident_bytes()], threading.Thread(target=step, args=(load, run))
-    worker.start()
-    while worker.is_alive():
-        samples.append(resident_bytes())
-        worker.join(0.002)
-    growth = max(samples) - samples[0]
+    growth = resident_growth(partial(step, load, run))
     print(f"allocator {allocated / 2**20:.0f} MiB, resident {growth / 2**20:.0f} MiB")
 
 
