@@ -28,13 +28,13 @@ NAMES = """
 """
 EVERY_OP = "EVERY_OP" in os.environ  # takes some minutes
 OF_EVERYTHING = ("reduction_no_dim", "unbiased")  # variants that leave no dimension to tile
-# A dense copy cannot stand in for the inputs of these.
-UNCOPIABLE = ("sparse_sampled_addmm", "sparse_mm_reduce", "as_strided_partial_views")
+# Eager itself refuses these, on dense copies of their inputs or with our loss.
+UNFIT = ("sparse_sampled_addmm", "sparse_mm_reduce", "as_strided_partial_views", "linalg_eig")
 OPS = [
     op
     for op in op_db
     if (op.name in NAMES.split() and op.variant_test_name not in OF_EVERYTHING)
-    or (EVERY_OP and op.supports_autograd and op.formatted_name not in UNCOPIABLE)
+    or (EVERY_OP and op.supports_autograd and op.formatted_name not in UNFIT)
 ]
 
 
