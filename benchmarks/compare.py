@@ -25,7 +25,7 @@ OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:min", "memsave-inductor
 
 
 def methods_for(workload: str) -> list[str]:
-    has_blocks = workload != "vgg16-input"
+    has_blocks = workload not in ("vgg16-input", "relu-resnet18")
     ours = [*OURS, "rewrite"] if workload.endswith("branching") else OURS
     return ours + PEERS[not has_blocks :]
 

@@ -51,9 +51,11 @@ def prepare(method: str, load: Workload, eager_peak: int) -> Callable[..., Any]:
     if name in ("rewrite", "rewrite-budget"):
         return memsave_fx.rewrite(load.model, load.inputs, **options)
     if name == "checkpoint":
-        for module in load.model.modules():
-            if isinstance(module, load.blocks):
-                module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+        blocks = [module for module in load.model.modules() if isinstance(module, load.blocks)]
+        if not blocks:
+            raise SystemExit("this workload has no blocks to checkpoint; choose another method")
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         return load.model
     if name == "noise":
         with torch.no_grad():
