@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.fx
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as no_transforms
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -25,6 +28,7 @@ from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
@@ -37,10 +41,12 @@ __all__ = [
     "exit_autocast",
     "is_fake",
     "no_dispatch_modes",
+    "no_transforms",
     "pytree",
     "suggest_memory_format",
 ]
 
+F = TypeVar("F", bound=Callable[..., Any])
 _META = torch.device("meta")
 NEEDS_VALUES = (
     DataDependentOutputException,
@@ -57,11 +63,46 @@ batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
 math_attention = torch.ops.aten._scaled_dot_product_attention_math
 reshape_apart = torch.ops.aten._unsafe_view
 log_softmax_backward = torch.ops.aten._log_softmax_backward_data
+cudnn_rnn = torch.ops.aten._cudnn_rnn.default
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 read_scalar = torch.ops.aten._local_scalar_dense.default
 ADAPTIVE_AVG_POOL_BACKWARD = {
     2: torch.ops.aten._adaptive_avg_pool2d_backward,
     3: torch.ops.aten._adaptive_avg_pool3d_backward,
 }
+
+
+def never_compiled(function: F) -> F:
+    """For code that autograd calls. Dynamo would trace it, if backward runs in compiled code."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+class Function(torch.autograd.Function):
+    """The base of our autograd functions."""
+
+    def __init_subclass__(cls) -> None:
+        never_compiled(cls.backward)
+
+
+class ThreadMode(TorchDispatchMode):
+    """A mode for run time. Torch's own also sets flags for the whole process, with no lock."""
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def current_stream_id() -> int:
+    """Of the current GPU, or 0 if none is in use."""
+    if not torch.cuda.is_initialized():
+        return 0
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
 
 
 # Autograd
@@ -125,6 +166,28 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+backward_pass_id = torch._C._current_graph_task_id  # below zero outside backward
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+
+def backward_situation() -> tuple[int, ...] | None:
+    """Changes with the backward pass, and with this thread's grad mode, autocast or transform."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    task = backward_pass_id()
+    return None if task < 0 else (task, torch.is_grad_enabled(), *[k.raw_repr() for k in keys])
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` at the end of the backward pass in progress, which raises what it does."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_transform_target(target: object) -> bool:
     """Whether Dynamo emits `target` to enter or leave a `torch.func` transform."""
     module = getattr(target, "__module__", None) or ""
@@ -147,7 +210,11 @@ def schema(op: Any) -> torch.FunctionSchema:
 
 
 def version(tensor: Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def mark_as_parameter(fake: Any) -> None:
@@ -171,7 +238,7 @@ def fake_view(base: FakeTensor, offset: int, shape: Any, stride: Any, dtype: Any
         return FakeTensor(base.fake_mode, meta, base.fake_device)
 
 
-def cpu_allocations(work: Callable[[], Any]) -> list[int]:
+def allocations(work: Callable[[], Any], on_gpu: bool) -> list[int]:
     """The sizes that this thread allocates, and frees, during `work`, whose result stays alive."""
     autograd, profiler = torch.autograd, torch._C._profiler
     flags = False, True, False, False, False  # only memory
@@ -184,31 +251,86 @@ def cpu_allocations(work: Callable[[], Any]) -> list[int]:
     finally:
         threads = autograd._disable_profiler_legacy()
     del result
-    return [
-        e.cpu_memory_usage() for events in threads for e in events if e.kind() == "memory_alloc"
-    ]
+    events = (event for events in threads for event in events if event.kind() == "memory_alloc")
+    return [event.cuda_memory_usage() if on_gpu else event.cpu_memory_usage() for event in events]
 
 
-def attention_backends() -> tuple[bool, ...]:
-    return (
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_math_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-    )
+is_profiling = torch._C._autograd._profiler_enabled
 
 
-def set_attention_backends(enabled: tuple[bool, ...]) -> None:
-    cuda = torch.backends.cuda
-    setters = cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_math_sdp
-    for setter, flag in zip((*setters, cuda.enable_cudnn_sdp), enabled, strict=True):
-        setter(flag)
+# Settings
+
+AUTOCAST_DEVICES = tuple(torch._C._autocast_supported_devices())
+_VMAP_MODE: Any = torch._C._parse_dispatch_key("VmapMode")  # as under `is_grads_batched=True`
+_SWITCHES = """
+    mkldnn_enabled mkldnn_deterministic cudnn_enabled cudnn_deterministic cudnn_benchmark
+    nnpack_enabled sdp_priority_order math_sdp_allow_fp16_bf16_reduction
+    cublas_allow_fp16_accumulation
+"""
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+
+
+def _switch(getter: str, setter: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    get, put = getattr(torch._C, getter), getattr(torch._C, setter)
+    return (lambda: tuple(get())) if isinstance(get(), list) else get, put
+
+
+def _set_precision(backend: str, op: str, value: str) -> None:
+    """By inheriting it where that will do, so that the user's wider switches go on working."""
+    torch._C._set_fp32_precision_setter(backend, op, "none")
+    if torch._C._get_fp32_precision_getter(backend, op) != value:
+        torch._C._set_fp32_precision_setter(backend, op, value)
+
+
+def _set_deterministic(mode: bool) -> None:
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+
+
+def _forbid_hooks(message: str | None) -> None:
+    if message is None:
+        torch._C._autograd._saved_tensors_hooks_enable()
+    else:
+        torch._C._autograd._saved_tensors_hooks_disable(message, False)
+
+
+why_hooks_are_forbidden = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message
+
+SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    *(_switch(f"_get_{name}", f"_set_{name}") for name in _SWITCHES.split()),
+    *(_switch(f"_get_{k}_sdp_enabled", f"_set_sdp_use_{k}") for k in _ATTENTION_KERNELS),
+    *(
+        (partial(torch._C._get_fp32_precision_getter, *key), partial(_set_precision, *key))
+        for key in itertools.product(("cuda", "mkldnn"), ("matmul", "conv", "rnn"))
+    ),
+    (torch.are_deterministic_algorithms_enabled, _set_deterministic),
+    (why_hooks_are_forbidden, _forbid_hooks),
+    (
+        partial(torch._C._dispatch_tls_is_dispatch_key_included, _VMAP_MODE),
+        partial(torch._C._dispatch_tls_set_dispatch_key_included, _VMAP_MODE),
+    ),
+)
+"""How to read and how to set each switch that torch has no plain pair of functions for."""
+
+
+def layout_settings() -> tuple[Any, ...]:
+    """The settings that can change the dtype or the strides of a kernel's results."""
+    return torch.get_default_dtype(), torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+
+
+def default_device() -> torch.device | None:
+    """The device of `torch.set_default_device` or `with torch.device(...)`, if one is in effect."""
+    if not torch._C._len_torch_function_stack():
+        return None
+    mode = torch._C._get_function_stack_at(0)
+    return mode.device if isinstance(mode, DeviceContext) else None
 
 
 # Modules
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+TENSOR_TABLES = ("_parameters", "_buffers")
+MEMBER_TABLES = (*TENSOR_TABLES, "_modules")
 SHARED_TABLES = (*MEMBER_TABLES, "_non_persistent_buffers_set")
 GLOBAL_STATE: tuple[tuple[dict[str, Any], tuple[str, ...]], ...] = (
     (vars(nn.modules.module), tuple(f"_global{name}" for name in HOOK_TABLES)),
@@ -268,6 +390,13 @@ def uncompiled(model: Any) -> Any:
 
 
 # fx and Dynamo
+
+
+def compile_lock() -> Any:
+    """Dynamo's own lock. It swaps global state while it compiles, as tracing and analysis do."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
 
 
 def is_fx_tracing() -> bool:

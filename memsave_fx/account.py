@@ -10,16 +10,16 @@ import gc
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from memsave_fx import _torch
-from memsave_fx.analysis.tensors import storage_id, tensors_in
 from memsave_fx.capture.dynamo import Caller, ModelCall
 from memsave_fx.capture.sharding import sharding_of
 from memsave_fx.fit import Graph, fit
+from memsave_fx.ops.tensors import storage_id, tensors_in
 from memsave_fx.pipeline import Program, carry_out
 from memsave_fx.plan.budget import Budget
 from memsave_fx.plan.step import FOREVER
@@ -134,10 +134,14 @@ class Account:
         output.storage = weakref.ref(tensor.untyped_storage(), on_free)
         return output
 
+    @_torch.never_compiled
     def _on_backward(self, record: _Record, index: int) -> None:
         fragments, end = [visit.program for visit in record.visits], 2 * len(record.visits) - 1
         if record.is_planned or end - index <= record.phase:
             return
+        if _torch.keeps_graph() and not self._budget.is_retained:
+            self._budget = replace(self._budget, is_retained=True)
+            self._plans.items.clear()
         old = self._plans.items.get(fragments[0])
         if old is None or old.fragments != fragments:
             old = None

@@ -12,7 +12,7 @@ from memsave_fx.capture.canonical import op_name
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import BudgetError, MemsaveError
 from memsave_fx.passes.variants import Variants
-from memsave_fx.plan.budget import Budget
+from memsave_fx.plan.budget import Budget, doubt
 from memsave_fx.plan.levels import Levels, Rung
 from memsave_fx.plan.problem import Part, Problem
 from memsave_fx.plan.simulate import Plan, simulate
@@ -80,7 +80,7 @@ def fit(graphs: Sequence[Graph], budget: Budget, taken: int = 0) -> Choice:
         if limit == math.inf:
             level, _, plan = levels.leanest()
             return Choice(level, plan, plan.peak)
-        if rung := levels.within(limit):
+        if rung := levels.within(limit, budget.is_retained):
             return Choice(rung.level, rung.plan, int(limit))
     raise _refusal(levels.leanest(), int(limit), graphs, taken)
 
@@ -132,6 +132,6 @@ def _refusal(last: Rung, limit: int, graphs: Sequence[Graph], taken: int) -> Mem
     return BudgetError(
         f"The step does not fit in {format_bytes(limit)}. The smallest budget that it fits is "
         f"{leanest.peak} bytes ({format_bytes(leanest.peak)}), which is reached {where}: {held}. "
-        'Raise the budget, pass budget="min", or use a smaller batch.',
+        f'Raise the budget, pass budget="min", or use a smaller batch.{doubt(limit)}',
         leanest.peak,
     )

@@ -1,17 +1,20 @@
-"""The switches that code runs under: grad mode, autocast and the garbage collector."""
+"""The switches that code runs under: torch's settings, autocast, streams and the collector."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
+
+from memsave_fx import _torch
 
 T = TypeVar("T")
-_DEVICES = tuple(d for d in ("cpu", "cuda", "xpu", "mps") if torch.amp.is_autocast_available(d))
 
 
 class Autocast(NamedTuple):
@@ -27,7 +30,7 @@ def autocast_state() -> tuple[Autocast, ...]:
     cache = torch.is_autocast_cache_enabled()
     return tuple(
         Autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), cache)
-        for device in _DEVICES
+        for device in _torch.AUTOCAST_DEVICES
     )
 
 
@@ -38,19 +41,48 @@ def set_autocast_state(state: tuple[Autocast, ...]) -> None:
         torch.set_autocast_cache_enabled(cache_enabled)
 
 
-def apart(work: Callable[[], T]) -> T:
-    """Runs `work` on a new thread, which has none of this one's modes, hooks or profiler."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
-
-
 def is_any_autocast() -> bool:
-    return any(torch.is_autocast_enabled(device) for device in _DEVICES)
+    return any(map(torch.is_autocast_enabled, _torch.AUTOCAST_DEVICES))
+
+
+_KERNEL_SETTINGS = ((torch.get_default_dtype, torch.set_default_dtype), *_torch.SETTINGS)
+_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.is_grad_enabled, _torch.set_grad_enabled),
+    *(
+        (partial(get, device), partial(put, device))
+        for get, put in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype),
+        )
+        for device in _torch.AUTOCAST_DEVICES
+    ),
+    *_KERNEL_SETTINGS,
+)
+Switch = tuple[Callable[[Any], Any], Any, Any]  # how to set it, its value, and the wanted one
+
+
+def settings() -> tuple[Any, ...]:
+    """All of torch's switches that decide which kernels run, or what they give.
+
+    Whatever is worked out under one value of this holds only for that value.
+    """
+    return tuple([get() for get, _ in _SETTINGS])
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """Those of `settings` that still count below autograd and autocast."""
+    return tuple([get() for get, _ in _KERNEL_SETTINGS])
+
+
+def switches_to(wanted: tuple[Any, ...]) -> list[Switch]:
+    """What has to change for `settings()` to give `wanted`."""
+    rows = zip(_SETTINGS, settings(), wanted, strict=True)
+    return [(put, old, new) for (_, put), old, new in rows if old != new]
 
 
 @contextlib.contextmanager
 def no_autocast() -> Iterator[None]:
-    enabled = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
+    enabled = list(filter(torch.is_autocast_enabled, _torch.AUTOCAST_DEVICES))
     for device in enabled:
         torch.set_autocast_enabled(device, False)
     try:
@@ -58,6 +90,16 @@ def no_autocast() -> Iterator[None]:
     finally:
         for device in enabled:
             torch.set_autocast_enabled(device, True)
+
+
+@contextlib.contextmanager
+def uncached_casts() -> Iterator[None]:
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 @contextlib.contextmanager
@@ -77,6 +119,40 @@ def restored() -> Iterator[None]:
             pass
         if depth == 1:
             torch.clear_autocast_cache()
+
+
+def current_streams(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Of the GPUs of `tensors`, and last of the current one, on which a factory would run."""
+    if not torch.cuda.is_initialized():
+        return ()
+    current = torch.cuda.current_device()
+    others = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda} - {current})
+    return tuple(map(torch.cuda.current_stream, (*others, current)))
+
+
+def is_capturing() -> bool:
+    """Whether kernels are being recorded into a CUDA graph, and not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def apart(work: Callable[[], T]) -> T:
+    """Runs `work` on a new thread, which has none of this one's modes, hooks or profiler."""
+
+    def run() -> T:
+        # Autograd's thread for the device may be the very one that is waiting here.
+        with torch.autograd.set_multithreading_enabled(False):
+            return work()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def on_autograd_thread(work: Callable[[], None], device: torch.device) -> None:
+    """Runs `work` on the thread that runs backward for `device`."""
+    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(True):
+        leaf = torch.zeros((), device=device, requires_grad=True)
+        leaf.register_hook(lambda _: work())
+        leaf.backward()
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class Rewriter:
         return found, self._runners.get(found.identity(), lambda: Runner(found.module, options))
 
     def prepare(self, arguments: Arguments) -> tuple[Trace, Runner, Program]:
-        key: Any = (arguments.form, modes.autocast_state(), self.model.training)
+        key: Any = (arguments.form, modes.settings(), _torch.default_device(), self.model.training)
         if key in self._traces.items and not self._traces.items[key][0].holds():
             del self._traces.items[key]
         found, runner = self._traces.get(key, lambda: self._capture(arguments))
@@ -74,7 +74,9 @@ class RewrittenModule(fx.GraphModule):
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rewriter, model = self._rewriter, self._rewriter.model
-        if _torch.is_fx_tracing():
+        if _torch.is_fx_tracing() and any(
+            isinstance(leaf, fx.Proxy) for leaf in _torch.pytree.tree_leaves((args, kwargs))
+        ):
             raise CaptureError("A rewritten model cannot be traced again. Trace the original.")
         forward = rewriter if records_gradients() else model.forward
         if _torch.has_own_hooks(model):

@@ -8,11 +8,11 @@ from typing import Any
 
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.observe import observe
-from memsave_fx.analysis.tensors import tensors_in
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fit import Choice, Graph, check_size, choose
 from memsave_fx.fusion.kernel import check_toolchain
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.passes.attention import split_attention
 from memsave_fx.passes.layout import to_channels_last
@@ -130,6 +130,8 @@ def _swap_what_pays(
 
 
 def _hooks_in_the_way() -> str | None:
+    if _torch.why_hooks_are_forbidden() is not None:
+        return "Saved-tensor hooks, which replays need, are disabled."
     if _torch.saved_tensor_hooks() is None:
         return None
     return "A checkpoint or saved-tensor hooks round the model decide what it keeps."

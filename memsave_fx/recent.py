@@ -17,9 +17,13 @@ class Recent(Generic[T]):
         self.items: OrderedDict[Hashable, T] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self.items:
-            self.items[key] = make()
-            if len(self.items) > self._size:
-                self.items.popitem(last=False)
-        self.items.move_to_end(key)
-        return self.items[key]
+        """Threads may share the cache. Two that miss at once both make the item."""
+        try:
+            self.items.move_to_end(key)
+            return self.items[key]
+        except KeyError:
+            pass
+        item = self.items[key] = make()
+        if len(self.items) > self._size:
+            self.items.popitem(last=False)
+        return item

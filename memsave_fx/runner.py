@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +15,19 @@ from memsave_fx.analysis.fake import is_activation
 from memsave_fx.analysis.observe import observe
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program, compile_graph
+from memsave_fx.plan.units import format_bytes
 from memsave_fx.recent import Recent
 from memsave_fx.report import Report, make_report
 from memsave_fx.report.storages import kept_storages, opaque_modules
 
+RETAINED = (
+    "memsave may go over the budget by {} in this step. Backward retains the graph "
+    "(retain_graph=True or create_graph=True), so it frees nothing that was kept. Later steps "
+    "leave room for that where a plan can."
+)
 _NEAR = 0.75  # a plan for a budget in bytes also serves sizes down to this share of its own
 
 
@@ -76,7 +84,7 @@ class Runner:
                 print(program.module.code.strip(), report(program, inputs, prefix()), sep="\n\n")
             return program
 
-        context = modes.autocast_state(), _torch.attention_backends(), is_whole
+        context = modes.settings(), _torch.default_device(), torch.get_num_threads(), is_whole
         kind = *context, _torch.saved_tensor_hooks() is None, *map(_traits, inputs)
         return self._programs.get((kind, self._planned_sizes(kind, _sizes(inputs))), plan)
 
@@ -88,7 +96,7 @@ class Runner:
         if budget is None:
             return tuple(size.bit_length() for size in sizes)
         if budget.share is None and (kind, sizes) not in self._programs.items:
-            keys: Any = self._programs.items
+            keys: Any = list(self._programs.items)
             for other_kind, planned in keys:
                 pairs = zip(sizes, planned, strict=False)
                 if other_kind == kind and all(_NEAR * b <= a <= b for a, b in pairs):
@@ -96,7 +104,10 @@ class Runner:
         return sizes
 
     def run(self, program: Program, inputs: Sequence[Any]) -> Any:
-        output = program.module.forward(*inputs)
+        output, plan = program.module.forward(*inputs), program.decisions.plan
+        budget, limit = self.options.budget, program.decisions.budget
+        if plan and limit and budget and budget.is_limit and not program.decisions.index:
+            self._watch_retention(output, plan.retained_peak - limit)
         # Only now, because the analysis also stops at a mistake that the real run will name.
         if program.warning and program.warning not in self._warned:
             self._warned.add(program.warning)
@@ -104,6 +115,19 @@ class Runner:
                 f"memsave left part of the model as it is. {program.warning}", stacklevel=2
             )
         return output
+
+    def _watch_retention(self, output: Any, excess: int) -> None:
+        @_torch.never_compiled
+        def on_backward(_: Any) -> None:
+            budget = self.options.budget
+            if _torch.keeps_graph() and budget and not budget.is_retained:
+                self.options = replace(self.options, budget=replace(budget, is_retained=True))
+                self._programs.items.clear()
+                warnings.warn(RETAINED.format(format_bytes(excess)), stacklevel=2)
+
+        for tensor in tensors_in(output) if excess > 0 else ():
+            if tensor.grad_fn is not None and not _torch.is_fake(tensor):
+                tensor.grad_fn.register_prehook(on_backward)
 
 
 def report(

@@ -13,6 +13,7 @@ import inspect
 import operator
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain
@@ -263,30 +264,50 @@ class RandomState:
         numpy = sys.modules.get("numpy.random")
         self._python = random.getstate()
         self._numpy = numpy.get_state() if numpy else None
-        with _torch.no_dispatch_modes(), _torch.no_torch_function():
-            self._torch = bytes(torch.get_rng_state().tolist())
+        self._torch, self._seed = _state_of(torch.default_generator), torch.initial_seed()
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RandomState) and self._key() == other._key()
+    def has_moved(self) -> bool:
+        """Whether code that ran on fake tensors or proxies since then has drawn or seeded."""
+        return self._has_python_moved() or self._has_torch_moved()
 
-    def _key(self) -> tuple[Any, ...]:
-        numpy = self._numpy and (self._numpy[1].tobytes(), *self._numpy[2:])
-        return self._python, numpy, self._torch
+    def _has_python_moved(self) -> bool:
+        numpy = self._numpy and sys.modules["numpy.random"].get_state()
+        keys = (state and (state[1].tobytes(), *state[2:]) for state in (numpy, self._numpy))
+        return random.getstate() != self._python or operator.ne(*keys)
+
+    def _has_torch_moved(self) -> bool:
+        if (state := _state_of(torch.default_generator)) == self._torch:
+            return False
+        # Such code runs no kernel, so it can only seed. Any draw is another thread's, and stands.
+        seed = torch.initial_seed()
+        is_seeded = seed != self._seed or state == _state_of(torch.Generator().manual_seed(seed))
+        return is_seeded or threading.active_count() == 1
 
     def restore(self) -> None:
-        random.setstate(self._python)
-        if self._numpy:
-            sys.modules["numpy.random"].set_state(self._numpy)
-        with _torch.no_dispatch_modes(), _torch.no_torch_function():
-            torch.set_rng_state(torch.frombuffer(bytearray(self._torch), dtype=torch.uint8))
+        if self._has_python_moved():
+            random.setstate(self._python)
+            if self._numpy:
+                sys.modules["numpy.random"].set_state(self._numpy)
+        if self._has_torch_moved():
+            with _torch.no_dispatch_modes(), _torch.no_torch_function():
+                torch.set_rng_state(torch.frombuffer(bytearray(self._torch), dtype=torch.uint8))
+
+
+def _state_of(generator: torch.Generator) -> bytes:
+    with _torch.no_dispatch_modes(), _torch.no_torch_function():
+        return bytes(generator.get_state().tolist())
 
 
 @contextlib.contextmanager
 def preserved(*roots: Any) -> Iterator[Snapshot]:
-    """Undoes what the block does to the Python state of `roots`, and to the random streams."""
-    snapshot, streams = Snapshot(*roots, follow_hooks=True), RandomState()
-    try:
-        yield snapshot
-    finally:
-        snapshot.restore()
-        streams.restore()
+    """Undoes what the block does to the Python state of `roots`, and to the random streams.
+
+    One thread at a time is in such a block, as tracing swaps parts of torch while it runs.
+    """
+    with _torch.compile_lock():
+        snapshot, streams = Snapshot(*roots, follow_hooks=True), RandomState()
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()
+            streams.restore()

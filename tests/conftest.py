@@ -9,6 +9,9 @@ import torch
 pytest.register_assert_rewrite("tests.helpers")
 
 from memsave_fx._torch import is_fake
+from memsave_fx.plan.evict import Facts
+from memsave_fx.plan.levels import Levels, Rung
+from memsave_fx.plan.simulate import simulate
 from memsave_fx.runner import Runner
 from memsave_fx.tiling.run import Schedule
 from tests.helpers import WayIn
@@ -78,3 +81,27 @@ def device(request):
         pytest.skip("needs a GPU")
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield request.param
+
+
+@pytest.fixture
+def replay_everything(monkeypatch):
+    """Makes `budget="min"` replay all that it may, even tensors too small to be worth it."""
+
+    def leanest(self):
+        problem = self._untiled.problem
+        gone, schedule = Facts(problem, allow_heavy=True).replayable, {}
+
+        def gather(value, reaches):
+            if value in gone and value.rank >= reaches.get(value.op, value).rank:
+                if value.op not in reaches:
+                    for source in value.op.sources:
+                        gather(source, reaches)
+                reaches[value.op] = value
+
+        for index, need in enumerate(problem.needs):
+            gather(need.value, reaches := {})
+            schedule[index] = sorted(reaches.values(), key=lambda value: value.op.index)
+            gone -= {v for r in schedule[index] for v in r.op.values if v.rank <= r.rank}
+        return Rung(0, problem, simulate(problem, schedule))
+
+    monkeypatch.setattr(Levels, "leanest", leanest)

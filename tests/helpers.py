@@ -96,7 +96,8 @@ def step_peak(run, model, *inputs):
             tensor.grad = None
 
     clear()
-    peak = peak_bytes(work)
+    peak = peak_bytes(work, inputs[0].device)
+    assert peak > 0
     clear()
     return peak
 

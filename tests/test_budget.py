@@ -178,6 +178,115 @@ def test_graph_past_the_limit_is_refused_or_left(way, monkeypatch):
         way.check(model, x)
 
 
+@pytest.mark.parametrize("budget", [1.5, "1", 80])
+def test_budget_of_a_few_bytes_is_told_how_to_spell_one(way, budget):
+    model, x = models.chain(depth=2)
+    with pytest.raises(BudgetError, match=r"may lack its unit.*6GiB"):
+        way(model, x, budget=budget)(x)
+
+
+def whisper_stem():
+    body = lambda m, x: m.head(F.gelu(m.conv(x)).transpose(1, 2)).square().mean()
+    return Net(body, conv=nn.Conv1d(16, 256, 3), head=nn.Linear(256, 4)), image(4, 16, 128)
+
+
+def gelu_then_sum():
+    layers = (layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.GELU()))
+    return Net(lambda m, x: m.layers(x).sum(), layers=nn.Sequential(*layers)), image(1024, 64)
+
+
+def straight_through():
+    def body(_, x):
+        for _ in range(12):
+            x = x + 1
+            x.data.clamp_(-1, 1)
+            x = x.sin()
+        return x.mean()
+
+    return Net(body), image(512, 64)
+
+
+def recurrent():
+    body = lambda m, x: m.last(m.lstm(m.first(x).relu())[0]).sum()
+    layers = {"first": nn.Linear(32, 64), "lstm": nn.LSTM(64, 48, 2), "last": nn.Linear(48, 4)}
+    return Net(body, **layers), image(50, 16, 32)
+
+
+@pytest.mark.parametrize(
+    ("way", "build"),
+    [
+        *((w, b) for w in ("backend", "rewrite") for b in (whisper_stem, gelu_then_sum)),
+        *(("backend", straight_through), ("rewrite", straight_through), ("rewrite", recurrent)),
+    ],
+    indirect=["way"],
+)
+def test_holds_where_a_kernel_or_a_write_is_hard_to_see(way, build):
+    model, x = build()
+    least, most = minimum(way, model, x), step_peak(model, model, x)
+    for budget in (least, max(least, int(0.85 * most))):
+        assert step_peak(way.check(model, x, budget=budget), model, x) <= budget
+
+
+def test_follows_the_default_dtype(way):
+    def body(self, x):
+        h = x * (self.counts / 3)
+        return (h * h.sigmoid() * h.exp().tanh() + h.sin() * h * self.counts.sqrt()).sum()
+
+    model, x = Net(body, counts=nn.Buffer(torch.randint(1, 9, (256, 256)))), image(256, 256)
+    lean = way(model, x, budget="70%")
+    try:
+        for dtype in (torch.float32, torch.float64):
+            torch.set_default_dtype(dtype)
+            assert step_peak(lean, model, x) <= 0.7 * step_peak(model, model, x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("way", "has_breaks"),
+    [("backend", False), ("rewrite", False), ("backend", True)],
+    indirect=["way"],
+)
+def test_retained_graph_is_warned_of_once_and_then_fits(way, has_breaks):
+    def peak(run, retain):
+        model.zero_grad()
+        return peak_bytes(lambda: run(x).backward(retain_graph=retain))
+
+    def body(self, x):
+        x = self.layers[:18](x)
+        if has_breaks:
+            torch._dynamo.graph_break()
+        return self.layers[18:](x).sum()
+
+    block = lambda: (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU())
+    model = Net(body, layers=nn.Sequential(*(layer for _ in range(12) for layer in block())))
+    x = torch.randn(1024, 64)
+    budget = int(0.45 * peak(model, False))
+    lean = way(model, x, budget=budget)
+    assert [peak(lean, False) for _ in range(2)][-1] <= budget
+    with pytest.warns(UserWarning, match=r"over the budget by [\d.]+ .iB.*retain_graph") as caught:
+        peaks = [peak(lean, True) for _ in range(4)]
+    assert len(caught) == 1
+    assert peaks[-1] <= budget < peaks[0]
+
+
+def test_warns_once_when_the_tape_cannot_follow_the_plan(rewrite):
+    def body(_, x):
+        y = (x * 2)[:, :, :, :28]
+        y.reshape(-1).mul_(3)  # changes `y` only if nothing was sliced off
+        return F.pad(y.sin(), (0, x.size(3) - y.size(3)))
+
+    model, x = models.chain(lambda: Net(body))
+    lean = rewrite(model, x, budget=step_peak(model, model, x) // 2)
+    eager, narrow = copy.deepcopy(model), image(8, 8, 32, 28)
+    with pytest.warns(
+        UserWarning, match=r"over the budget by [\d.]+ .iB.*test_budget.py"
+    ) as caught:
+        for _ in range(2):
+            assert_same(step(lean, model, [narrow]), step(eager, eager, [narrow]))
+    assert len(caught) == 1
+
+
 # Graph breaks
 
 

@@ -12,9 +12,21 @@ from torch import nn
 import memsave_fx
 from memsave_fx.cli.arguments import parse
 from memsave_fx.cli.models import find_factory
+from tests.helpers import Net
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+
+
+# What the snippets that compile nothing must give, by the name of their result.
+RESULTS = {
+    "y": lambda names: torch.equal(names["y"], names["x"].relu()),
+    "report": lambda names: 0 < names["report"].peak <= names["report"].eager_peak,
+    "grads": lambda names: names["grads"]["layers.0.weight"].shape == (4, 16, 16),
+    "stats": lambda names: torch.allclose(
+        names["stats"].mean["layers.0.weight"], names["grads"]["layers.0.weight"].mean(0), atol=1e-6
+    ),
+}
 
 
 def blocks(page, language):
@@ -32,15 +44,22 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("code", [code for page in PAGES for code in blocks(page, "python")])
-def test_snippets_run(code):
+def test_snippets_run(code, graphs):
     layers = (layer for _ in range(12) for layer in (nn.Linear(16, 16), nn.Tanh()))
-    model, x = nn.Sequential(*layers), torch.randn(512, 16)
+    model, x = Net(lambda m, x: m.layers(x), layers=nn.Sequential(*layers)), torch.randn(512, 16)
     names = {"torch": torch, "memsave_fx": memsave_fx, "model": model, "x": x, "inputs": x[:4]}
     names |= {"targets": torch.arange(4), "loss_fn": F.cross_entropy}
-    expected = torch.autograd.grad(model(x).sum(), [*model.parameters()])
+    expected, given = torch.autograd.grad(model(x).sum(), [*model.parameters()]), set(names)
     exec(code, names)
-    found = torch.autograd.grad(names.get("lean", model)(x).sum(), [*model.parameters()])
-    torch.testing.assert_close(found, expected)
+    if "lean" in names or ".compile(" in code:
+        found = torch.autograd.grad(names.get("lean", model)(x).sum(), [*model.parameters()])
+        torch.testing.assert_close(found, expected)
+        assert graphs
+        return
+    made = names.keys() - given - {"__builtins__"}
+    assert made
+    for name in made:
+        assert RESULTS[name](names)
 
 
 def test_commands_name_real_flags_and_models():

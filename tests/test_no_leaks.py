@@ -13,7 +13,7 @@ from memsave_fx import _torch
 from memsave_fx.analysis.observe import observe
 from memsave_fx.analysis.probe import _measured, measure_workspaces
 from memsave_fx.meter import peak_bytes
-from tests.helpers import Net, image
+from tests.helpers import Net, assert_same, image
 
 
 def swapped_replayed_and_tiled(has_break):
@@ -107,15 +107,55 @@ def test_older_garbage_does_not_lower_a_peak(no_collector):
 
 
 def test_garbage_is_not_taken_for_workspace(monkeypatch):
-    def busy_with_python(run):
+    def busy_with_python(run, on_gpu):
         peak_bytes(leave_garbage)
-        return allocations(lambda: ([[] for _ in range(10**4)], run()))
+        return allocations(lambda: ([[] for _ in range(10**4)], run()), on_gpu)
 
-    allocations, x = _torch.cpu_allocations, image(3, 5, 67, 71)
+    allocations, x = _torch.allocations, image(3, 5, 67, 71)
     step = observe(torch.fx.symbolic_trace(lambda x: x.cumsum(1)), [x])
     with monkeypatch.context() as patch:
-        patch.setattr(_torch, "cpu_allocations", busy_with_python)
+        patch.setattr(_torch, "allocations", busy_with_python)
         probed = len(_measured)
         measure_workspaces([step], 2**30)
     assert len(_measured) > probed
     assert max(kernel.workspace for kernel in step.kernels) < 2**20
+
+
+class Spike(torch.autograd.Function):
+    """Saves an input and its own output, and stores a tensor and a number on `ctx`."""
+
+    @staticmethod
+    def forward(ctx, x, width):
+        output = x.tanh()
+        ctx.save_for_backward(x, output)
+        ctx.sign, ctx.width = x.sign(), width
+        return output
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, output = ctx.saved_tensors
+        return grad * (x.abs() < ctx.width) * output * ctx.sign, None
+
+
+def test_users_autograd_function_in_a_stateful_cell(way, no_collector):
+    def cell(self, state):
+        spike = Spike.apply((level := self.layer(state)) - 0.3, 1.0)
+        return self.layer(spike).square().mean(), level * (1 - spike)
+
+    def steps(run, count):
+        model.zero_grad()
+        for _ in range(count):
+            total, state = 0, x
+            for _ in range(3):
+                loss, state = run(state)
+                total = total + loss
+            total.backward()
+        return model.layer.weight.grad
+
+    model, x = Net(cell, layer=nn.Linear(64, 64)), torch.randn(256, 64)
+    lean = way(model, x)
+    assert_same(steps(lean, 2), steps(model, 2))
+    before = tensors()
+    steps(lean, 5)
+    assert way.graphs
+    assert tensors() == before

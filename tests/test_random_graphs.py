@@ -1,15 +1,18 @@
-"""Seeded random graphs with branches, views, mutation and random freezing."""
+"""Seeded random graphs with branches, views, strides, mutation, budgets and random freezing."""
 
 import copy
+import re
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import memsave_fx
+from memsave_fx.meter import peak_bytes
 from tests.helpers import assert_same, image, step, step_peak
 
 C = 8
@@ -26,6 +29,7 @@ LAYERS = {
     "relu6_": lambda: nn.ReLU6(inplace=True),
     "leaky": nn.LeakyReLU,
     "gelu": nn.GELU,
+    "rrelu": nn.RReLU,
     "silu_": lambda: nn.SiLU(inplace=True),
     "dropout": nn.Dropout,
     "dropout_": lambda: nn.Dropout(inplace=True),
@@ -47,6 +51,12 @@ FUNCTIONS = {
     "noise": lambda a, b: a * torch.rand_like(b),
     "relu_on_view": lambda a, b: (a[:, :3].relu_(), a)[1],
     "scale_view": lambda a, b: (a[1:].mul_(0.5), a)[1],
+    "data_clamp": lambda a, b: (a.data.clamp_(-1, 1), a)[1],
+    "data_add": lambda a, b: (a.data.add_(b.detach() * 0.1), a)[1],
+    "strided_gelu": lambda a, b: F.gelu(a.transpose(2, 3)),
+    "gelu_strided": lambda a, b: F.gelu(a).transpose(2, 3) * b,
+    "sliced": lambda a, b: F.silu(torch.cat([a, b], 3)[..., ::2]),
+    "mixed": lambda a, b: (a * b.double()).float(),
     "resample": lambda a, b: F.interpolate(F.max_pool2d(a, 2), scale_factor=2.0),
 }
 back = st.sampled_from([1, 1, 1, 2, 3, 5])
@@ -81,6 +91,7 @@ def seeded(examples):
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # shrinking a failure would take minutes
         suppress_health_check=list(HealthCheck),
     )
 
@@ -115,9 +126,9 @@ def test_results_are_eagers_and_the_peak_is_no_higher(way):
 def test_any_budget_from_the_minimum_up_holds_with_eagers_results(way):
     replayed = []
 
-    @seeded(10 if way.name == "backend" else 40)
-    @given(programs, programs, st.sampled_from([0, 0, 0.1, 0.3, 0.6, 0.9]))
-    def check(first, second, share):
+    @seeded(10 if way.name == "backend" else 30)
+    @given(programs, programs, st.sampled_from([0, 0, 0.1, 0.3, 0.6, 0.9]), st.booleans())
+    def check(first, second, share, retains):
         torch.compiler.reset()
         way.graphs.clear()
         model, x = RandomNet(first + second), image(4, C, 18, 18)
@@ -131,6 +142,46 @@ def test_any_budget_from_the_minimum_up_holds_with_eagers_results(way):
         assert_same(step(lean, model, [x]), expected)
         assert step_peak(lean, model, x) <= budget
         replayed.append(bool(way.recomputed))
+        if retains:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                peak = peak_bytes(lambda: lean(x).sum().backward(retain_graph=True))
+            assert peak <= budget + sum(map(bytes_warned_of, caught))
 
     check()
     assert sum(replayed) > len(replayed) / 3
+
+
+def bytes_warned_of(warning):
+    size, unit = re.search(r"by ([\d.]+) (\w+).*retain_graph", str(warning.message)).groups()
+    return (float(size) + 0.05) * 1024 ** ["B", "KiB", "MiB"].index(unit)
+
+
+def test_weights_written_before_backward_give_eagers_gradients_or_an_error(way):
+    replayed = []
+
+    @seeded(6 if way.name == "backend" else 20)
+    @given(programs, programs, st.sampled_from([None, None, "min"]))
+    def check(first, second, budget):
+        def results(run, model):
+            def noisy(x):
+                output = run(x)
+                for weight in model.parameters():
+                    weight.data.mul_(0.9).add_(0.1)
+                return output
+
+            return step(noisy, model, [x])
+
+        torch.compiler.reset()
+        way.graphs.clear()
+        model, x = RandomNet(first + second), image(4, C, 18, 18)
+        eager_step(copy.deepcopy(model), x)
+        expected = results(eager := copy.deepcopy(model), eager)
+        try:
+            assert_same(results(way(model, x, budget=budget), model), expected)
+        except memsave_fx.MemsaveError as error:
+            assert budget and "changed after the forward pass" in str(error)
+        replayed.append(bool(way.recomputed))
+
+    check()
+    assert sum(replayed) > len(replayed) / 4

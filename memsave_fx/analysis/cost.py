@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from memsave_fx import _torch
+from memsave_fx.analysis.traits import Trait, draws, traits_of
 from memsave_fx.plan.step import Kernel
 
 # A kernel's time is counted in the bytes that memory could move meanwhile.
@@ -23,7 +23,6 @@ _GPU_LAUNCH = 4_000_000  # some microseconds, in which a GPU moves megabytes
 _RANDOM_FACTOR = 8
 _CPU_CACHE = 2**22  # a kernel that touches no more than this runs about twice as fast
 _CPU_LANES = 8
-_HEAVY = re.compile(r"conv(?!ert)|mm$|mv$|dot$|linear|attention|rnn|lstm|gru|dist|linalg|fft|sort")
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
 
 aten = torch.ops.aten
@@ -62,20 +61,21 @@ def describe_kernel(
     name = func.__name__.partition(".")[0]
     if not _torch.is_aten(func):
         return Kernel(str(func), _LAUNCH + _nbytes((args, result)), True, False, 0, None)
-    if func.is_view or "empty" in name or torch.Tag.inplace_view in func.tags:
+    traits = traits_of(func)
+    if func.is_view or Trait.UNSET in traits or torch.Tag.inplace_view in func.tags:
         return Kernel(name, _LAUNCH // 4, False, False, 0, None)
     tensors = [t for t in _torch.pytree.tree_leaves((args, result)) if isinstance(t, Tensor)]
     moved = _nbytes((tensors, kwargs))
-    is_heavy = func.overloadpacket in flop_registry or bool(_HEAVY.search(name))
-    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    is_heavy, is_random = Trait.HEAVY in traits, draws(func, args, kwargs)
     if is_heavy:
         cost = moved + _flops(func, args, kwargs, result, moved) // _FLOPS_PER_BYTE
     elif is_random:
         cost = moved * _RANDOM_FACTOR
     else:
         cost = moved // 2 if moved <= _CPU_CACHE and all(t.is_cpu for t in tensors) else moved
-    # An elementwise kernel needs no workspace unless it has to cast.
+    # An elementwise kernel needs no workspace unless it casts, or copies a strided operand.
     is_plain = torch.Tag.pointwise in func.tags and len({t.dtype for t in tensors}) == 1
+    is_plain = is_plain and all(t.layout == torch.strided and t.is_contiguous() for t in tensors)
     workspace = _workspace(func, args, result)
     cost += _GPU_LAUNCH if any(tensor.is_cuda for tensor in tensors) else _LAUNCH
     return Kernel(name, cost, is_heavy, is_random, workspace, None if is_plain else signature)
@@ -92,12 +92,12 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
         return _convolution_flops(args[0] if args[6] else result, args[1])
     if func is aten.convolution_backward.default:  # for which torch's count ignores the groups
         return sum(args[10][:2]) * _convolution_flops(args[1] if args[7] else args[0], args[2])
-    if count := flop_registry.get(func.overloadpacket):
-        return count(*args, **kwargs, out_val=result)
-    if "scaled_dot_product" in func.__name__:
+    if "scaled_dot_product" in func.__name__:  # torch 2.11's count refuses grouped queries
         is_backward = "backward" in func.__name__
         query, key = args[is_backward : is_backward + 2]
         return (10 if is_backward else 4) * query.numel() * key.size(-2)
+    if count := flop_registry.get(func.overloadpacket):
+        return count(*args, **kwargs, out_val=result)
     return moved * _HEAVY_FLOPS_PER_BYTE
 
 
@@ -113,6 +113,8 @@ def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:
         output, (input, weight) = result, args[:2]
     elif func is aten.convolution_backward.default:
         output, input, weight = args[:3]
+    elif func is aten.gelu_backward.default and result.is_cpu:
+        return result.nbytes * (args[1].is_contiguous() and not args[0].is_contiguous())
     else:
         return 0
     x, y, w = _nbytes(input), _nbytes(output), _nbytes(weight)

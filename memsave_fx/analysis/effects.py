@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from memsave_fx import _torch
 from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.context import tensors_of
 from memsave_fx.plan.step import Node
 from memsave_fx.state import RandomState, Snapshot
 
@@ -32,8 +34,13 @@ _PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether the tape can take the tensors out of `value`, and put others in."""
     if isinstance(value, Tensor):
-        return is_dense(value) and not value.is_complex()
+        return is_dense(value) and not value.is_complex() and not value.is_neg()
+    if type(value) in (tuple, torch.Size, list, immutable_list):
+        return all(map(_is_plain, value))
+    if type(value) in (dict, immutable_dict):
+        return all(map(_is_plain, value.values()))
     return isinstance(value, _PLAIN)
 
 
@@ -41,7 +48,7 @@ def _is_torchs_own(node: fx.Node) -> bool:
     if node.op == "call_method":
         return "hook" not in str(node.target) and node.target not in ("backward", "retain_grad")
     if _torch.is_higher_order(node.target):
-        return _torch.is_traced_autograd_function(node.target)  # which Dynamo found to be pure
+        return False
     home = getattr(node.target, "__module__", None) or "torch"
     if home.startswith(("torch.utils", "torch.distributed")):
         return False
@@ -51,16 +58,19 @@ def _is_torchs_own(node: fx.Node) -> bool:
 @contextlib.contextmanager
 def watch_effects(node: fx.Node, root: Any, args: Any, kwargs: Any, record: Node) -> Iterator[None]:
     """Sets `record.hazard` if the node, which runs in the block, is not safe to run again."""
-    if not all(map(_is_plain, _torch.pytree.tree_leaves((args, kwargs)))):
+    if not _is_plain((args, kwargs)):
         record.hazard = "has an argument that is neither a plain tensor nor a constant"
     elif node.op == "call_function" or node.op == "call_method":
         record.hazard = None if _is_torchs_own(node) else "runs code whose effects are unknown"
     if node.op != "call_module":
         yield
         return
-    state, streams = Snapshot(operator.attrgetter(str(node.target))(root)), RandomState()
+    module = operator.attrgetter(str(node.target))(root)
+    state, streams = Snapshot(module), RandomState()
     yield
     if state.has_hooks():
         record.hazard = "has hooks"
-    elif state.changes() or RandomState() != streams:
+    elif not _is_plain(tensors_of(module)):
+        record.hazard = "has a weight that is no plain tensor"
+    elif state.changes() or streams.has_moved():
         record.hazard = "changes Python state"

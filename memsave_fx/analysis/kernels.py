@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from memsave_fx import _torch
 from memsave_fx.analysis.cost import describe_kernel
 from memsave_fx.analysis.strides import with_real_strides
+from memsave_fx.analysis.traits import named_arguments
 from memsave_fx.plan.step import Kernel
 
 _SCALARS = {bool, int, float, str, type(None)}
@@ -74,41 +75,6 @@ _known: dict[Hashable, tuple[_Replay, Kernel]] = {}
 _MAX_KNOWN = 50_000
 
 
-@cache
-def _defaults(func: Any) -> dict[str, Any]:
-    return {a.name: a.default_value for a in _torch.schema(func).arguments}
-
-
-def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument of a call of `func`, in order."""
-    return _defaults(func) | dict(zip(_defaults(func), args, strict=False)) | kwargs
-
-
-@cache
-def _written_names(func: Any) -> tuple[str, ...]:
-    if torch.Tag.inplace_view in func.tags and "resize" not in func.__name__:
-        return ()
-    arguments = _torch.schema(func).arguments
-    declared = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
-    # Batch norm updates its running statistics, though its schema does not say so.
-    is_norm = "running_mean" in _defaults(func) and "backward" not in func.__name__
-    return (*declared, "running_mean", "running_var") if is_norm else declared
-
-
-def is_mutating(func: Any) -> bool:
-    return _torch.is_aten(func) and (_torch.schema(func).is_mutable or bool(_written_names(func)))
-
-
-def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    if not (names := _written_names(func)):
-        return []
-    given = named_arguments(func, args, kwargs)
-    if "running_mean" in names and not given.get("training", True):
-        return []
-    leaves = _torch.pytree.tree_leaves([given.get(name) for name in names])
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
 def _layout(fake: Any) -> Layout:
     return Layout(fake.shape, fake.stride(), fake.dtype, fake.fake_device)
 
@@ -152,7 +118,7 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         return result, describe_kernel(func, args, kwargs, result, None)
     # Torch works out the values of scalars that depend only on constants; a replay would not.
     has_values = getattr(args[0], "constant", True) is not None
-    key = call, None if has_values else args[0].storage_offset()
+    key = call, None if has_values else args[0].storage_offset(), _torch.layout_settings()
     if key in _known:
         replay, kernel = _known[key]
         return replay(func, args, kwargs), kernel
@@ -176,9 +142,10 @@ def _replay_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result
             return _ask
         return partial(_view, _layout(result), int(result.storage_offset()))
     if _torch.schema(func).is_mutable:
-        if result is kwargs.get("grad_input", args):
-            return _grad_input
-        return _first if result is args[0] and torch.Tag.inplace_view not in func.tags else _ask
+        given = named_arguments(func, args, kwargs)
+        name = next((name for name in ("grad_input", "self") if given.get(name) is result), None)
+        is_returned = name and result is not None and torch.Tag.inplace_view not in func.tags
+        return partial(_argument, name) if is_returned else _ask
     results = result if type(result) is tuple else (result,)
     tensors = _torch.pytree.tree_leaves((args, kwargs))
     inputs = {_torch.storage_id(item) for item in tensors if isinstance(item, Tensor)}
@@ -192,12 +159,8 @@ def _ask(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return with_real_strides(func, args, func(*args, **kwargs))
 
 
-def _first(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return args[0]
-
-
-def _grad_input(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return kwargs["grad_input"]
+def _argument(name: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return named_arguments(func, args, kwargs)[name]
 
 
 def _view(layout: Layout, offset: int, func: Any, args: Any, kwargs: Any) -> Any:

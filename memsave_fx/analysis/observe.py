@@ -13,9 +13,10 @@ from memsave_fx import _torch, modes, source
 from memsave_fx.analysis.effects import watch_effects
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import Recorder
-from memsave_fx.analysis.tensors import storage_id, tensors_in
+from memsave_fx.analysis.traits import Trait
 from memsave_fx.ops.common import is_dense
-from memsave_fx.ops.tape import tensor_arguments
+from memsave_fx.ops.context import tensors_of
+from memsave_fx.ops.tensors import storage_id, tensors_in
 from memsave_fx.plan.step import FOREVER, Key, Node, Save, Step, Storage
 
 
@@ -35,7 +36,7 @@ def observe(
         return recorder.step
 
 
-class _Unseen(torch.autograd.Function):
+class _Unseen(_torch.Function):
     """A module that cannot run on fake tensors, at its most likely and its least helpful."""
 
     @staticmethod
@@ -52,13 +53,17 @@ class _Unseen(torch.autograd.Function):
 class _Saved:
     """Stands in autograd's place for a saved tensor, and notes when it is read and let go."""
 
-    def __init__(self, tensor: Tensor, save: Save, step: Step) -> None:
+    def __init__(self, tensor: Tensor, storage: Storage | None, save: Save, step: Step) -> None:
         self._tensor = tensor.detach()  # an output that held its own node would never be freed
-        self._save, self._step = save, step
+        self._storage, self._save, self._step = storage, save, step
 
     def read(self) -> Tensor:
-        if self._save.first_read is None:
-            self._save.first_read = self._step.now + 1
+        save = self._save
+        if save.first_read is None:
+            save.first_read = self._step.now + 1
+            is_changed = self._storage and self._storage.version != save.version
+            if is_changed and save.holder and _torch.version(self._tensor) == save.counter:
+                self._step.overwritten.add(save.holder)
         return self._tensor
 
     def __del__(self) -> None:
@@ -98,7 +103,8 @@ class _Observer(FakeInterpreter):
     def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
         super().__init__(module, recorder)
         self._cast_users: defaultdict[int, set[str]] = defaultdict(set)
-        self._saves: list[tuple[Storage, Save]] = []
+        self._saves: list[tuple[Storage | None, Save]] = []
+        self._settings = modes.settings()
 
     def forward(self, inputs: list[Any], loss_fn: Callable[[Any], Any]) -> Any:
         self.env, self.args_iter = {}, iter(inputs)
@@ -130,18 +136,23 @@ class _Observer(FakeInterpreter):
         return storage
 
     def _on_save(self, tensor: Tensor) -> _Saved:
-        save = Save(self._recorder.node or "", 0, self._step.now + 1)
-        if storage := self._storage(tensor):
-            self._saves.append((storage, save))
-        return _Saved(tensor, save, self._step)
+        holder, storage = self._recorder.node or "", self._storage(tensor)
+        version = storage.version if storage else 0
+        save = Save(holder, version, self._step.now + 1, len(self._saves), _torch.version(tensor))
+        self._saves.append((storage, save))
+        return _Saved(tensor, storage, save, self._step)
 
     def _observe(self, node: fx.Node) -> Any:
         step, first = self._step, len(self._step.storages)
         self._recorder.begin(node.name)
         record, self._saves = Node(node.name, step.now + 1), []
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        tensors = tensor_arguments(args, kwargs)
+        tensors = list(tensors_in((args, kwargs)))
+        if node.op == "call_module":
+            tensors += tensors_of(self.fetch_attr(str(node.target)))
         record.reads = [(s, s.version if s else 0) for s in map(self._storage, tensors)]
+        record.read_counters = list(map(_torch.version, tensors))
+        record.is_switched = node.op.startswith("call") and modes.settings() != self._settings
         if modes.is_any_autocast() and node.op.startswith("call") and node.target not in _METADATA:
             for tensor in tensors:
                 if tensor.requires_grad and tensor.is_leaf:
@@ -151,10 +162,12 @@ class _Observer(FakeInterpreter):
             value = getattr(self, node.op)(node.target, args, kwargs)
 
         record.end = step.now
-        record.results = [self._storage(tensor) for tensor in tensor_arguments(value)]
+        record.results = [self._storage(tensor) for tensor in tensors_in(value)]
         record.strides = [tensor.stride() for tensor in tensors_in(value) if is_dense(tensor)]
         record.made = [storage for storage in step.storages[first:] if not storage.is_external]
         self._note_effects(record, tensors)
+        results = *tensors_in(value), *(tensors[position] for position in record.writes)
+        record.result_counters = list(map(_torch.version, results))
         self._name_storages(record, value)
         if node.op == "output":
             step.outputs = [self._storage(tensor) for tensor in tensors_in(value)]
@@ -176,7 +189,10 @@ class _Observer(FakeInterpreter):
         if not recorder.is_plain:
             record.hazard = record.hazard or "does what the analysis cannot see"
         visible = {*record.results, *(storage for storage, _ in record.reads)}
+        record.saves, record.is_unordered = len(self._saves), Trait.UNORDERED in recorder.traits
         for storage, save in self._saves:
+            if storage is None:
+                continue
             save.version = storage.version
             storage.saves.append(save)
             if storage not in visible and storage not in record.inner:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, cast
 
 import torch
 
 from memsave_fx import _torch, modes
-from memsave_fx.analysis.kernels import Layout, Signature, is_mutating
+from memsave_fx.analysis.kernels import Layout, Signature
+from memsave_fx.analysis.traits import Trait, is_mutating, traits_of
+from memsave_fx.ops.draws import run_aside
 from memsave_fx.plan.step import Kernel, Step
 
 # A CPU's allocator cannot refuse politely, and `explain` runs on machines too small for the model.
@@ -20,7 +24,7 @@ _MAX_CPU_COST = 2 * 10**10  # some seconds
 _MAX_LIGHT_BYTES = 2**29
 _HALF_SLOWDOWN = 100  # of a product, on a CPU that has to emulate half precision
 _is_light = ContextVar("is_light", default=False)
-_measured: dict[Hashable, int | None] = {}
+_measured: dict[Hashable, int] = {}
 
 
 @contextlib.contextmanager
@@ -34,18 +38,40 @@ def light_probes() -> Iterator[None]:
 
 
 def measure_workspaces(steps: Iterable[Step], limit: float) -> None:
-    """Replaces the guesses in `steps`, for the kernels that can run alone in `limit` bytes."""
-    limit = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit
+    """Replaces the guesses in `steps`, for the kernels that can run alone in `limit` bytes.
+
+    A kernel that may not be probed, or fails, is taken to copy all that it reads and makes.
+    """
+    limit, situation = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit, _situation()
     for step in steps:
-        missing = [k for k in set(step.kernels) if k.signature and k.signature not in _measured]
-        if fitting := [kernel for kernel in missing if _fits(kernel, limit)]:
-            modes.apart(partial(_probe_all, fitting))  # or our profiler would blind the caller's
-        exact = {
-            kernel: kernel._replace(workspace=size)
-            for kernel in set(step.kernels)
-            if (size := _measured.get(kernel.signature)) is not None and size != kernel.workspace
-        }
+        kernels = [kernel for kernel in set(step.kernels) if kernel.signature]
+        missing = {kernel for kernel in kernels if (kernel.signature, situation) not in _measured}
+        unsafe = {kernel for kernel in missing if not _is_safe(kernel)}
+        fitting = {kernel for kernel in missing - unsafe if _fits(kernel, limit)}
+        if fitting and not modes.is_capturing():  # or the probes would be part of the CUDA graph
+            _probe_all(list(fitting))
+        sizes = {kernel: _cautious(kernel) for kernel in (unsafe | fitting if limit else ())}
+        keys = {kernel: (kernel.signature, situation) for kernel in kernels}
+        sizes |= {kernel: _measured[key] for kernel, key in keys.items() if key in _measured}
+        exact = {kernel: kernel._replace(workspace=size) for kernel, size in sizes.items()}
         step.kernels = [exact.get(kernel, kernel) for kernel in step.kernels]
+
+
+def _situation() -> Hashable:
+    """What a workspace depends on besides the call."""
+    return modes.kernel_settings(), torch.get_num_threads()
+
+
+def _is_safe(kernel: Kernel) -> bool:
+    """On a GPU a failed check of values ends the process, and a wrong size corrupts any heap."""
+    func = cast(Signature, kernel.signature).func
+    return not _torch.is_aten(func) or Trait.SAFE_ON_ZEROS in traits_of(func)
+
+
+def _cautious(kernel: Kernel) -> int:
+    signature: Any = kernel.signature
+    operands = sum(layout.shape.numel() * layout.dtype.itemsize for layout in signature.layouts())
+    return max(kernel.workspace, operands + signature.result_bytes) if operands else 0
 
 
 def _fits(kernel: Kernel, limit: float) -> bool:
@@ -61,13 +87,40 @@ def _fits(kernel: Kernel, limit: float) -> bool:
 
 @modes.no_garbage_collection()  # or whatever it freed would pass for workspace
 def _probe_all(kernels: list[Kernel]) -> None:
+    situation = _situation()
+
+    def probe(signature: Any, gpus: list[torch.device]) -> None:
+        key = signature, situation
+        try:
+            _measured[key] = max(_probe(signature, gpus), _measured.get(key, 0))
+        except torch.OutOfMemoryError:  # which is not remembered, as memory may come free
+            warnings.warn(
+                f"memsave ran out of memory while measuring `{signature.func}`, and plans with a "
+                "cautious estimate of its workspace. Free some memory before the first step.",
+                stacklevel=1,
+            )
+        except (RuntimeError, IndexError):  # as from a division of integers by zero
+            pass
+
+    on_host = []
     for kernel in kernels:
         signature: Any = kernel.signature
-        _measured[signature] = None
         gpus = [layout.device for layout in signature.layouts() if layout.device.type == "cuda"]
-        # A kernel may refuse zeros, as a factorisation does. Then the guess stands.
-        with contextlib.suppress(RuntimeError, IndexError), torch.random.fork_rng(gpus[:1]):
-            _measured[signature] = _probe(signature, gpus)
+        if not gpus:
+            on_host.append(signature)
+            continue
+        # cuBLAS and cuDNN keep a workspace and a choice of algorithms for each thread, so use
+        # the threads that the step will use.
+        with _torch.no_dispatch_modes(), _torch.no_torch_function(), modes.no_autocast():
+            probe(signature, gpus)
+            if kernel.is_heavy:
+                modes.on_autograd_thread(partial(probe, signature, gpus), gpus[0])
+
+    def probe_host() -> None:
+        for signature in on_host:
+            probe(signature, [])
+
+    modes.apart(probe_host)  # or our profiler would blind the caller's
 
 
 def _operand_bytes(signature: Signature) -> int:
@@ -86,23 +139,18 @@ def _probe(signature: Signature, gpus: list[torch.device]) -> int:
         empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
         return empty.set_(shared[layout.device].untyped_storage(), 0, layout.shape, layout.stride)
 
-    args, kwargs = signature.arguments(zeros)
-    run = partial(signature.func, *args, **kwargs)
+    run = partial(run_aside, signature.func, *signature.arguments(zeros))
     if gpus or not _torch.is_aten(signature.func):
         run()  # the first run may compile, or try several algorithms
-    return _on_gpu(run, gpus[0]) if gpus else _on_cpu(run)
+    if gpus and _torch.is_profiling():
+        return _all_freed(run, gpus[0])
+    # Asking a GPU's allocator for its peak would reset the user's own statistics.
+    levels = [0, *accumulate(_torch.allocations(run, bool(gpus)))]
+    return max(levels) - levels[-1]
 
 
-def _on_cpu(run: Callable[[], Any]) -> int:
-    held = peak = 0
-    for change in _torch.cpu_allocations(run):
-        held += change
-        peak = max(peak, held)
-    return peak - held
-
-
-def _on_gpu(run: Callable[[], Any], device: torch.device) -> int:
-    """All that the kernel frees. Asking for its peak would reset the user's own statistics."""
+def _all_freed(run: Callable[[], Any], device: torch.device) -> int:
+    """A bound on the workspace, for when the user's profiler leaves no room for ours."""
 
     def freed() -> int:
         return torch.cuda.memory_stats(device)["allocated_bytes.all.freed"]

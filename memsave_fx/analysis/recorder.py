@@ -13,9 +13,10 @@ from torch import Tensor
 
 from memsave_fx import _torch, modes, source
 from memsave_fx.analysis.cost import as_adjusted, describe_kernel
-from memsave_fx.analysis.kernels import run_kernel, written_tensors
-from memsave_fx.analysis.tensors import storage_id, tensors_in
+from memsave_fx.analysis.kernels import run_kernel
+from memsave_fx.analysis.traits import Trait, traits_of, written_tensors
 from memsave_fx.errors import BudgetError
+from memsave_fx.ops.tensors import storage_id, tensors_in
 from memsave_fx.plan.step import Step, Storage
 
 _CUDA_ROUNDING = 512
@@ -28,7 +29,7 @@ class NeedsValue(RuntimeError):
     """The step depends on the values in a tensor, which a fake tensor does not have."""
 
 
-class _UnknownLoss(torch.autograd.Function):
+class _UnknownLoss(_torch.Function):
     """Sends a dense gradient to every output."""
 
     @staticmethod
@@ -61,10 +62,12 @@ class Recorder(_torch.TorchDispatchMode):
         self._guesses = 0
         self.written: dict[int | None, Storage | None] = {}  # what `node` changed, by id
         self.is_plain = True  # whether it ran only aten kernels, and none on made-up values
+        self.traits = Trait(0)  # of all its kernels together
 
     def begin(self, node: str | None) -> None:
         """Charges to `node` the kernels from now on, and the backward of what they record."""
         self.node, self._guesses, self.written, self.is_plain = node, 0, {}, True
+        self.traits = Trait(0)
         self._sequence_numbers.append(_torch.next_sequence_number())
         self._sequence_nodes.append(node)
 
@@ -76,6 +79,7 @@ class Recorder(_torch.TorchDispatchMode):
         raw, key = tensor.untyped_storage(), storage_id(tensor)
         dtype = str(tensor.dtype).removeprefix("torch.")
         unit = _CUDA_ROUNDING if tensor.is_cuda else 1
+        self.step.granule = max(self.step.granule, unit)
         nbytes = -(-raw.nbytes() // unit) * unit
         storage = Storage(nbytes, tuple(tensor.shape), dtype, born=self.step.now)
 
@@ -102,16 +106,25 @@ class Recorder(_torch.TorchDispatchMode):
             kernel = describe_kernel(func, args, kwargs, result, None)
         self.step.working.append(self._node_at_work())
         self.step.kernels.append(as_adjusted(kernel))
+        traits = traits_of(func) if _torch.is_aten(func) else Trait(0)
+        self.traits |= traits
         if not _torch.is_aten(func):
             self.is_plain = False
         else:
             for tensor in written_tensors(func, args, kwargs):
-                self.written[storage_id(tensor)] = self.storage_of(tensor)
-        if new := [t for t in tensors_in(result) if storage_id(t) not in self._live]:
+                storage = self.written[storage_id(tensor)] = self.storage_of(tensor)
+                if storage:
+                    storage.last_write, storage.copy_of = self.step.now, None
+                    storage.may_be_unset = False
+        made = list(tensors_in(result))
+        if any(storage_id(tensor) not in self._live for tensor in made):
             given = {None, *map(storage_id, tensors_in((*args, *kwargs.values())))}
-            for tensor in new:
+            for index, tensor in enumerate(made):
                 if (key := storage_id(tensor)) not in given and key not in self._live:
-                    self.track(tensor)
+                    storage = self.track(tensor)
+                    storage.may_be_unset = bool(traits & (Trait.SCRATCH if index else Trait.UNSET))
+                    if Trait.COPY in traits and isinstance(args[0], Tensor):
+                        storage.copy_of = self.storage_of(args[0])
         return result
 
     def _node_at_work(self) -> str | None:
@@ -216,5 +229,7 @@ def _backward(loss: Tensor) -> list[Tensor]:
     fakes = [leaf for leaf in leaves if _torch.is_fake(leaf)]
     modes.set_autocast_state(tuple(a._replace(enabled=False) for a in modes.autocast_state()))
     if fakes:
-        torch.autograd.backward(loss, inputs=None if len(fakes) == len(leaves) else fakes)
+        # On this thread, which holds the lock for planning and the context of the analysis.
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward(loss, inputs=None if len(fakes) == len(leaves) else fakes)
     return fakes

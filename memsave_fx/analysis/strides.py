@@ -1,4 +1,4 @@
-"""Where a fake result lies otherwise in memory than the real one, and so hides later copies."""
+"""Where a fake result has other strides, another size or another device than the real one."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from memsave_fx import _torch
+from memsave_fx.analysis.traits import named_arguments
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, _torch.reshape_apart.default)
+_RECURRENT = (aten.mkldnn_rnn_layer.default, _torch.cudnn_rnn)
 # On a CPU, the argument whose memory format the first result takes; None for a contiguous one.
 _FOLLOWS = {
     aten.native_layer_norm_backward.default: None,
@@ -26,6 +28,13 @@ def with_real_strides(func: Any, args: tuple[Any, ...], result: Any) -> Any:
     first = result[0] if type(result) is tuple and result else result
     if type(first) is not _torch.FakeTensor:
         return result
+    if func in _RECURRENT:
+        size, device = _recurrent_workspace(func, args, first), first.fake_device
+        workspace = _torch.fake_empty(first.fake_mode, (size,), (1,), torch.uint8, device)
+        return (*result[:3], workspace, *result[4:])
+    if func is _torch.efficient_attention:  # whose backward reads the seed on the host
+        scalar = (), (), torch.int64, torch.device("cpu")
+        return (*result[:2], *(_torch.fake_empty(first.fake_mode, *scalar) for _ in range(2)))
     if func in _VIEWS and 1 in first.shape and not args[0].is_contiguous():
         # The stride of a size of one decides whether a convolution runs channels-last.
         with _torch.no_dispatch_modes():
@@ -47,3 +56,16 @@ def with_real_strides(func: Any, args: tuple[Any, ...], result: Any) -> Any:
             )
             return (first, *result[1:]) if type(result) is tuple else first
     return result
+
+
+def _recurrent_workspace(func: Any, args: tuple[Any, ...], output: torch.Tensor) -> int:
+    """A bound on the bytes that the kernel saves, for which a fake tensor has none.
+
+    The factors are fitted to oneDNN's LSTM in float32, which pads its rows and adds a time step.
+    """
+    given = named_arguments(func, args, {})
+    input, hidden = args[0], given["hidden_size"]
+    rows = input.shape[:-1].numel() + given["hx_" if "hx_" in given else "hx"].size(-2)
+    layers = given["num_layers"] * (1 + given["bidirectional"]) if "hx" in given else 1
+    row = 36 * (hidden + 32) + 24 * (max(hidden, input.size(-1), output.size(-1)) + 32)
+    return layers * (rows * row * max(1, input.element_size() // 4) + 2**15)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from memsave_fx import _torch
+from memsave_fx import _torch, source
 
 
 @dataclass(frozen=True)
@@ -108,3 +108,9 @@ def op_name(node: fx.Node) -> str:
     return (
         "module" if node.op == "call_module" else getattr(node.target, "__name__", str(node.target))
     )
+
+
+def describe(node: fx.Node) -> str:
+    """Such as "`relu` in layer1.0 at model.py:12", for messages."""
+    path, line = source.origin(node)
+    return f"`{op_name(node)}`{f' in {path}' if path else ''}{source.at(line)}"

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from memsave_fx import _torch, source
 from memsave_fx._torch import pytree
+from memsave_fx.capture.functions import autograd_function
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.ops.common import is_dense
 
@@ -83,7 +84,7 @@ def adopt(module: fx.GraphModule) -> BoundGraph:
     paths = {str(id(part)): path for path, part in named}
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            _use_real_checkpoints(part)
+            _replace_stand_ins(part)
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
@@ -93,12 +94,15 @@ def adopt(module: fx.GraphModule) -> BoundGraph:
     return BoundGraph(module, graph, {})
 
 
-def _use_real_checkpoints(module: fx.GraphModule) -> None:
-    """Dynamo's stand-in for a checkpoint does not put the random state back when run as it is."""
-    nodes = [node for node in module.graph.nodes if _torch.is_dynamo_checkpoint(node.target)]
-    for node in nodes:
-        node.target = user_checkpoint
-    if nodes:
+def _replace_stand_ins(module: fx.GraphModule) -> None:
+    """Run as they are, Dynamo's checkpoint forgets the random state, and its function leaks."""
+    replaced = False
+    for node in module.graph.nodes:
+        if _torch.is_dynamo_checkpoint(node.target):
+            node.target, replaced = user_checkpoint, True
+        elif _torch.is_traced_autograd_function(node.target):
+            node.target, replaced = autograd_function, True
+    if replaced:
         module.recompile()
 
 

@@ -103,18 +103,24 @@ def _applier(kind: type[Function]) -> Callable[..., Any]:
 def autograd_functions(tracer: Any) -> Iterator[None]:
     """Records the user's autograd functions whole. Tracing into one would lose its backward."""
 
-    def recorder(kind: type[Function], takes_ctx: bool) -> Any:
-        def forward(*args: Any, **kwargs: Any) -> fx.Proxy:
-            return tracer.record_whole(_applier(kind), args[takes_ctx:], kwargs)
+    def shadow(kind: type[Function], name: str, own: Any, traced: Callable[..., Any]) -> Any:
+        @functools.wraps(own)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (traced if tracer.is_on_its_thread() else own)(*args, **kwargs)
 
-        return staticmethod(forward)
+        return _shadowed(kind, name, staticmethod(either))
 
-    kinds = {kind: kind.setup_context is Function.setup_context for kind in _user_functions()}
+    def record(kind: type[Function], takes_ctx: bool, /, *args: Any, **kwargs: Any) -> fx.Proxy:
+        return tracer.record_whole(_applier(kind), args[takes_ctx:], kwargs)
+
+    kinds = {kind: (kind.forward, kind.setup_context) for kind in _user_functions()}
     with contextlib.ExitStack() as stack:
-        for kind, takes_ctx in kinds.items():
-            stack.enter_context(_shadowed(kind, "forward", recorder(kind, takes_ctx)))
+        for kind, (forward, setup) in kinds.items():
+            takes_ctx = setup is Function.setup_context
+            recorder = functools.partial(record, kind, takes_ctx)
+            stack.enter_context(shadow(kind, "forward", forward, recorder))
             if not takes_ctx:
-                stack.enter_context(_shadowed(kind, "setup_context", staticmethod(lambda *_: None)))
+                stack.enter_context(shadow(kind, "setup_context", setup, lambda *_: None))
         yield
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
@@ -60,7 +61,7 @@ class Tracer(fx.Tracer):
             for place in reversed(state.places)
             for key, value in place.saved.items()
         }
-        self._scope = [""]
+        self._scope, self._thread = [""], threading.get_ident()
         self._refusal: str | None = None
         self._context = self._unrecordable_context()
         self._sequence_number = _torch.next_sequence_number()
@@ -83,6 +84,10 @@ class Tracer(fx.Tracer):
 
         return root, []
 
+    def is_on_its_thread(self) -> bool:
+        """While it traces, fx sends it the modules that every other thread calls too."""
+        return threading.get_ident() == self._thread
+
     def refuse(self, reason: str) -> NoReturn:
         # Noted as well as raised, because the model may catch the exception.
         self._refusal = self._refusal or reason + source.at(self._line())
@@ -99,6 +104,8 @@ class Tracer(fx.Tracer):
     # Modules
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if not self.is_on_its_thread():
+            return forward(*args, **kwargs)
         self._check_context()
         self._check_state()
         path = self._paths.get(id(m))
@@ -164,8 +171,8 @@ class Tracer(fx.Tracer):
         changes = (c for c in self._state.changes() if c.name != _torch.RANK_CHECK)
         if change := next(changes, None):
             return f"changes Python state (`{change.name}`)"
-        if RandomState() != self._streams:
-            return "draws random numbers outside torch, or seeds a generator"
+        if self._streams.has_moved():
+            return "draws random numbers outside torch (or another thread does), or seeds torch"
         return None
 
     def _check_state(self) -> None:
@@ -178,11 +185,11 @@ class Tracer(fx.Tracer):
             _torch.in_autograd_function(),
             _torch.is_transformed(),
             _torch.saved_tensor_hooks(),
-            _torch.attention_backends(),
             _torch.dispatch_mode_count(),
-            torch.backends.cudnn.enabled,
-            torch.backends.mkldnn.enabled,
-            torch.get_default_dtype(),
+            _torch.default_device(),
+            _torch.current_stream_id(),
+            torch.initial_seed(),
+            modes.kernel_settings(),
         )
 
     def _check_context(self) -> None:
@@ -234,7 +241,8 @@ class Tracer(fx.Tracer):
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
         """Real tensors become nodes where they are used, so that their shapes stay known."""
-        if isinstance(attr_val, Tensor) and next_name(sys._getframe(2)) in _SIZED_METHODS:
+        is_ours = isinstance(attr_val, Tensor) and self.is_on_its_thread()
+        if is_ours and next_name(sys._getframe(2)) in _SIZED_METHODS:
             return self.proxy(self._tensor(attr_val))
         return attr_val
 

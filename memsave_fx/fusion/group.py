@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from memsave_fx import _torch
 from memsave_fx._torch import pytree
 from memsave_fx.analysis.kernels import Layout
-from memsave_fx.analysis.tensors import tensors_in
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fusion.kernel import compiled, to_graph
 from memsave_fx.fusion.partition import partition
 from memsave_fx.ops import bits
+from memsave_fx.ops.guard import Care, Guard, saving_instead
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.tiling.calls import Trace
 from memsave_fx.tiling.region import TracedGraph
 from memsave_fx.tiling.run import run_whole
@@ -24,8 +26,8 @@ from memsave_fx.tiling.trace import Value
 class FusedGraph(TracedGraph):
     """Some nodes of a graph, as one compiled function for forward and one for backward."""
 
-    def __init__(self, graph: fx.Graph, mode: str | None) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: fx.Graph, care: Care, mode: str | None) -> None:
+        super().__init__(graph, care)
         self._mode = mode
 
     def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
@@ -35,28 +37,33 @@ class FusedGraph(TracedGraph):
         are_new = all(v.root.op and v.numel and v.stride == v.packed_stride for v in outputs)
         if not are_new or not 0 < len(outputs) == len({value.root for value in outputs}):
             return None
-        return _Fusion(trace, outputs, self._mode)
+        return _Fusion(trace, outputs, self.care, self._mode)
 
 
 class _Fusion:
-    def __init__(self, trace: Trace, outputs: list[Value], mode: str | None) -> None:
+    def __init__(self, trace: Trace, outputs: list[Value], care: Care, mode: str | None) -> None:
         self.trace, self.outputs, self.inputs = trace, outputs, [*trace.inputs, *trace.others]
         self.differentiable = [value for value in outputs if value.requires_grad]
-        given = *self.inputs, *self.differentiable  # the second stand for their gradients
+        self.largest = largest = max(value.nbytes for op in trace.ops for value in op.results)
+        self.care, self.small = care, care.small((v.nbytes for v in self.inputs), largest)
+        # Backward also gets the small inputs as they are by then, and the outputs' gradients.
+        given = *self.inputs, *(self.inputs[i] for i in self.small), *self.differentiable
         layouts = [Layout(torch.Size(v.shape), v.stride, v.dtype, v.device) for v in given]
         halves = partition(to_graph(self._joint, layouts), len(self.inputs), len(outputs))
         self.forward, self.backward = (compiled(graph, mode) for graph in halves[:2])
         self.kept_inputs, self.masks = halves.kept_inputs, halves.masks
+        self.saved_inputs = sorted({*self.kept_inputs, *self.small})
 
     def _joint(self, *tensors: Tensor) -> list[Tensor | None]:
         pairs = zip(self.inputs, tensors, strict=False)
         inputs = {v: tensor.detach().requires_grad_(v.requires_grad) for v, tensor in pairs}
-        found = dict(inputs)
-        run_whole(self.trace.ops, found, 0, set())
+        found, rest = dict(inputs), iter(tensors[len(inputs) :])
+        with saving_instead((inputs[self.inputs[i]], next(rest)) for i in self.small):
+            run_whole(self.trace.ops, found, 0, set())
         wanted, grads = [value for value in inputs if value.requires_grad], {}
         if self.differentiable:
             roots, leaves = [found[v] for v in self.differentiable], [inputs[v] for v in wanted]
-            results = torch.autograd.grad(roots, leaves, tensors[len(inputs) :], allow_unused=True)
+            results = torch.autograd.grad(roots, leaves, [*rest], allow_unused=True)
             grads = dict(zip(wanted, results, strict=True))
         return [*map(found.__getitem__, self.outputs), *map(grads.get, inputs)]
 
@@ -73,7 +80,7 @@ class _Fusion:
         return reached
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(_torch.Function):
     @staticmethod
     def forward(ctx: Any, fusion: _Fusion, *inputs: Tensor) -> tuple[Tensor, ...]:
         found, count = fusion.forward(*inputs), len(fusion.outputs)
@@ -87,7 +94,10 @@ class _Fused(torch.autograd.Function):
         pairs = zip(outputs, fusion.outputs, strict=True)
         ctx.mark_non_differentiable(*(tensor for tensor, value in pairs if not value.requires_grad))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(inputs[index] for index in fusion.kept_inputs), *kept)
+        ctx.save_for_backward(*(inputs[index] for index in fusion.saved_inputs), *kept)
+        small = (i for i, position in enumerate(fusion.kept_inputs) if position in fusion.small)
+        kept_inputs = [inputs[position] for position in fusion.kept_inputs]
+        ctx.guard = Guard(kept_inputs, small, fusion.largest, fusion.care.subject)
         ctx.fusion = fusion
         return tuple(outputs)
 
@@ -101,14 +111,15 @@ class _Fused(torch.autograd.Function):
         given = {v: grad for v, grad in zip(fusion.outputs, grads, strict=True) if grad is not None}
         if not given:
             return (None,) * (1 + len(fusion.inputs))
-        for index, layout in enumerate(ctx.layouts, len(fusion.kept_inputs)):
-            if layout is not None:
-                saved[index] = bits.unpack(saved[index], layout)
+        inputs = dict(zip(fusion.saved_inputs, saved, strict=False))
+        old = ctx.guard.as_they_were([inputs[i] for i in fusion.kept_inputs])
+        pairs = zip(saved[len(inputs) :], ctx.layouts, strict=True)
+        kept = [bits.unpack(tensor, layout) if layout else tensor for tensor, layout in pairs]
         seeds = [
             given[v] if v in given else torch.zeros(v.shape, dtype=v.dtype, device=v.device)
             for v in fusion.differentiable
         ]
-        found = fusion.backward(*saved, *seeds)
+        found = fusion.backward(*old, *kept, *(inputs[i] for i in fusion.small), *seeds)
         if len(given) < len(seeds):
             reached = fusion.reached_from([*given])
             found = [g if v in reached else None for v, g in zip(fusion.inputs, found, strict=True)]

@@ -14,10 +14,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.cost import adjusted, describe_kernel
 from memsave_fx.analysis.kernels import Layout, Signature
-from memsave_fx.analysis.tensors import tensors_in
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fusion.partition import results_of
 from memsave_fx.fusion.reductions import IN_TWO_STAGES
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.plan.step import Kernel
 from memsave_fx.recent import Recent
 
@@ -41,7 +41,9 @@ def to_graph(function: Callable[..., Any], layouts: Sequence[Layout]) -> fx.Grap
             decompositions = IN_TWO_STAGES | _torch.inductor_decompositions()
             return make_fx(lambda args: function(*args), decompositions)(fakes)
 
-    traced, graph, copies = modes.apart(trace).graph, fx.Graph(), dict[fx.Node, fx.Node]()
+    with _torch.compile_lock():
+        traced = modes.apart(trace).graph
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in traced.nodes:
         if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             copies[node] = copies[node.all_input_nodes[0]]
@@ -55,7 +57,8 @@ def compiled(graph: fx.Graph, mode: str | None) -> Compiled:
     graph.eliminate_dead_code()
     module = fx.GraphModule(torch.nn.Module(), graph)
     layouts = tuple(Layout.of(node.meta["val"]) for node in graph.find_nodes(op="placeholder"))
-    return _known.get((module.code, layouts, mode), lambda: Compiled(module, layouts, mode))
+    key = module.code, layouts, mode, modes.kernel_settings()
+    return _known.get(key, lambda: Compiled(module, layouts, mode))
 
 
 def compile_function(
@@ -78,7 +81,8 @@ class Compiled:
             return self._pretend(args[0])
         if self._function is None:
             compile = partial(_torch.inductor, self._module, self._layouts, self._mode)
-            self._function = modes.apart(compile)
+            with _torch.compile_lock():
+                self._function = modes.apart(compile)
         with torch.no_grad(), modes.no_autocast():
             found = self._function(*args)
         results = zip(self._results, found, strict=True)

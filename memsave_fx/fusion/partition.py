@@ -20,7 +20,7 @@ class Halves(NamedTuple):
 
 
 def partition(joint: fx.Graph, inputs: int, outputs: int) -> Halves:
-    """`joint` takes so many `inputs` and then gradients, and gives `outputs` and then gradients.
+    """`joint` takes `inputs`, then what only backward has; it gives `outputs`, then gradients.
 
     Fused ops cost almost nothing to rerun, so only inputs and the results of reductions are kept.
     Masks are too, where a bit for each element stands in for an input.

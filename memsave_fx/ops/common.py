@@ -65,7 +65,7 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(autocast_dtype(tensor))
 
 
-class Computed(torch.autograd.Function):
+class Computed(_torch.Function):
     """Gives a leaf the standing of a computed tensor, which in-place ops may change."""
 
     @staticmethod

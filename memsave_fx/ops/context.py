@@ -4,85 +4,102 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from memsave_fx import _torch, modes
-from memsave_fx.errors import MemsaveError
-
-
-class _Streams:
-    """The state of the host's generator, and of those of `devices`."""
-
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self.devices = devices
-        with _torch.no_dispatch_modes():
-            self._host = torch.get_rng_state()
-            self._states = [torch.get_device_module(d).get_rng_state(d) for d in devices]
-
-    def restore(self) -> None:
-        with _torch.no_dispatch_modes():
-            torch.set_rng_state(self._host)
-            for device, state in zip(self.devices, self._states, strict=True):
-                torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _devices(tensors: Sequence[Tensor]) -> list[torch.device]:
-    """A factory has no tensors to go by, so the current GPU counts too if it is in use."""
-    devices = {t.device for t in tensors if not (t.is_cpu or t.is_meta or _torch.is_fake(t))}
-    if torch.cuda.is_initialized():
-        devices.add(torch.device("cuda", torch.cuda.current_device()))
-    return list(devices)
+from memsave_fx.ops.draws import Draws
 
 
 class Context:
-    def __init__(self, tensors: Sequence[Tensor], is_random: bool) -> None:
-        self._grad = torch.is_grad_enabled()
-        self._autocast = tuple(a._replace(cache_enabled=False) for a in modes.autocast_state())
-        self._attention = _torch.attention_backends()
-        self._streams = _Streams(_devices(tensors)) if is_random else None
+    """The settings of torch as they are now, and the streams of the devices of `tensors`."""
+
+    def __init__(self, tensors: Sequence[Tensor] = (), is_random: bool = False) -> None:
+        self._settings = modes.settings()
+        self._device = _torch.default_device()
+        self._streams = modes.current_streams(tensors)
+        self.draws = Draws() if is_random else None
+        self._known: tuple[Any, list[modes.Switch]] = None, []
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        """Runs the block as that forward pass ran, whatever backward was called under."""
+        is_usual = not (
+            self._streams
+            or self.draws
+            or self._device != _torch.default_device()
+            or torch.is_inference_mode_enabled()
+            or _torch.transform_level() is not None
+        )
+        return _Switched(self._switches()) if is_usual else self._entered_wholly()
+
+    def _switches(self) -> list[modes.Switch]:
+        """Worked out once for a backward pass, as reading every setting takes a while."""
+        situation, switches = self._known
+        if (now := _torch.backward_situation()) is None or now != situation:
+            switches = modes.switches_to(self._settings)
+            # Autocast would cache a cast of each tensor that a replay detaches.
+            cache = torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled(), False
+            self._known = now, (switches := [*switches, cache])
+        return switches
 
     @contextlib.contextmanager
-    def entered(self, grad: bool = True) -> Iterator[None]:
+    def _entered_wholly(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(grad and self._grad))
-            stack.callback(modes.set_autocast_state, modes.autocast_state())
-            modes.set_autocast_state(self._autocast)
-            if (backends := _torch.attention_backends()) != self._attention:
-                stack.callback(_torch.set_attention_backends, backends)
-                _torch.set_attention_backends(self._attention)
-            if self._streams:
-                stack.callback(_Streams(self._streams.devices).restore)
-                self._streams.restore()
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            if _torch.transform_level() is not None:
+                stack.enter_context(_torch.no_transforms())
+            stack.enter_context(_Switched(self._switches()))
+            if self._device != _torch.default_device():
+                stack.enter_context(self._device or torch.device("cpu"))
+            for stream in self._streams:
+                stack.enter_context(torch.cuda.stream(stream))
+            if self.draws:
+                stack.enter_context(self.draws)
             yield
 
 
-class FrozenModule:
-    """A module as it is now, though its mode or its weights be exchanged before backward."""
+class _Switched:
+    def __init__(self, switches: list[modes.Switch]) -> None:
+        self._switches = switches
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = _shallow_copy(module)
-        tensors = (*module.parameters(), *module.buffers())
-        self._versions = [(tensor, _torch.version(tensor)) for tensor in tensors]
+    def __enter__(self) -> None:
+        for put, _, wanted in self._switches:
+            put(wanted)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(_torch.version(tensor) != version for tensor, version in self._versions):
-            raise MemsaveError(
-                f"A weight of {type(self._module).__name__}, which is recomputed, has been "
-                "modified by an inplace operation. Change it after backward."
-            )
-        return self._module(*args, **kwargs)
+    def __exit__(self, *_: object) -> None:
+        for put, old, _wanted in self._switches:
+            put(old)
 
 
-def _shallow_copy(module: nn.Module) -> nn.Module:
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    """The parameters, buffers and tensor attributes of `module` and its children."""
+    tables = (table for part in module.modules() for table in _tables(part))
+    found = (value for table in tables for value in table.values() if isinstance(value, Tensor))
+    return list({id(tensor): tensor for tensor in found}.values())
+
+
+def _tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [vars(module), *(vars(module)[name] for name in _torch.TENSOR_TABLES)]
+
+
+def frozen_module(module: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
+    """`module` as it is now, though its mode or its weights be exchanged before backward.
+
+    `tensors` take the place of those whose ids they have for keys.
+    """
     twin = object.__new__(type(module))
     vars(twin).update(
         (name, copy.copy(value) if isinstance(value, dict | list) else value)
         for name, value in vars(module).items()
     )
-    for name, child in module.named_children():
-        twin.add_module(name, _shallow_copy(child))
+    for table in _tables(twin):
+        table.update({name: tensors[id(v)] for name, v in table.items() if id(v) in tensors})
+    children = vars(twin)["_modules"]
+    children.update(
+        {name: frozen_module(c, tensors) for name, c in children.items() if c is not None}
+    )
     return twin

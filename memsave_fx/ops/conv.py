@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from memsave_fx import _torch
 from memsave_fx.ops.common import Dropped, Sizes, applies, autocast, autocast_dtype, per_dimension
+from memsave_fx.ops.frozen_weight import cast_again, keep_weight
 
 
 class Geometry(NamedTuple):
@@ -22,19 +24,21 @@ class Geometry(NamedTuple):
     groups: int
 
 
-class _Convolution(torch.autograd.Function):
+class _Convolution(_torch.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
     ) -> Tensor:
         ctx.set_materialize_grads(False)
         for_input, for_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
+        cast = weight.to(input.dtype)
+        saved, ctx.fingerprint = keep_weight(weight, cast, input) if for_input else (None, None)
+        ctx.save_for_backward(input if for_weight else None, saved)
         ctx.input = None if for_weight else Dropped(input)
         ctx.weight = None if for_input else Dropped(weight, input.dtype)
         ctx.bias_shape = None if bias is None else bias.shape
         ctx.geometry = geometry
-        return torch.convolution(input, weight.to(input.dtype), bias, *geometry)
+        return torch.convolution(input, cast, bias, *geometry)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -42,7 +46,9 @@ class _Convolution(torch.autograd.Function):
             return None, None, None, None
         input, weight = ctx.saved_tensors
         input = ctx.input.substitute(grad) if input is None else input
-        weight = ctx.weight.substitute(grad) if weight is None else weight.to(input.dtype)
+        if weight is None:
+            weight = ctx.weight.substitute(grad)
+        weight = cast_again(weight, ctx.fingerprint, input)
         needs = ctx.needs_input_grad[:3]
         grads = torch.ops.aten.convolution_backward(
             grad, input, weight, ctx.bias_shape, *ctx.geometry, needs

@@ -12,7 +12,7 @@ from memsave_fx import _torch
 from memsave_fx.ops.common import Dropped, applies
 
 
-class _FrozenBatchNorm(torch.autograd.Function):
+class _FrozenBatchNorm(_torch.Function):
     @staticmethod
     def forward(
         ctx: Any,

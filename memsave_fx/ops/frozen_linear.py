@@ -11,18 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from memsave_fx import _torch
 from memsave_fx.ops.common import applies, autocast, autocast_dtype
+from memsave_fx.ops.frozen_weight import cast_again, keep_weight
 
 
-class _FrozenLinear(torch.autograd.Function):
+class _FrozenLinear(_torch.Function):
     """One `mm`, `addmm` or `bmm`, with the backward formula that eager has for it."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(weight)
+        cast = weight.to(input.dtype)
+        saved, ctx.fingerprint = keep_weight(weight, cast, input)
+        ctx.save_for_backward(saved)
         ctx.column_major = input.stride() == (1, len(input))
-        matrix = weight.to(input.dtype).t()
+        matrix = cast.t()
         if input.dim() == 3:
             return input.bmm(matrix.expand(len(input), -1, -1))
         return input.mm(matrix) if bias is None else torch.addmm(bias, input, matrix)
@@ -31,7 +35,7 @@ class _FrozenLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
-        weight = ctx.saved_tensors[0].to(grad.dtype)
+        weight = cast_again(ctx.saved_tensors[0], ctx.fingerprint, grad)
         if grad.dim() == 3:
             grad_input = grad.bmm(weight.expand(len(grad), -1, -1))
         else:

@@ -34,7 +34,7 @@ class _Activation:
     has_second_derivative: bool = True  # a zero one, where eager gives that and not None
 
 
-class _Bitmask(torch.autograd.Function):
+class _Bitmask(_torch.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, activation: _Activation) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -64,7 +64,7 @@ def _flat(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
-class _MaxPool(torch.autograd.Function):
+class _MaxPool(_torch.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, window: _Window) -> Tensor:
         ctx.set_materialize_grads(False)

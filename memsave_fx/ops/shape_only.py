@@ -15,7 +15,7 @@ from memsave_fx.ops.common import Dropped, Sizes, applies, per_dimension
 aten = torch.ops.aten
 
 
-class _ShapeOnly(torch.autograd.Function):
+class _ShapeOnly(_torch.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, output_of: Callable[[Tensor], Tensor], kernel: Any, args: Any

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,8 @@ def dropout_again(saved: Sequence[Tensor], input: Tensor, p: float = 0.5, **_: A
     """`dropout_bitmask`, not in place, from its mask."""
     output = torch.empty_like(input)
     mask = bits.unpack(saved[0], bits.layout_of(output))
-    if not (input.is_cpu or input.is_meta):
-        del output
-        return torch.ops.aten.native_dropout_backward(input, mask.view(torch.bool), 1 / (1 - p))
-    return output.copy_(mask).div_(1 - p).mul_(input)
+    if input.is_cpu or input.is_meta:
+        return output.copy_(mask).div_(1 - p).mul_(input)
+    # A GPU's kernel rounds the chance to float32 before it takes the inverse.
+    chance = 1 - p if input.dtype == torch.float64 else ctypes.c_float(1 - p).value
+    return torch.mul(input, mask.view(torch.bool), out=output).mul_(1 / chance)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from memsave_fx import _torch
 from memsave_fx.analysis.observe import observe
 from memsave_fx.capture.canonical import canonical
+from memsave_fx.capture.functions import autograd_function
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.ops.layout import channels_last, with_strides
 from memsave_fx.options import Options
@@ -65,7 +65,7 @@ def to_channels_last(
 def _may_notice(node: fx.Node, step: Step) -> bool:
     name = getattr(node.target, "__name__", str(node.target))
     reads_strides = name != "contiguous" and any(word in name for word in _READ_STRIDES)
-    is_unknown = node.op == "call_module" or _torch.is_higher_order(node.target)
+    is_unknown = node.op == "call_module" or node.target is autograd_function
     return reads_strides or is_unknown or bool(step.nodes[node.name].hazard)
 
 

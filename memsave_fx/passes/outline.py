@@ -11,11 +11,14 @@ from itertools import takewhile
 
 from torch import fx, nn
 
+from memsave_fx.capture.canonical import describe
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.fusion.group import FusedGraph
 from memsave_fx.fusion.kernel import compile_function
+from memsave_fx.ops.guard import Care
 from memsave_fx.options import Options
 from memsave_fx.passes.regions import Region
+from memsave_fx.plan.checks import copied_share
 from memsave_fx.source import ORIGIN, origin
 from memsave_fx.tiling.region import TiledGraph, TiledModule
 
@@ -34,15 +37,16 @@ def outline(
         taken[name] += 1
         name += f"__{taken[name]}" * (taken[name] > 1)
         last = nodes[region.nodes[-1]]
+        care = Care(f"The region from {describe(inside[0])}", copied_share(bool(options.budget)))
         if last.op == "call_module" and region.size:
-            callables[name] = TiledModule(region.size)
+            callables[name] = TiledModule(care, region.size)
             with graph.inserting_before(last):
                 opaque = graph.create_node("get_attr", last.target)
             last.target, last.args = name, (opaque, *last.args)
             continue
 
         body, inputs, outputs = _extract(inside)
-        callables[name] = _callable(body, region, options)
+        callables[name] = _callable(body, care, region, options)
         with graph.inserting_before(last.next):
             call = graph.create_node("call_module", name, tuple(nodes[n.name] for n in inputs))
             call.meta[ORIGIN] = origin(inside[0])._replace(module=path)
@@ -60,12 +64,12 @@ def outline(
     return module.with_graph(graph, **callables)
 
 
-def _callable(body: fx.Graph, region: Region, options: Options) -> nn.Module:
+def _callable(body: fx.Graph, care: Care, region: Region, options: Options) -> nn.Module:
     if region.size is None:
-        return FusedGraph(body, options.inductor_mode)
+        return FusedGraph(body, care, options.inductor_mode)
     is_compiled = options.compiler == "inductor"
     compiler = partial(compile_function, mode=options.inductor_mode) if is_compiled else None
-    return TiledGraph(body, region.size, compiler)
+    return TiledGraph(body, care, region.size, compiler)
 
 
 def _move_readers(inside: Sequence[fx.Node], anchor: fx.Node) -> None:

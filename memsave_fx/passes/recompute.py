@@ -10,10 +10,10 @@ from typing import Any
 from torch import fx
 
 from memsave_fx import ops
-from memsave_fx.capture.canonical import Call, canonical
+from memsave_fx.capture.canonical import Call, canonical, describe
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.ops import shortcuts, tape
-from memsave_fx.ops.tape import Site, Source, Wiring
+from memsave_fx.ops.tape import Rerun, Site, Source, Wiring
 from memsave_fx.options import Options
 from memsave_fx.plan.problem import Part, Shortcut, Value
 from memsave_fx.plan.simulate import Plan, Replay
@@ -21,6 +21,8 @@ from memsave_fx.plan.step import Step
 from memsave_fx.source import origin
 
 _TENSORS = ("input", "weight", "bias", "running_mean", "running_var")
+# By the coarsest dtype of a step. A GPU may multiply float32 with the precision of float16.
+_TOLERANCES = {"float32": 2e-3, "float16": 8e-3, "bfloat16": 6e-2}
 
 
 def _shortcut(node: fx.Node, step: Step) -> tuple[Call, Callable[..., Any]] | None:
@@ -51,39 +53,60 @@ def as_part(module: BoundGraph, step: Step, options: Options) -> Part:
             tensors = [name for name, value in arguments.items() if name in _TENSORS and value]
             unused = (i for i, name in enumerate(tensors) if name.startswith("running"))
             found[node.name] = Shortcut(tuple(unused))
-    return Part(step, untouchable, found)
+    return Part(step, untouchable, found, has_budget=options.budget is not None)
+
+
+def _tolerance(step: Step) -> float:
+    """How far a replay may be off, if a kernel rounds otherwise than in the forward pass."""
+    return max((_TOLERANCES.get(storage.dtype, 0) for storage in step.storages), default=0) or 1e-6
 
 
 def _wire(plan: Plan, part_index: int, part: Part) -> dict[str, Wiring]:
     sites = {name: index for index, name in enumerate(part.step.nodes)}
     wirings: defaultdict[str, Wiring] = defaultdict(Wiring)
     numbers: dict[Replay, int] = {}
+    # These start from sums that were added in no fixed order. Where such sums cancel, only
+    # rounding is left, and no tolerance would do.
+    noisy: set[Replay] = set()
+    tolerance = _tolerance(part.step)
 
-    def source(value: Value | None, replay: Replay) -> Source:
-        assert value is not None
-        return Source(sites[replay.op.node.name], numbers[replay], value.port)
+    def source(value: Value, replay: Replay, counter: int) -> Source:
+        node = replay.op.node
+        if value.port < 0:
+            port, skew = ~value.storage.saves[0].index, 0
+        else:
+            port, skew = value.port, counter - node.result_counters[value.port]
+        wirings[node.name].ports.add(port)
+        return Source(sites[node.name], numbers[replay], port, skew, value.can_keep)
 
     for replay in plan.replays:
-        if replay.op.part == part_index:
-            wiring, pairs = (
-                wirings[replay.op.node.name],
-                zip(replay.op.inputs, replay.sources, strict=True),
-            )
-            numbers[replay] = len(wiring.replays)
-            wiring.replays.append({i: source(v, r) for i, (v, r) in enumerate(pairs) if r})
-            wiring.is_random = replay.op.is_random
+        op, reach = replay.op, replay.reach
+        if op.part != part_index:
+            continue
+        wiring = wirings[op.node.name]
+        numbers[replay] = len(wiring.replays)
+        inputs = enumerate(zip(op.inputs, replay.sources, op.node.read_counters, strict=True))
+        sources = {i: source(v, r, counter) for i, (v, r, counter) in inputs if v and r}
+        stop = reach.storage.saves[0].index + 1 if reach.is_early else None
+        wiring.replays.append(Rerun(sources, stop))
+        wiring.is_random, wiring.copied, wiring.watched = op.is_random, op.copied, op.watched
+        if any(r in noisy or r.op.node.is_unordered for r in replay.sources if r):
+            noisy.add(replay)
     for need, replay in plan.servers:
         if need.part == part_index:
-            holder, wiring = need.holder, wirings[need.holder.name]
-            if replay.op.node is holder:
-                saves = wiring.saved_ports.setdefault(need.value.port, {})
-            else:
-                position = [storage for storage, _ in holder.reads].index(need.value.storage)
-                saves = wiring.saved_arguments.setdefault(position, {})
-            saves[need.ordinal] = source(need.value, replay)
+            found = source(need.value, replay, need.save.counter)
+            if not need.value.storage.may_be_unset and replay not in noisy:
+                found = found._replace(tolerance=tolerance)
+            wirings[need.holder.name].releases[need.save.index] = found
     for name, wiring in wirings.items():
-        wiring.unused = part.shortcuts.get(name, Shortcut()).unused
-        wiring.writes = [i for i in part.step.nodes[name].writes if i not in wiring.unused]
+        node = part.step.nodes[name]
+        wiring.tensors, wiring.saves = len(node.reads), node.saves
+        wiring.is_switched = node.is_switched
+        wiring.made_bytes = sum(storage.nbytes for storage in node.results if storage)
+        if name in part.shortcuts:
+            wiring.unused = part.shortcuts[name].unused
+            wiring.memo = [storage.saves[0].index for storage in node.inner]
+        wiring.writes = [i for i in node.writes if i not in wiring.unused]
     return wirings
 
 
@@ -93,18 +116,21 @@ def recompute(module: BoundGraph, part: Part, plan: Plan | None, index: int = 0)
     if not wirings:
         return module
     graph, sites, taken = module.copy_graph(), {}, Counter[str]()
-    start = None
-    for position, node in enumerate(list(graph.nodes)):
+    nodes = list(graph.nodes)
+    with graph.inserting_before(next(node for node in nodes if node.op.startswith("call"))):
+        start = graph.create_node("call_function", tape.start_tape, name="tape")
+    for position, node in enumerate(nodes):
         if node.name not in wirings:
             continue
-        name = _site_name(node, wirings[node.name], taken)
+        wiring = wirings[node.name]
+        name, wiring.subject = _site_name(node, wiring, taken), describe(node)
         with graph.inserting_before(node):
-            start = start or graph.create_node("call_function", tape.start_tape, name="tape")
             function, args = _callable(node, graph)
         if node.name in part.shortcuts and (shortcut := _shortcut(node, part.step)):
-            wirings[node.name].shortcut = _by_name(*shortcut)
-        sites[name] = Site(position, node.name, function, wirings[node.name])
+            wiring.shortcut = _by_name(*shortcut)
+        sites[name] = Site(position, function, wiring)
         node.op, node.target, node.args = "call_module", name, (start, *args)
+    sites[name].warns = part.has_budget
     graph.lint()
     return module.with_graph(graph, **sites)
 

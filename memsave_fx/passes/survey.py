@@ -14,10 +14,11 @@ from memsave_fx import _torch, modes
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.observe import FakeInterpreter
 from memsave_fx.analysis.recorder import Recorder
-from memsave_fx.analysis.tensors import tensors_in
+from memsave_fx.capture.functions import autograd_function
 from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.capture.intercept import check_rank
 from memsave_fx.ops.tape import checked_saves
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.plan.step import Step, Storage
 from memsave_fx.source import origin
@@ -84,7 +85,8 @@ class _Surveyor(FakeInterpreter):
         if stays_outside(node):
             found.ops[tracer.position] = []
         elif node.op == "call_module" and not is_excluded:
-            if trace := trace_module(self.fetch_attr(str(node.target)), args, kwargs):
+            trace = trace_module(self.fetch_attr(str(node.target)), args, kwargs)
+            if trace and node.name not in found.step.overwritten:
                 found.modules[tracer.position] = trace
         elif node.op != "output" and not is_excluded and self._is_traceable(node):
             with tracer, checked_saves(tracer.note_saved):
@@ -95,7 +97,9 @@ class _Surveyor(FakeInterpreter):
         return super().run_node(node)
 
     def _is_traceable(self, node: fx.Node) -> bool:
-        return not (self._found.step.nodes[node.name].hazard or _torch.is_higher_order(node.target))
+        step = self._found.step
+        is_odd = step.nodes[node.name].hazard or node.name in step.overwritten
+        return not is_odd and node.target is not autograd_function
 
 
 def _is_all_that_it_does(node: fx.Node, value: Any) -> bool:

@@ -54,6 +54,8 @@ def find_offers(module: BoundGraph, options: Options, eager: Step | None) -> Off
             refusals[node.name] = f"is not swapped, as the rule `{rule.name}` is off"
         elif eager and node.name not in eager.nodes:
             refusals[node.name] = "was not reached by the analysis"
+        elif eager and node.name in eager.overwritten:
+            refusals[node.name] = "reads in backward what is written through `.data`"
         elif eager and rule.casts and node.name in eager.shared_casts:
             refusals[node.name] = "shares a cast with another op, so a swap would round differently"
         else:

@@ -74,7 +74,7 @@ class _Sink:
         self.algorithm = algorithm
 
 
-class _AllSamples(torch.autograd.Function):
+class _AllSamples(_torch.Function):
     """Steps out of `vmap`, to call `function` on tensors that have the samples first."""
 
     @staticmethod
@@ -96,7 +96,7 @@ class _AllSamples(torch.autograd.Function):
         return function(*map(samples_first, tensors, dims[1:])), 0
 
 
-class _Affine(torch.autograd.Function):
+class _Affine(_torch.Function):
     """A convolution with `geometry`, or else a linear layer. All samples have the same weights."""
 
     @staticmethod
@@ -196,7 +196,7 @@ def _conv_transpose(
     return _conv(sink, input, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
-class _Embedding(torch.autograd.Function):
+class _Embedding(_torch.Function):
     @staticmethod
     def forward(ctx: Any, sink: _Sink, indices: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(indices)

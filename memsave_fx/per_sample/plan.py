@@ -19,7 +19,7 @@ from memsave_fx.analysis.probe import measure_workspaces
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.errors import BudgetError, MemsaveError
 from memsave_fx.per_sample.job import Job
-from memsave_fx.plan.budget import Budget
+from memsave_fx.plan.budget import Budget, doubt
 from memsave_fx.plan.step import Step
 from memsave_fx.plan.units import format_bytes
 from memsave_fx.recent import Recent
@@ -58,7 +58,7 @@ def _kind(job: Job) -> tuple[Any, ...]:
     return (
         (spec, *map(traits, (*leaves, *job.model.parameters()))),
         tuple((type(module), module.training) for module in job.model.modules()),
-        (getattr(loss, "__code__", type(loss)), job.algorithm, modes.autocast_state()),
+        (getattr(loss, "__code__", type(loss)), job.algorithm, modes.settings()),
     )
 
 
@@ -101,7 +101,8 @@ def _plan(job: Job, budget: Budget | None, result_bytes: int, work: Work) -> Pla
         if (least := peak(1, max(limit, 2**30))) > limit:
             raise BudgetError(
                 f"The work does not fit in {format_bytes(limit)}. The smallest budget that it "
-                f"fits is {least} bytes ({format_bytes(least)}), one sample at a time.",
+                f"fits is {least} bytes ({format_bytes(least)}), one sample at a time."
+                + doubt(limit),
                 least,
             )
     if obstacle:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from memsave_fx.errors import OptionError
 
 _TEXT = re.compile(r"([-+]?[\d_]*\.?[\d_]+(?:e[-+]?\d+)?)\s*(%|[kmgt]i?b?|b|bytes?)?")
-_SPELLINGS = (
+_MOST = 10**280  # so that it is still a float in any unit
+SPELLINGS = (
     'Give bytes (6e9), a size ("6GiB", "500M"), a share of eager\'s peak (0.25, "25%"), or "min".'
 )
 
@@ -22,6 +22,7 @@ class Budget:
 
     nbytes: int | None = None
     share: float | None = None
+    is_retained: bool = False  # whether backward has been seen to retain the graph
 
     @classmethod
     def parse(cls, value: Any) -> Budget:
@@ -31,11 +32,18 @@ class Budget:
         number, unit = value, None
         if text is not None and (match := _TEXT.fullmatch(text)):
             digits, unit = match[1].replace("_", ""), match[2]
-            number = int(digits) if digits.isdigit() else float(digits or "nan")
+            number = (
+                int(digits) if digits.isdigit() and len(digits) < 99 else float(digits or "nan")
+            )
         if isinstance(number, bool) or not isinstance(number, numbers.Real):
-            raise OptionError(f"Cannot read the budget {value!r}. {_SPELLINGS}")
-        if not 0 <= float(number) < math.inf:
-            raise OptionError(f"A budget must be positive and finite, not {value!r}. {_SPELLINGS}")
+            raise OptionError(f"Cannot read the budget {value!r}. {SPELLINGS}")
+        number = cast(float, number)
+        if number > _MOST:
+            raise OptionError(
+                f"The budget is too large to be a size. Leave it out to set no limit. {SPELLINGS}"
+            )
+        if not number >= 0:
+            raise OptionError(f"A budget must be a positive number. {SPELLINGS}")
         if unit == "%":
             return cls(share=float(number) / 100)
         if unit is None and not isinstance(number, numbers.Integral) and number <= 1:
@@ -48,5 +56,15 @@ class Budget:
             return f"{self.share * 100!r}%"
         return "min" if self.nbytes is None else self.nbytes
 
+    @property
+    def is_limit(self) -> bool:
+        return self.nbytes is not None or self.share is not None
+
     def in_bytes(self, eager_peak: int) -> int | None:
         return self.nbytes if self.share is None else int(self.share * eager_peak)
+
+
+def doubt(limit: int) -> str:
+    """What to add to the refusal of a budget of `limit` bytes."""
+    is_slip = limit < 1024
+    return f" A budget of so few bytes may lack its unit or its % sign. {SPELLINGS}" * is_slip

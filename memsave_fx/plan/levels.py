@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 from memsave_fx.plan.problem import Problem
@@ -61,21 +62,33 @@ class Levels:
         plans = (plan for plan in ladder.rungs() if plan.own_peak <= self._untiled.top.own_peak)
         return (Rung(level, ladder.problem, plan) for plan in plans)
 
-    def within(self, budget: float) -> Rung | None:
-        """The first rung that fits, in an order that does not depend on `budget`."""
-        if self._untiled.top.peak <= budget:
-            return Rung(0, self._untiled.problem, self._untiled.top)
-        usual = self._first(self._ladders(_USUAL), budget, _MODEST_COST)
-        return usual or self._first(self._all, budget, math.inf)
+    def within(self, budget: float, is_retained: bool = False) -> Rung | None:
+        """The first rung that fits, in an order that does not depend on `budget`.
 
-    def _first(self, ladders: dict[int, Ladder], budget: float, max_cost: float) -> Rung | None:
+        With `is_retained` it also fits under `retain_graph=True`, if any does.
+        """
+        for peak_of in [attrgetter("retained_peak")] * is_retained + [attrgetter("peak")]:
+            if peak_of(self._untiled.top) <= budget:
+                return Rung(0, self._untiled.problem, self._untiled.top)
+            usual = self._first(self._ladders(_USUAL), peak_of, budget, _MODEST_COST)
+            if rung := usual or self._first(self._all, peak_of, budget, math.inf):
+                return rung
+        return None
+
+    def _first(
+        self,
+        ladders: dict[int, Ladder],
+        peak_of: Callable[[Plan], int],
+        budget: float,
+        max_cost: float,
+    ) -> Rung | None:
         streams = (
             takewhile(lambda rung: self._extra_cost(rung) <= max_cost, self._rungs(level, ladder))
             for level, ladder in ladders.items()
             if ladder.floor <= budget
         )
         rungs = heapq.merge(*streams, key=self._extra_cost)
-        return next((rung for rung in rungs if rung.plan.peak <= budget), None)
+        return next((rung for rung in rungs if peak_of(rung.plan) <= budget), None)
 
     def leanest(self) -> Rung:
         best = Rung(0, self._untiled.problem, self._untiled.top)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from memsave_fx.plan.step import FOREVER, Node, Step, Storage, totals
+from memsave_fx.plan.checks import copied_share, is_copied
+from memsave_fx.plan.step import FOREVER, Node, Save, Step, Storage, totals
 
 _RANDOM_STATE = 5056  # the bytes of a generator's state, which a random op keeps for its replay
 
@@ -27,6 +27,7 @@ class Value:
     cost: int = 0  # of a replay that reaches it
     peak: int = 0  # the most that such a replay allocates
     is_heavy: bool = False
+    is_early: bool = False  # whether it is complete once it is saved, so that a replay may stop
 
 
 @dataclass(eq=False)
@@ -38,6 +39,11 @@ class Op:
     extra_inputs: list[Value] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     is_random: bool = False
+    time: int = 0
+    # Of the inputs that the user may write to unseen, those that are copied or fingerprinted.
+    copied: list[int] = field(default_factory=list)
+    watched: list[int] = field(default_factory=list)
+    random_bytes: int = 0  # of the generator states that it keeps if it is replayed
 
     @property
     def sources(self) -> list[Value]:
@@ -52,7 +58,7 @@ class Need(NamedTuple):
     value: Value
     part: int
     holder: Node
-    ordinal: int  # a node may save one storage several times, and read it at different times
+    save: Save
 
 
 class Shortcut(NamedTuple):
@@ -71,6 +77,7 @@ class Part:
     held_until: Sequence[int] = ()  # for each output, the last phase in which it is alive
     last_reader: Sequence[int] = ()  # for each output that has a gradient, the last part to read it
     keeps_inputs: bool = False  # even those that eager lets go of
+    has_budget: bool = False  # with none, no write between forward and backward may be an error
     shards: int = 1  # after its backward, one of so many parts of each weight's gradient stays
 
 
@@ -93,6 +100,7 @@ class Problem:
         self.needs: list[Need] = []
         self._lives: list[tuple[int, int, int]] = []
         self._outside: list[tuple[int, int, int]] = []
+        self._retained: list[tuple[int, int, int]] = []
 
         forwards = [part.step.forward_end + 1 for part in parts]
         backwards = [len(p.step.kernels) - n for p, n in zip(parts, forwards, strict=True)]
@@ -110,6 +118,8 @@ class Problem:
         # What every plan holds: while each kernel runs, and just before it, when replays run.
         self.during = totals(self._lives, self.length)
         self.before = totals(((a + 1, b, size) for a, b, size in self._lives), self.length)
+        self.retained = totals(self._retained, self.length)  # beside those, if the graph is kept
+        self.granule = max(part.step.granule for part in parts)
         # What the caller is taken to hold, and the reserve.
         self.outside = totals(self._outside, self.length)
 
@@ -135,6 +145,8 @@ class Problem:
                     self._lives.append((end + 1, last, storage.nbytes // part.shards))
                     last = end
                 self._lives.append((first, last, storage.nbytes))
+                if storage.born <= step.forward_end < storage.freed and last >= self.turn:
+                    self._retained.append((last + 1, self.length, storage.nbytes))
         self._add_outputs(index, part)
 
     def _add_outputs(self, index: int, part: Part) -> None:
@@ -161,7 +173,7 @@ class _Values:
     def __init__(self, problem: Problem, index: int, part: Part) -> None:
         self._problem, self._index, self._part = problem, index, part
         self._values: dict[tuple[Storage, int], Value] = {}
-        self._versions: dict[Storage, int] = {}
+        self._copies: dict[Value, Value] = {}
         self._idle: dict[Storage, int] = {}
         self._costs = [0, *accumulate(kernel.cost for kernel in part.step.kernels)]
 
@@ -208,14 +220,11 @@ class _Values:
         self._values[storage, version] = value
         self._problem.values.append(value)
         if is_last and self._is_managed(storage):
-            counts = Counter[str]()
             for save in storage.saves:
                 first = save.first_read or 0
                 start, end = self._time(first), self._time(max(first, save.released))
                 holder = self._part.step.nodes[save.holder]
-                need = Need(start, end, value, self._index, holder, counts[save.holder])
-                self._problem.needs.append(need)
-                counts[save.holder] += 1
+                self._problem.needs.append(Need(start, end, value, self._index, holder, save))
         return value
 
     def add_op(self, node: Node) -> None:
@@ -234,15 +243,43 @@ class _Values:
             else self._value(storage, version)
             for position, (storage, version) in enumerate(node.reads)
         ]  # fmt: skip
-        op = Op(len(self._problem.ops), self._index, node, inputs)
+        op = Op(len(self._problem.ops), self._index, node, inputs, time=self._time(node.start))
         self._problem.ops.append(op)
+        unguarded = self._guard_inputs(op, sum(value.nbytes for value in values))
         for value, port in zip(values, ports.values(), strict=True):
+            is_exposed = unguarded and value.storage.copy_of in (None, *unguarded, *made)
             if shortcut and port < 0:
                 op.extra_inputs.append(value)
-            elif not shortcut or port == 0:
+            elif (not shortcut or port == 0) and not is_exposed:
                 value.op, value.port = op, port
                 op.values.append(value)
         self._price(op, shortcut is not None)
+
+    def _guard_inputs(self, op: Op, made_bytes: int) -> list[Storage]:
+        """Returns the weights and data on which no replay may depend, as they are not guarded."""
+        part, unguarded = self._part, []
+        kernels = part.step.kernels[op.node.start : op.node.end + 1]
+        for position, value in enumerate(op.inputs):
+            if value is None or not (value.storage.is_external or value.storage.is_output):
+                continue
+            storage, share = value.storage, copied_share(part.has_budget)
+            if storage.is_external and is_copied(storage.nbytes, made_bytes, share):
+                op.copied.append(position)
+            elif part.has_budget or storage.is_input or storage.is_output:
+                op.watched.append(position)
+            elif any(kernel.is_heavy for kernel in kernels):
+                unguarded.append(storage)  # only the casts and copies before that kernel are wanted
+            else:
+                op.copied.append(position)
+                op.inputs[position] = self._copy_of(value, op.time)
+        return unguarded
+
+    def _copy_of(self, value: Value, time: int) -> Value:
+        """A copy so large that the search must weigh it against what it gives back."""
+        if value not in self._copies:
+            self._copies[value] = Value(value.storage, value.storage.nbytes, time, value.can_keep)
+            self._problem.values.append(self._copies[value])
+        return self._copies[value]
 
     def _price(self, op: Op, is_shortcut: bool) -> None:
         node, kernels = op.node, self._part.step.kernels
@@ -252,17 +289,18 @@ class _Values:
         reached = node.start
         for value in op.values:
             # An inner storage is there once it is saved, which is before the kernel that reads it.
-            is_inner = value.port < 0
-            reached = max(reached, value.storage.saves[0].time if is_inner else node.end + 1)
+            # But a kernel may save a storage and then fill it, as RReLU does its noise.
+            saved = value.storage.saves[0].time if value.port < 0 else FOREVER
+            value.is_early = value.storage.last_write < saved < FOREVER and reached <= node.end
+            reached = max(reached, saved if value.is_early else node.end + 1)
             count = value.rank = reached - node.start
-            value.rank += not is_inner
+            value.rank += not value.is_early
             value.cost = self._costs[reached] - self._costs[node.start]
             value.peak = max(levels[:count], default=0)
             value.is_heavy = any(kernel.is_heavy or kernel.is_random for kernel in own[:count])
             if is_shortcut:
                 value.cost = min(value.cost, 2 * value.nbytes + own[0].cost)
                 value.is_heavy = False
-        op.is_random = not is_shortcut and any(kernel.is_random for kernel in own)
-        if op.is_random:
-            life = self._time(node.start), self._problem.length - 1, _RANDOM_STATE
-            self._problem._lives.append(life)
+        if not is_shortcut:
+            op.random_bytes = _RANDOM_STATE * sum(kernel.is_random for kernel in own)
+            op.is_random = op.random_bytes > 0

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from memsave_fx.plan.checks import sample_size
 from memsave_fx.plan.problem import Need, Op, Problem, Value
 from memsave_fx.plan.step import totals
 
@@ -22,10 +25,11 @@ class Plan:
     replays: Sequence[Replay]
     servers: Sequence[tuple[Need, Replay]]  # the needs that a replay serves
     peak: int
-    own_peak: int  # without what the caller is taken to hold, and the reserve
+    own_peak: int  # without what the caller is taken to hold, the reserve and the checks
     peak_time: int
     cost: int
     is_heavy: bool
+    retained_peak: int  # with `retain_graph=True`, under which nothing that is kept goes
 
 
 def simulate(problem: Problem, schedule: Mapping[int, Sequence[Value]]) -> Plan:
@@ -77,17 +81,56 @@ def simulate(problem: Problem, schedule: Mapping[int, Sequence[Value]]) -> Plan:
             changed = replay.op.inputs[position]
             if changed and reads[changed, replay.sources[position]] > 1:
                 levels[slot] += changed.nbytes
-    lives = (
-        (
-            slots[source] + 1 if source else first_slot[min(v.idle_from, problem.length)],
-            last,
-            v.nbytes,
-        )
-        for (v, source), last in last_read.items()
-    )
+    end, lives, retained = len(levels) - 1, [], []
+    for (value, source), last in last_read.items():
+        first = slots[source] + 1 if source else first_slot[min(value.idle_from, problem.length)]
+        lives.append((first, last, value.nbytes))
+        if not source and value.idle_from <= problem.turn + 1:
+            retained.append((last + 1, end, value.nbytes))
+    checks = totals(_checks(problem, slots, servers, first_slot), len(levels))
     own = [a + b for a, b in zip(levels, totals(lives, len(levels)), strict=True)]
-    timeline = [level + problem.outside[time] for level, time in zip(own, times, strict=True)]
+    rows = zip(own, checks, times, strict=True)
+    timeline = [level + checked + problem.outside[time] for level, checked, time in rows]
     peak = max(timeline)
-    cost = sum(replay.reach.cost for replay in slots)
-    is_heavy = any(replay.reach.is_heavy for replay in slots)
-    return Plan(list(slots), servers, peak, max(own), times[timeline.index(peak)], cost, is_heavy)
+    extras = zip(timeline, totals(retained, len(levels)), times, strict=True)
+    return Plan(
+        list(slots),
+        servers,
+        peak,
+        max(own),
+        times[timeline.index(peak)],
+        sum(replay.reach.cost for replay in slots),
+        any(replay.reach.is_heavy for replay in slots),
+        max(level + kept + problem.retained[time] for level, kept, time in extras),
+    )
+
+
+def _checks(
+    problem: Problem,
+    slots: Mapping[Replay, int],
+    servers: Sequence[tuple[Need, Replay]],
+    first_slot: Sequence[int],
+) -> list[tuple[int, int, int]]:
+    """The lives of the copies, generator states, fingerprints and samples that replays keep."""
+    lives, copies, end = [], dict[Value | Op, tuple[int, int, int]](), first_slot[-1] - 1
+
+    def add_check(replay: Replay, nbytes: int) -> None:
+        size = -(-nbytes // problem.granule) * problem.granule
+        # One is taken in each direction, and at the end both are gathered, twice on a GPU.
+        lives.extend([(first_slot[replay.op.time], end, size), (slots[replay], end, size)])
+        lives.append((end, end, 4 * nbytes))
+
+    for replay, slot in slots.items():
+        op = replay.op
+        held: list[tuple[Any, int]] = [(op, op.random_bytes)]
+        copied = filter(None, map(op.inputs.__getitem__, op.copied))
+        held += ((value, value.storage.nbytes - value.nbytes) for value in copied)
+        for key, nbytes in held:
+            first = min(first_slot[op.time], copies.get(key, (end,))[0])
+            copies[key] = first, slot, nbytes
+        for _ in op.watched:
+            add_check(replay, 8)
+    for value, replay in {(need.value, replay) for need, replay in servers}:
+        elements = max(1, math.prod(value.storage.shape))
+        add_check(replay, sample_size(elements) * min(8, -(-value.nbytes // elements)))
+    return [*lives, *copies.values()]

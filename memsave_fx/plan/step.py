@@ -36,6 +36,9 @@ class Storage:
     is_external: bool = False  # it was there before the step, so no peak counts it
     is_input: bool = False  # external, but an activation that the caller may let go of
     is_output: bool = False
+    last_write: int = -1  # the time of the last kernel that changed it in place
+    may_be_unset: bool = False  # whether parts of it may hold whatever was in that memory
+    copy_of: Storage | None = None  # if it is no more than a copy or a cast of that
 
     @property
     def holders(self) -> list[str]:
@@ -49,6 +52,8 @@ class Save:
     holder: str
     version: int
     time: int  # of the first kernel after it was saved
+    index: int  # how many tensors the holder saved before it
+    counter: int  # autograd's version of the tensor, which misses a write through `.data`
     first_read: int | None = None
     released: int = FOREVER
 
@@ -67,6 +72,11 @@ class Node:
     inner: list[Storage] = field(default_factory=list)  # saved, but neither read nor a result
     made: list[Storage] = field(default_factory=list)
     hazard: str | None = None  # why running it twice could show
+    saves: int = 0
+    read_counters: list[int] = field(default_factory=list)  # as in `Save`
+    result_counters: list[int] = field(default_factory=list)
+    is_switched: bool = False  # whether it runs under other settings than the first node
+    is_unordered: bool = False  # whether its results may round otherwise each time
 
 
 class Kernel(NamedTuple):
@@ -88,6 +98,9 @@ class Step:
     loss_input_bytes: int = 0  # of the results that a loss has yet to read, in float32 at least
     forward_end: int = FOREVER
     shared_casts: set[str] = field(default_factory=set)  # nodes that share a cast by autocast
+    # Nodes whose backward reads a tensor that was changed without autograd's knowledge.
+    overwritten: set[str] = field(default_factory=set)
+    granule: int = 1  # the allocator rounds sizes up to this
     notes: list[str] = field(default_factory=list)  # what had to be assumed
     stopped: str | None = None  # where and why the step could not be followed further
     has_failed: bool = False  # whether it stopped at an error, and not for want of a value

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memsave_fx import _torch
 from memsave_fx.ops.common import is_plain_backward
 from memsave_fx.tiling.trace import Op
 
@@ -27,7 +28,7 @@ def _ones_and_zeros(condition: Tensor) -> Tensor:
     return condition.view(torch.uint8).to(torch.int32)
 
 
-class Where(torch.autograd.Function):
+class Where(_torch.Function):
     """Moves the very bits, so an infinity or a NaN on the other side does not leak."""
 
     @staticmethod

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from memsave_fx import _torch
+from memsave_fx import _torch, modes
 from memsave_fx._torch import pytree
-from memsave_fx.analysis.kernels import run_kernel, written_tensors
-from memsave_fx.analysis.tensors import map_tensors, tensors_in
+from memsave_fx.analysis.kernels import run_kernel
+from memsave_fx.analysis.traits import written_tensors
 from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.guard import Care
 from memsave_fx.ops.tape import checked_saves
+from memsave_fx.ops.tensors import map_tensors, tensors_in
 from memsave_fx.plan.step import Kernel
 from memsave_fx.state import RandomState, preserved
 from memsave_fx.tiling.loop import find_loop
@@ -36,9 +37,11 @@ class Trace:
     others: dict[Value, Tensor]  # what the code read besides
     output: Any  # with values in the place of tensors
 
-    def schedule(self, size: int, compiler: Compiler | None = None) -> Schedule | None:
+    def schedule(
+        self, size: int, compiler: Compiler | None = None, care: Care | None = None
+    ) -> Schedule | None:
         loop = find_loop(self.ops, 0, size)
-        return None if loop is None else Schedule(loop, size, compiler)
+        return None if loop is None else Schedule(loop, size, compiler, care)
 
     def run(self, schedule: Schedule, arguments: Any) -> Any:
         tensors = self.others | dict(zip(self.inputs, tensors_in(arguments), strict=True))
@@ -68,7 +71,7 @@ class _StandIns(Tracer):
         try:
             with _torch.no_dispatch_modes():
                 args, kwargs = pytree.tree_map_only(Tensor, self._argument, (args, kwargs))
-            with self, _uncached_casts(), checked_saves(self.note_saved):
+            with self, modes.uncached_casts(), checked_saves(self.note_saved):
                 inputs = list(map(self.read, tensors_in((args, kwargs))))
                 output = function(*args, **kwargs)
                 self.position += 1
@@ -86,20 +89,10 @@ class _StandIns(Tracer):
         return Trace(ops, inputs, others, output) if is_faithful else None
 
 
-@contextlib.contextmanager
-def _uncached_casts() -> Iterator[None]:
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)
-
-
 def trace_function(function: Callable[..., Any], args: Sequence[Any]) -> Trace | None:
     """The kernels of a `function` that reads no tensors but `args`. None of them is really run."""
     tracer = _StandIns()
-    with _torch.no_dispatch_modes(), tracer.mode:
+    with _torch.compile_lock(), _torch.no_dispatch_modes(), tracer.mode:
         return tracer.trace(function, args, {})
 
 
@@ -139,4 +132,4 @@ def trace_module(module: nn.Module, args: Any, kwargs: Any) -> Trace | None:
         if state.has_hooks():
             return None
         streams, trace = RandomState(), _Deferring().trace(module, args, kwargs)
-        return None if state.changes() or RandomState() != streams else trace
+        return None if state.changes() or streams.has_moved() else trace

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memsave_fx.analysis.kernels import named_arguments
+from memsave_fx.analysis.traits import Trait, named_arguments, traits_of
 
 aten = torch.ops.aten
 Emit = Callable[..., Any]
@@ -27,16 +27,10 @@ ELEMENTWISE_LOSSES = {
     aten.binary_cross_entropy,
     aten.binary_cross_entropy_with_logits,
 }
-_UNTAGGED = """
-    _to_copy _prelu_kernel alias detach celu elu floor_divide full_like hardshrink hardsigmoid
-    hardswish hardtanh leaky_relu masked_fill mish ones_like softplus softshrink threshold
-    zeros_like
-"""
-_ELEMENTWISE = {getattr(aten, name) for name in _UNTAGGED.split()}
 
 
 def is_elementwise(func: Any) -> bool:
-    return torch.Tag.pointwise in func.tags or func.overloadpacket in _ELEMENTWISE
+    return Trait.ELEMENTWISE in traits_of(func)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from memsave_fx import _torch, modes
 from memsave_fx._torch import pytree
 from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.guard import Care
 from memsave_fx.recent import Recent
 from memsave_fx.tiling.calls import CONSTANTS, Trace, trace_function, trace_module
 from memsave_fx.tiling.run import Compiler
@@ -24,8 +25,9 @@ from memsave_fx.tiling.run import Compiler
 class TracedGraph(nn.Module):
     """Some nodes of a graph, which run in a way that is prepared from their kernels."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, care: Care) -> None:
         super().__init__()
+        self.care = care
         self._whole = _Code(graph)
         self._ways = Recent[Callable[[Any], Any] | None](16)
 
@@ -36,13 +38,7 @@ class TracedGraph(nn.Module):
     def __call__(self, *inputs: Any) -> Any:
         leaves, spec = pytree.tree_flatten(inputs)
         if all(type(leaf) in CONSTANTS or _is_plain(leaf) for leaf in leaves):
-            casts = tuple(a.dtype if a.enabled else None for a in modes.autocast_state())
-            context = (
-                torch.is_grad_enabled(),
-                torch.get_default_dtype(),
-                _torch.attention_backends(),
-            )
-            key = spec, casts, context, *map(_traits, leaves)
+            key = spec, modes.settings(), _torch.default_device(), *map(_traits, leaves)
             if run := self._ways.get(key, lambda: self._way_for(inputs)):
                 return run(inputs)
         return self._whole(*inputs)
@@ -58,12 +54,12 @@ class TracedGraph(nn.Module):
 class TiledGraph(TracedGraph):
     """In tiles of about `size` elements."""
 
-    def __init__(self, graph: fx.Graph, size: int, compiler: Compiler | None) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: fx.Graph, care: Care, size: int, compiler: Compiler | None) -> None:
+        super().__init__(graph, care)
         self.size, self._compiler = size, compiler
 
     def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
-        schedule = trace.schedule(self.size, self._compiler)
+        schedule = trace.schedule(self.size, self._compiler, self.care)
         return None if schedule is None else partial(trace.run, schedule)
 
 
@@ -90,13 +86,13 @@ def _traits(value: Any) -> tuple[Any, ...]:
 class TiledModule(nn.Module):
     """An opaque module, in tiles. It is traced at each call, as it may branch on its weights."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, care: Care, size: int) -> None:
         super().__init__()
-        self.size = size
+        self.care, self.size = care, size
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         trace = trace_module(module, args, kwargs) if torch.is_grad_enabled() else None
-        if trace and (schedule := trace.schedule(self.size)):
+        if trace and (schedule := trace.schedule(self.size, None, self.care)):
             return trace.run(schedule, (args, kwargs))
         return module(*args, **kwargs)
 

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from memsave_fx import _torch, modes
 from memsave_fx.analysis.cost import adjusted
-from memsave_fx.analysis.tensors import tensors_in
+from memsave_fx.ops.context import Context
+from memsave_fx.ops.guard import Care, Guard, WithValues, saving_instead
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.tiling.branchless import Where, is_branchy
 from memsave_fx.tiling.depthwise import is_one_channel
 from memsave_fx.tiling.flow import Axis, Flow, call, call_on_tile
@@ -38,9 +41,14 @@ class _Instruction(NamedTuple):
 class Schedule:
     """A loop with its tiles."""
 
-    def __init__(self, loop: Loop, size: int, compiler: Compiler | None = None) -> None:
+    def __init__(
+        self, loop: Loop, size: int, compiler: Compiler | None = None, care: Care | None = None
+    ) -> None:
         self.loop, self.tiles, self._instructions = loop, loop.tiles(size), list[_Instruction]()
         self._size, self._compiler = size, compiler
+        self.care = care or Care()
+        self.largest = largest = max((value.nbytes for value in loop.made), default=0)
+        self.small = self.care.small((value.nbytes for value, _ in loop.inputs), largest)
         self._compiled = dict[Hashable, Callable[..., Any]]()
         self._branchy = set() if compiler else set(filter(is_branchy, loop.body))
         read: set[Hashable] = {value for value, _ in loop.outputs}
@@ -117,17 +125,27 @@ class Schedule:
         return [tensors[value] for value, _ in self.loop.outputs]
 
     def backward(
-        self, pieces: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any], tile: range
+        self,
+        pieces: Sequence[Tensor],
+        live: dict[int, Tensor],
+        needs: Sequence[bool],
+        grads: Sequence[Any],
+        tile: range,
     ) -> list[Any]:
-        def differentiate(*given: Tensor) -> list[Tensor | None]:
-            pairs, seeds = zip(given, needs, strict=False), iter(given[len(needs) :])
-            leaves = [piece.detach().requires_grad_(need) for piece, need in pairs]
-            shares = [None if grad is None else next(seeds) for grad in grads]
-            with torch.no_grad():
-                return _differentiate(self, leaves, needs, shares, tile)
+        """`live` has, by position, the present form of each of the `pieces` that is a copy."""
+        positions = tuple(live)
 
-        kind = *needs, *(grad is None for grad in grads)
-        return self._call(kind, differentiate, [*pieces, *tensors_in(grads)], tile)
+        def differentiate(*given: Tensor) -> list[Tensor | None]:
+            rest = iter(given[len(needs) :])
+            pairs = zip(given, needs, strict=False)
+            leaves = [piece.detach().requires_grad_(need) for piece, need in pairs]
+            with torch.enable_grad(), saving_instead((leaves[i], next(rest)) for i in positions):
+                roots = _edges(self.run_tile(leaves, tile, for_grad=True))
+            shares = [None if grad is None else next(rest) for grad in grads]
+            return _differentiate(roots, leaves, needs, shares, create_graph=False)
+
+        kind = positions, *needs, *(grad is None for grad in grads)
+        return self._call(kind, differentiate, [*pieces, *live.values(), *tensors_in(grads)], tile)
 
     def _call(
         self, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor], tile: range
@@ -164,7 +182,7 @@ def run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], end: int, later: 
                 del tensors[value]
 
 
-class _Hollow(_torch.TorchDispatchMode):
+class _Hollow(_torch.ThreadMode):
     """Lets autograd record an op whose result nobody reads, without running its kernel."""
 
     def __init__(self, op: Op, flow: Flow, tile: range) -> None:
@@ -205,7 +223,7 @@ def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tens
     return whole
 
 
-class _Tiled(torch.autograd.Function):
+class _Tiled(_torch.Function):
     @staticmethod
     def forward(ctx: Any, schedule: Schedule, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = zip(schedule.loop.inputs, inputs, strict=True)
@@ -214,53 +232,56 @@ class _Tiled(torch.autograd.Function):
         ctx.mark_non_differentiable(*(found[v] for v in outputs if not v.requires_grad))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
-        ctx.schedule = schedule
+        ctx.schedule, ctx.context = schedule, Context(inputs)
+        ctx.guard = Guard(inputs, schedule.small, schedule.largest, schedule.care.subject)
         return tuple(found[value] for value in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         schedule, inputs, needs = ctx.schedule, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if torch.is_grad_enabled() or any(g is not None and _torch.is_batched(g) for g in grads):
+        copied, old = list(ctx.guard.copies), ctx.guard.as_they_were(inputs)
+        is_batched = any(grad is not None and _torch.is_batched(grad) for grad in grads)
+        if (create_graph := torch.is_grad_enabled()) or is_batched:
             # One tile, on aliases, so that an input made from another is not differentiated twice.
             everything = range(schedule.tiles[0].start, schedule.tiles[-1].stop)
-            with torch.enable_grad():
-                aliases = [tensor.view_as(tensor) for tensor in inputs]
-            return None, *_differentiate(schedule, aliases, needs, grads, everything)
+            with ctx.context.entered(), torch.enable_grad():
+                aliases = list(map(WithValues.apply, inputs, map(Tensor.detach, old)))
+                with saving_instead((aliases[i], inputs[i]) for i in copied):
+                    roots = _edges(schedule.run_tile(aliases, everything, for_grad=True))
+            return None, *_differentiate(roots, aliases, needs, grads, create_graph)
 
         ports, totals = schedule.loop.outputs, list[Any]([None] * len(inputs))
-        for tile in schedule.each_tile(inputs):
-            shares = [
-                None if grad is None else _piece(grad, axis, tile)
-                for grad, (_, axis) in zip(grads, ports, strict=True)
-            ]
-            found = schedule.backward(schedule.pieces(inputs, tile), needs, shares, tile)
-            for index, port in enumerate(schedule.loop.inputs):
-                if (grad := found.pop(0)) is not None:
-                    totals[index] = _gather(totals[index], grad, port, tile)
-            del shares, grad
+        with ctx.context.entered():
+            for tile in schedule.each_tile(inputs):
+                shares = [
+                    None if grad is None else _piece(grad, axis, tile)
+                    for grad, (_, axis) in zip(grads, ports, strict=True)
+                ]
+                live = {i: _piece(inputs[i], schedule.loop.inputs[i][1], tile) for i in copied}
+                found = schedule.backward(schedule.pieces(old, tile), live, needs, shares, tile)
+                for index, port in enumerate(schedule.loop.inputs):
+                    if (grad := found.pop(0)) is not None:
+                        totals[index] = _gather(totals[index], grad, port, tile)
+                del shares, grad
         return None, *totals
 
 
+def _edges(outputs: Sequence[Tensor]) -> list[GradientEdge | None]:
+    """Where backward starts, so that the outputs themselves need not stay."""
+    return [get_gradient_edge(output) if output.requires_grad else None for output in outputs]
+
+
 def _differentiate(
-    schedule: Schedule,
+    roots: Sequence[GradientEdge | None],
     pieces: Sequence[Tensor],
     needs: Sequence[bool],
     grads: Sequence[Tensor | None],
-    tile: range,
+    create_graph: bool,
 ) -> list[Tensor | None]:
-    with modes.no_autocast(), torch.enable_grad():
-        outputs = schedule.run_tile(pieces, tile, for_grad=True)
-    # By their edges, so that the outputs themselves need not stay.
-    roots = [
-        (torch.autograd.graph.get_gradient_edge(output), grad)
-        for output, grad in zip(outputs, grads, strict=True)
-        if grad is not None and output.requires_grad
-    ]
-    del outputs
-    if not roots:
+    pairs = [pair for pair in zip(roots, grads, strict=True) if pair[0] and pair[1] is not None]
+    if not pairs:
         return [None] * len(pieces)
-    edges, seeds = zip(*roots, strict=True)
+    edges, seeds = zip(*pairs, strict=True)
     wanted = [piece for piece, need in zip(pieces, needs, strict=True) if need]
-    create_graph = torch.is_grad_enabled()
     found = iter(torch.autograd.grad(edges, wanted, seeds, None, create_graph, allow_unused=True))
     return [next(found) if need else None for need in needs]

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from memsave_fx import _torch
-from memsave_fx.analysis.kernels import named_arguments, run_kernel, written_tensors
-from memsave_fx.analysis.tensors import map_tensors, tensors_in
+from memsave_fx.analysis.kernels import run_kernel
+from memsave_fx.analysis.traits import named_arguments, written_tensors
 from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.tensors import map_tensors, tensors_in
 from memsave_fx.plan.step import Kernel
 from memsave_fx.tiling.lowering import lower, out_of_place
 

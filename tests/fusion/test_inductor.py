@@ -12,6 +12,7 @@ from memsave_fx import MemsaveError, _torch
 from memsave_fx.fusion.kernel import Compiled, compile_function
 from tests import models
 from tests.helpers import Net, frozen, image, step, step_peak
+from tests.test_surroundings import after_writing
 from tests.tiling.test_tile import WORDS, entropy, language_model, tokens
 
 
@@ -50,7 +51,7 @@ def test_trains_as_eager_does_in_less_memory(way, device, kernels):
     model, x = model.to(device), x.detach().to(device)
     lean = check(way, model, x)
     assert len(set(kernels)) <= 6
-    assert device != "cpu" or step_peak(lean, model, x) < 0.75 * step_peak(model, model, x)
+    assert step_peak(lean, model, x) < 0.75 * step_peak(model, model, x)
 
 
 def test_budget_holds_down_to_the_minimum(backend, kernels):
@@ -79,7 +80,7 @@ def test_random_ops_replay(rewrite, kernels):
 
 def test_output_and_views_keep_eagers_layout(rewrite, kernels):
     blocks, x = residual()
-    model = Net(lambda m, x: ((y := m.blocks(x)), y.view(8, -1).mean(1)), blocks=blocks[:2])
+    model = Net(lambda m, x: ((y := m.blocks(x)), y.view(8, -1).mean(1)), blocks=blocks[:4])
     assert check(rewrite, model, x)(x)[0].is_contiguous()
     assert "channels_last" in rewrite.graphs[0].code
 
@@ -155,3 +156,16 @@ def test_mistakes(way, options, message):
     model, x = models.chain()
     with pytest.raises(MemsaveError, match=message):
         way(model, x, **options)(x)
+
+
+@pytest.mark.parametrize("is_tiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_write_before_backward_gives_eagers_gradients(rewrite, kernels, loops, is_tiled):
+    model, x = (language_model(entropy()).float(), tokens(1, 1024)) if is_tiled else residual()
+    found, expected = after_writing(rewrite, model, x, in_weights, compiler="inductor")
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    assert bool(loops) == is_tiled
+
+
+def in_weights(tensor):
+    if isinstance(tensor, nn.Parameter):
+        tensor.data.mul_(0.9).add_(0.01)

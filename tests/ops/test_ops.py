@@ -167,7 +167,7 @@ def test_batched_gradients_and_transforms(case):
 
 @pytest.mark.parametrize("op", [ops.conv2d, ops.linear])
 def test_autocast_keeps_no_copy_of_a_frozen_weight(op):
-    weight = weights(16, 16, 3, 3) if op is ops.conv2d else weights(16, 16)
+    weight = weights(16, 16, 3, 3) if op is ops.conv2d else weights(256, 16)
     x = torch.randn(2, 16, 16, 16, requires_grad=True)
     with torch.autocast("cpu"):
         assert saved_bytes(lambda: op(x, weight), weight) == 0

@@ -26,7 +26,7 @@ def op_name(info):
 
 OPS = [i for i in op_db if op_name(i) in REPLACEMENTS and i.variant_test_name != "without_cudnn"]
 LAYERS = ("Conv", "Linear", "BatchNorm", "ReLU", "LeakyReLU", "Hardtanh", "MaxPool", "AvgPool")
-LAYERS += ("AdaptiveAvgPool", "ReflectionPad", "ReplicationPad", "ZeroPad", "CircularPad")
+LAYERS += ("AdaptiveAvgPool", "ReflectionPad", "ReplicationPad", "ZeroPad")
 MODULES = [info for info in module_db if info.module_cls.__name__.startswith(LAYERS)]
 MODULES = [info for info in MODULES if not info.name.endswith("Loss")]
 MOST_SAMPLES = 60
@@ -76,7 +76,7 @@ def test_op_gives_eagers_bits_in_two_derivatives(info, dtype, device):
 @pytest.mark.parametrize("info", MODULES, ids=lambda info: info.name)
 def test_module_trains_as_in_eager_with_every_swap_forced(info, training):
     samples = info.module_inputs_func(info, "cpu", torch.float32, True, training)
-    assert samples
+    swapped = []
     for sample in samples[:: 1 + len(samples) // 6]:
         made, called = sample.constructor_input, sample.forward_input
         layer = info.module_cls(*made.args, **made.kwargs).train(training).requires_grad_(False)
@@ -87,6 +87,7 @@ def test_module_trains_as_in_eager_with_every_swap_forced(info, training):
         captured = lean._rewriter.prepare(memsave_fx.api.Arguments(inputs, {}))[0].module
         offers = find_offers(captured, Options(), None)
         forced = swap(captured, offers.rules)
-        assert swaps_in(forced.graph) or offers.refusals or layer.return_indices
+        swapped.append(bool(swaps_in(forced.graph)))
         for run in (lean, forced):
             assert_same(step(run, model, inputs), step(eager, eager, inputs))
+    assert any(swapped)

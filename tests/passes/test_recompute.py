@@ -69,13 +69,17 @@ def noisy(_, x):
 
 @pytest.mark.parametrize(
     ("layer", "name"),
-    [(nn.Dropout, "dropout"), (nn.Dropout2d, "dropout2d"), (partial(Net, noisy), "rand")],
+    [
+        (nn.Dropout, "dropout"),
+        (partial(Net, lambda _, x: F.dropout2d(x, 0.5).sin()), "dropout2d"),
+        (partial(Net, noisy), "rand"),
+    ],
 )
 def test_random_ops_replay(way, layer, name, device):
     model, x = models.chain(layer)
     way.check(model.to(device), x.to(device), **LEANEST)
     assert way.replays("conv")
-    assert way.replays(name) or name == "dropout2d"
+    assert way.replays(name)
 
 
 def test_op_with_its_own_generator_is_not_replayed(rewrite):
@@ -169,14 +173,14 @@ def test_caller_may_change_the_output(way):
     assert way.recomputed
 
 
-@pytest.mark.parametrize("name", ["weight", "bias"])
-def test_changing_a_source_before_backward_raises(way, name):
+def test_changing_a_weight_that_eager_saves_raises(way):
     model, x = models.chain()
     loss = way(model, x)(x).sum()
     with torch.no_grad():
-        getattr(model[2][1], name).add_(1)
+        model[2][1].weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+    assert way.replays("2_1_batch_norm")
 
 
 @pytest.mark.parametrize("options", [{}, LEANEST])

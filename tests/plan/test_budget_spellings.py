@@ -44,3 +44,11 @@ def test_spellings(value, expected):
 def test_bad_budget_lists_the_spellings(value):
     with pytest.raises(MemsaveError, match=r"budget.*6GiB"):
         Budget.parse(value)
+
+
+@pytest.mark.parametrize(
+    "value", [10**400, 10**5000, "1e308GB", "1e308%", "9" * 5000], ids=range(5)
+)
+def test_budget_too_large_for_a_float_is_refused(value):
+    with pytest.raises(MemsaveError, match=r"too large.*Leave it out"):
+        Budget.parse(value)

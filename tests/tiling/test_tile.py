@@ -51,7 +51,7 @@ def test_activation_keeps_only_its_input(way, loops, device):
     model, x = activated(FractionalSELU).to(device), double(11, 8, size, size).to(device)
     lean = check(way, model, x)
     assert len(set(loops)) == 2
-    assert device != "cpu" or share(lean, model, x) < 0.25
+    assert share(lean, model, x) < 0.25
 
 
 def test_float32_activation_has_eagers_first_and_second_derivatives(rewrite, loops):

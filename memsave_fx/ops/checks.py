@@ -1,0 +1,173 @@
+"""Checking that backward finds what forward had, on a few values, with one wait for the device.
+
+A sample of a replay's result is compared up to rounding. A fingerprint of a tensor that a replay
+reads is compared exactly, as a write through `.data` or NumPy leaves no other trace.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from memsave_fx import _torch, modes
+from memsave_fx.errors import MemsaveError
+from memsave_fx.plan.checks import sample_size
+
+_RUNS = _RUN_LENGTH = 256  # a fingerprint covers so many runs of so many elements
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Claim(NamedTuple):
+    """Values from the forward pass that backward must find again."""
+
+    expected: Tensor
+    tolerance: float  # as a share of the largest of them; 0 for a fingerprint
+    subject: str  # the op, with the user's line
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A copy of a few evenly spread elements."""
+    count, step, start = _spread(tensor.shape, tensor.stride())
+    return torch.as_strided_copy(tensor, count, step, tensor.storage_offset() + start)
+
+
+@lru_cache(maxsize=4096)
+def _spread(shape: torch.Size, stride: tuple[int, ...]) -> tuple[tuple[int], tuple[int], int]:
+    total, count = shape.numel(), sample_size(shape.numel())
+    if total <= 1:
+        return (total,), (1,), 0
+    if _is_packed(shape, stride):
+        step = total // count
+        while step > 1 and math.gcd(step, total) > 1:  # or it would stay in one row or column
+            step -= 1
+        return (count,), (step,), (total - 1 - (count - 1) * step) // 2
+    # The gaps of a view may hold anything, so follow its diagonal.
+    count = min(count, max(shape))
+    steps = ((size - 1) // (count - 1) * step for size, step in zip(shape, stride, strict=True))
+    return (count,), (sum(steps),), 0
+
+
+def _is_packed(shape: torch.Size, stride: tuple[int, ...]) -> bool:
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    return span == shape.numel()
+
+
+class Fingerprint:
+    """A sum of the bits of a tensor, which no order of adding changes.
+
+    It covers all of a tensor of up to `cover` bytes, and evenly spread runs of a larger one.
+    """
+
+    def __init__(self, tensor: Tensor, cover: int, subject: str) -> None:
+        self._is_whole = tensor.nbytes <= cover or tensor.numel() <= _RUNS * _RUN_LENGTH
+        self._claim = Claim(self._sum(tensor), 0.0, subject)
+
+    def _sum(self, tensor: Tensor) -> Tensor:
+        tensor, integer = tensor.detach(), _INTEGERS[tensor.element_size()]
+        if not self._is_whole and _is_packed(tensor.shape, tensor.stride()):
+            step = (tensor.numel() - _RUN_LENGTH) // (_RUNS - 1)
+            tensor = tensor.as_strided((_RUNS, _RUN_LENGTH), (step, 1))
+        elif not self._is_whole:
+            tensor = sample(tensor)
+        return tensor.view(integer).sum(dtype=integer).view(1)
+
+    def check(self, tensor: Tensor) -> None:
+        expect(self._claim, self._sum(tensor))
+
+
+def expect(claim: Claim, found: Tensor) -> None:
+    """Compares at once on a CPU, and elsewhere at the end of the backward pass, if there is one."""
+    if type(found) is not Tensor or found.is_meta:  # the analysis has no values to compare
+        return
+    if found.is_cpu or (task := _torch.backward_pass_id()) < 0:
+        if _differ(claim.expected, found, claim):
+            raise MemsaveError(_complaint(claim))
+        return
+    if (pending := _pending.get(task)) is None:
+        pending = _pending[task] = _Pending()
+        _torch.after_backward(pending.compare)
+    pending.pairs.append((claim, found))
+
+
+class _Pending:
+    """The checks of one backward pass. Autograd holds them, and drops them if the pass fails."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Claim, Tensor]] = []
+
+    @_torch.never_compiled
+    def compare(self) -> None:
+        pairs, self.pairs = self.pairs, []
+        if modes.is_capturing():  # a CUDA graph cannot wait for values
+            return
+        by_device: defaultdict[torch.device, list[tuple[Claim, Tensor]]] = defaultdict(list)
+        for pair in pairs:
+            by_device[pair[1].device].append(pair)
+        with _torch.no_dispatch_modes(), _torch.no_torch_function(), modes.no_autocast():
+            failed = [claim for group in by_device.values() for claim in _failures(group)]
+        if failed:
+            # A changed tensor explains the rest. Otherwise the earliest op is the likeliest cause.
+            raise MemsaveError(_complaint(min(reversed(failed), key=lambda c: c.tolerance > 0)))
+
+
+_pending = weakref.WeakValueDictionary[int, _Pending]()
+
+
+def _failures(pairs: list[tuple[Claim, Tensor]]) -> list[Claim]:
+    by_dtype: defaultdict[torch.dtype, list[tuple[Claim, Tensor]]] = defaultdict(list)
+    for pair in pairs:
+        by_dtype[pair[1].dtype].append(pair)
+    dtypes = sorted(by_dtype, key=lambda dtype: -dtype.itemsize)  # which keeps them aligned
+    halves = [
+        torch.cat(tensors).view(torch.uint8)
+        for group in map(by_dtype.__getitem__, dtypes)
+        for tensors in ([claim.expected for claim, _ in group], [found for _, found in group])
+    ]
+    on_host: Any = iter(_to_host(halves))
+    failed: list[Claim] = []
+    for dtype, expected, found in zip(dtypes, on_host, on_host, strict=True):
+        if not torch.equal(expected, found):
+            claims = [claim for claim, _ in by_dtype[dtype]]
+            sizes = [len(claim.expected) for claim in claims]
+            parts = (half.view(dtype).split(sizes) for half in (expected, found))
+            failed += (c for c, a, b in zip(claims, *parts, strict=True) if _differ(a, b, c))
+    return failed
+
+
+def _to_host(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """In one copy, which is the only wait for the device."""
+    return torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors])
+
+
+def _differ(expected: Tensor, found: Tensor, claim: Claim) -> bool:
+    if torch.equal(expected, found):
+        return False
+    if not claim.tolerance:
+        return True
+    if expected.is_floating_point():
+        expected, found = expected.double(), found.double()
+        scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+        same = torch.isclose(expected, found, 0, claim.tolerance * scale, equal_nan=True)
+    else:
+        same = expected == found
+    # A kernel that rounds otherwise each time can tip the odd value over a threshold.
+    return int((~same).sum()) > (len(same) + 12) // 16
+
+
+def _complaint(claim: Claim) -> str:
+    if claim.tolerance:
+        cause = "gave other values when it was recomputed"
+        fix = "Leave what it depends on as it is until backward is over"
+    else:
+        cause = "is recomputed from a tensor that was changed after the forward pass"
+        fix = "Write to weights and inputs, also through `.data` or NumPy, only after backward"
+    return (
+        f"{claim.subject} {cause}, so the gradients of this step are wrong: discard them. "
+        f"{fix}, or name the module in `exclude`."
+    )

@@ -1,0 +1,98 @@
+"""For an op whose backward runs its forward again, though the user may write to its inputs.
+
+After a write through `.data` or NumPy, eager's backward has the old activations and the new
+weights. So the forward runs again on copies, and saves the tensors themselves in their place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from memsave_fx import _torch
+from memsave_fx.ops import checks
+from memsave_fx.ops.tensors import copy_of
+from memsave_fx.plan.checks import COPIED_SHARE, is_copied
+
+_TOLERANCE = 6e-2  # data that needs no gradient may itself have been replayed, in any precision
+
+
+class Care(NamedTuple):
+    """How a region guards its inputs."""
+
+    subject: str = "A region"  # with the user's line, for messages
+    share: float = COPIED_SHARE
+
+    def small(self, sizes: Iterable[int], made_bytes: int) -> list[int]:
+        """The positions of the inputs, of these `sizes` in bytes, that are cheap to copy."""
+        return [i for i, size in enumerate(sizes) if is_copied(size, made_bytes, self.share)]
+
+
+class Guard:
+    """Copies the weights and the data among `inputs` that are `small`, and checks the others."""
+
+    def __init__(
+        self, inputs: Sequence[Tensor], small: Iterable[int], made_bytes: int, subject: str
+    ) -> None:
+        self.copies: dict[int, Tensor] = {}
+        self._checks: dict[int, Callable[[Tensor], None]] = {}
+        if _torch.backward_pass_id() >= 0:  # this is a replay, after which no user's code runs
+            return
+        small = set(small)
+        for position, tensor in enumerate(inputs):
+            if not (base := _torch.base_of(tensor)).is_leaf:
+                continue
+            if position in small:
+                self.copies[position] = copy_of(tensor)
+            elif base.requires_grad or isinstance(base, nn.Parameter):
+                self._checks[position] = checks.Fingerprint(tensor, made_bytes, subject).check
+            else:
+                claim = checks.Claim(checks.sample(tensor), _TOLERANCE, subject)
+                self._checks[position] = partial(_check_sample, claim)
+
+    def as_they_were(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Call it once in each backward pass, with the saved `inputs`."""
+        for position, check in self._checks.items():
+            check(inputs[position])
+        found = [self.copies.get(position, tensor) for position, tensor in enumerate(inputs)]
+        if not _torch.keeps_graph():
+            self.copies, self._checks = {}, {}
+        return found
+
+
+def _check_sample(claim: checks.Claim, tensor: Tensor) -> None:
+    checks.expect(claim, checks.sample(tensor))
+
+
+def saving_instead(
+    pairs: Iterable[tuple[Tensor, Tensor]],
+) -> contextlib.AbstractContextManager[Any]:
+    """Hooks that save the second tensor of each pair where an op would save the first."""
+    instead = {id(old): (old.storage_offset(), new) for old, new in pairs}
+
+    def pack(tensor: Tensor) -> Tensor:
+        if id(tensor) in instead:
+            return instead[id(tensor)][1].detach()
+        offset, new = instead.get(id(_torch.base_of(tensor)), (None, tensor))
+        if offset == tensor.storage_offset():
+            return new.detach().as_strided(tensor.shape, tensor.stride())
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+
+
+class WithValues(_torch.Function):
+    """The history of the first tensor, with the values of the second."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

@@ -1,0 +1,18 @@
+"""How much is kept so that a replay can be trusted, which plans count and the tape carries out."""
+
+# A tensor from outside is copied if it is no more than this share of what is made from it.
+COPIED_SHARE = 1 / 8
+COPIED_SHARE_IN_BUDGET = 1 / 64
+ALWAYS_COPIED = 256  # bytes
+
+
+def copied_share(has_budget: bool) -> float:
+    return COPIED_SHARE_IN_BUDGET if has_budget else COPIED_SHARE
+
+
+def sample_size(elements: int) -> int:
+    return min(elements, 64, max(4, elements // 256))
+
+
+def is_copied(nbytes: int, made_bytes: int, share: float) -> bool:
+    return nbytes <= max(ALWAYS_COPIED, share * made_bytes)
