@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from memsave_fx import _torch
-from memsave_fx.capture.symbolic import Arguments
+from memsave_fx.compat import private
 from memsave_fx.errors import OptionError
+from memsave_fx.frontend.symbolic import Arguments
 from memsave_fx.module import Rewriter, RewrittenModule, original
 from memsave_fx.options import Options
 from memsave_fx.rehearsal import explain_compiled
@@ -67,10 +67,10 @@ def explain(
         raise OptionError(f"Unknown `capture`: {capture!r}. The valid ones are: backend, rewrite.")
     if loss_fn is not None and not callable(loss_fn):
         raise OptionError(f"`loss_fn` must be a function of the model's output, not {loss_fn!r}.")
-    if capture == "rewrite" or isinstance(_torch.uncompiled(model), nn.Module):
+    if capture == "rewrite" or isinstance(private.uncompiled(model), nn.Module):
         model = original(model)
         parsed.for_model(model)
-    elif not callable(model := _torch.uncompiled(model)):
+    elif not callable(model := private.uncompiled(model)):
         raise OptionError(f"Expected a module or a function, not {type(model).__name__}.")
     args, kwargs = _call(model, example_args, example_kwargs)
     with torch.enable_grad():

@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memsave_fx import _torch
-from memsave_fx.account import Account
-from memsave_fx.capture.dynamo import Caller, adopt, find_caller
-from memsave_fx.capture.sharding import is_sharded
+from memsave_fx.compat import private
 from memsave_fx.errors import OptionError
+from memsave_fx.frontend.dynamo import Caller, adopt, find_caller
+from memsave_fx.frontend.sharding import is_sharded
+from memsave_fx.ir.budget import Budget
+from memsave_fx.ir.source import origin
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program
-from memsave_fx.plan.budget import Budget
 from memsave_fx.runner import Runner, records_gradients
-from memsave_fx.source import origin
+from memsave_fx.runtime.scope import Account
 
 _accounts = WeakIdKeyDictionary()  # by compiled model or function, then by options
 
@@ -28,7 +28,7 @@ class Fragment:
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self._captured, self._options = adopt(module), options
-        self._ends_in_break = _torch.ends_in_graph_break(module)
+        self._ends_in_break = private.ends_in_graph_break(module)
         self._runners: dict[Options, Runner] = {}
         self._seen = WeakIdKeyDictionary()
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from memsave_fx.analysis.probe import measure_workspaces
-from memsave_fx.capture.canonical import op_name
-from memsave_fx.capture.graph import BoundGraph
 from memsave_fx.errors import BudgetError, MemsaveError
+from memsave_fx.ir.budget import Budget, doubt
+from memsave_fx.ir.calls import op_name
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.source import at, origin
+from memsave_fx.ir.trace import Step
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.passes.variants import Variants
-from memsave_fx.plan.budget import Budget, doubt
-from memsave_fx.plan.levels import Levels, Rung
-from memsave_fx.plan.problem import Part, Problem
-from memsave_fx.plan.simulate import Plan, simulate
-from memsave_fx.plan.step import Step
-from memsave_fx.plan.units import format_bytes
-from memsave_fx.source import at, origin
+from memsave_fx.planner.choose import Levels, Rung
+from memsave_fx.planner.problem import Part, Problem
+from memsave_fx.planner.simulate import Plan, simulate
 
 MAX_NODES = 50_000
 _LOSS_TENSORS = 4  # the reserve for a loss outside the graph, in float32 copies of the outputs

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from memsave_fx import _torch, modes
-from memsave_fx.capture.graph import BoundGraph
-from memsave_fx.capture.symbolic import Arguments, Trace, trace
+from memsave_fx.compat import modes, private
 from memsave_fx.errors import CaptureError, OptionError
+from memsave_fx.frontend.symbolic import Arguments, Trace, trace
+from memsave_fx.ir.graph import BoundGraph
 from memsave_fx.options import Options
 from memsave_fx.passes.swap import find_offers, looking_useful, swap
 from memsave_fx.pipeline import Program
-from memsave_fx.recent import Recent
 from memsave_fx.runner import Runner, records_gradients
+from memsave_fx.runtime.recent import Recent
 
 
 class Rewriter:
@@ -36,7 +36,7 @@ class Rewriter:
         return found, self._runners.get(found.identity(), lambda: Runner(found.module, options))
 
     def prepare(self, arguments: Arguments) -> tuple[Trace, Runner, Program]:
-        key: Any = (arguments.form, modes.settings(), _torch.default_device(), self.model.training)
+        key: Any = (arguments.form, modes.settings(), private.default_device(), self.model.training)
         if key in self._traces.items and not self._traces.items[key][0].holds():
             del self._traces.items[key]
         found, runner = self._traces.get(key, lambda: self._capture(arguments))
@@ -67,20 +67,20 @@ class RewrittenModule(fx.GraphModule):
     def __init__(self, model: nn.Module, options: Options) -> None:
         own = vars(self)
         own.update(vars(nn.Module()), _rewriter=Rewriter(model, options), meta={})
-        own.update({name: getattr(model, name) for name in _torch.SHARED_TABLES})
+        own.update({name: getattr(model, name) for name in private.SHARED_TABLES})
         del own["training"]
         type(self).__name__ = f"Rewritten{type(model).__name__}"
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rewriter, model = self._rewriter, self._rewriter.model
-        if _torch.is_fx_tracing() and any(
-            isinstance(leaf, fx.Proxy) for leaf in _torch.pytree.tree_leaves((args, kwargs))
+        if private.is_fx_tracing() and any(
+            isinstance(leaf, fx.Proxy) for leaf in private.pytree.tree_leaves((args, kwargs))
         ):
             raise CaptureError("A rewritten model cannot be traced again. Trace the original.")
         forward = rewriter if records_gradients() else model.forward
-        if _torch.has_own_hooks(model):
-            return _torch.call_with_forward(model, forward, args, kwargs)
+        if private.has_own_hooks(model):
+            return private.call_with_forward(model, forward, args, kwargs)
         return forward(*args, **kwargs)
 
     def _latest(self) -> BoundGraph:
@@ -162,7 +162,7 @@ def original(model: Any) -> nn.Module:
             f"Expected a torch.nn.Module, not {type(model).__name__}. Wrap a function in one, or "
             'use torch.compile(function, backend="memsave").'
         )
-    model = _torch.uncompiled(model)
+    model = private.uncompiled(model)
     return model._rewriter.model if isinstance(model, RewrittenModule) else model
 
 

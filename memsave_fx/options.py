@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.errors import OptionError
-from memsave_fx.plan.budget import Budget
+from memsave_fx.ir.budget import Budget
 
 NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "recompute", "tile")
 """The rules and passes that `only` and `skip` choose among."""
@@ -44,7 +44,7 @@ class Options:
         compiler, mode = given.get("compiler") or "eager", given.get("inductor_mode")
         _check_known("compiler", [compiler], ("eager", "inductor"))
         if mode is not None:
-            _check_known("`inductor_mode`", [mode], _torch.inductor_modes())
+            _check_known("`inductor_mode`", [mode], private.inductor_modes())
             if compiler != "inductor":
                 raise OptionError('`inductor_mode` has no effect without compiler="inductor".')
         enabled = frozenset(only) - frozenset(skip)

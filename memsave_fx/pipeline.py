@@ -6,24 +6,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from memsave_fx import _torch, modes
 from memsave_fx.analysis.observe import observe
-from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.compat import modes, private
+from memsave_fx.emit.sites import as_part, recompute
 from memsave_fx.errors import MemsaveError
 from memsave_fx.fit import Choice, Graph, check_size, choose
-from memsave_fx.fusion.kernel import check_toolchain
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.trace import Step
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.passes.attention import split_attention
 from memsave_fx.passes.layout import to_channels_last
-from memsave_fx.passes.recompute import as_part, recompute
 from memsave_fx.passes.statistics import defer_statistics
 from memsave_fx.passes.swap import Offers, find_offers, swap
 from memsave_fx.passes.variants import Variant, variants_of
-from memsave_fx.plan.levels import LEVELS
-from memsave_fx.plan.step import Step
-from memsave_fx.plan.swaps import blameless, paying_groups
+from memsave_fx.planner.choose import LEVELS
+from memsave_fx.planner.swaps import blameless, paying_groups
 from memsave_fx.report.storages import Decisions
+from memsave_fx.runtime.inductor import check_toolchain
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,8 +130,8 @@ def _swap_what_pays(
 
 
 def _hooks_in_the_way() -> str | None:
-    if _torch.why_hooks_are_forbidden() is not None:
+    if private.why_hooks_are_forbidden() is not None:
         return "Saved-tensor hooks, which replays need, are disabled."
-    if _torch.saved_tensor_hooks() is None:
+    if private.saved_tensor_hooks() is None:
         return None
     return "A checkpoint or saved-tensor hooks round the model decide what it keeps."

@@ -9,21 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from memsave_fx import _torch, source
-from memsave_fx.account import Account
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import BRANCHES, Recorder
 from memsave_fx.backend import Fragment
-from memsave_fx.capture import coverage
-from memsave_fx.capture.dynamo import Caller, find_caller
+from memsave_fx.compat import private
+from memsave_fx.frontend import coverage
+from memsave_fx.frontend.dynamo import Caller, find_caller
+from memsave_fx.ir import source
+from memsave_fx.ir.budget import Budget
+from memsave_fx.ir.trace import Step, Storage
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program
-from memsave_fx.plan.budget import Budget
-from memsave_fx.plan.step import Step, Storage
-from memsave_fx.plan.units import format_bytes
 from memsave_fx.report import KeptStorage, Report, make_report
 from memsave_fx.report.storages import kept_storages
 from memsave_fx.runner import Runner
+from memsave_fx.runtime.scope import Account
 
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
 
@@ -61,7 +62,7 @@ class _Stage:
         self.has_branch = False
 
     def backend(self, module: fx.GraphModule, example_inputs: Any) -> Fragment:
-        self.has_branch |= _torch.ends_in_branch(module)
+        self.has_branch |= private.ends_in_branch(module)
         return _StagedFragment(module, self)
 
 
@@ -113,11 +114,11 @@ def explain_compiled(
     with torch.no_grad():
         floor, _ = rehearse_eager(model, args, kwargs, loss_fn)
 
-    stage, limits_hit = _Stage(options), _torch.recompile_limits_hit()
+    stage, limits_hit = _Stage(options), private.recompile_limits_hit()
     gaps = list(coverage.known_gaps(model))
     with (
         pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
-        _torch.compiled_once(model, stage.backend) as compiled,
+        private.compiled_once(model, stage.backend) as compiled,
     ):
         stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
         # With graph breaks the first step is not typical: Dynamo holds what passes between the
@@ -137,7 +138,7 @@ def explain_compiled(
             f"Dynamo captured only part of the model: the rest keeps {format_bytes(size)}."
         )
     notes += [coverage.BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
-    notes += [coverage.RECOMPILES] * (_torch.recompile_limits_hit() > limits_hit)
+    notes += [coverage.RECOMPILES] * (private.recompile_limits_hit() > limits_hit)
     notes += (note for program, _ in lean.programs for note in program.decisions.notes)
     notes = list(dict.fromkeys((*notes, *gaps)))
     graphs = dict.fromkeys(program.module for program, _ in lean.programs)

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memsave_fx import _torch, modes
 from memsave_fx.analysis.fake import is_activation
 from memsave_fx.analysis.observe import observe
-from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.compat import modes, private
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.common import is_dense
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Program, compile_graph
-from memsave_fx.plan.units import format_bytes
-from memsave_fx.recent import Recent
 from memsave_fx.report import Report, make_report
 from memsave_fx.report.storages import kept_storages, opaque_modules
+from memsave_fx.runtime.recent import Recent
 
 RETAINED = (
     "memsave may go over the budget by {} in this step. Backward retains the graph "
@@ -33,7 +33,7 @@ _NEAR = 0.75  # a plan for a budget in bytes also serves sizes down to this shar
 
 def records_gradients() -> bool:
     """Whether a call now would keep anything that a plan could save."""
-    return torch.is_grad_enabled() and not _torch.is_transformed()
+    return torch.is_grad_enabled() and not private.is_transformed()
 
 
 def _traits(value: Any) -> Any:
@@ -47,7 +47,7 @@ def _traits(value: Any) -> Any:
         value.dim() == 0
         and value.is_cpu
         and value.dtype == torch.float64
-        and not _torch.is_fake(value)
+        and not private.is_fake(value)
     ):
         return (
             traits,
@@ -84,8 +84,8 @@ class Runner:
                 print(program.module.code.strip(), report(program, inputs, prefix()), sep="\n\n")
             return program
 
-        context = modes.settings(), _torch.default_device(), torch.get_num_threads(), is_whole
-        kind = *context, _torch.saved_tensor_hooks() is None, *map(_traits, inputs)
+        context = modes.settings(), private.default_device(), torch.get_num_threads(), is_whole
+        kind = *context, private.saved_tensor_hooks() is None, *map(_traits, inputs)
         return self._programs.get((kind, self._planned_sizes(kind, _sizes(inputs))), plan)
 
     def _planned_sizes(self, kind: Hashable, sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -117,16 +117,16 @@ class Runner:
         return output
 
     def _watch_retention(self, output: Any, excess: int) -> None:
-        @_torch.never_compiled
+        @private.never_compiled
         def on_backward(_: Any) -> None:
             budget = self.options.budget
-            if _torch.keeps_graph() and budget and not budget.is_retained:
+            if private.keeps_graph() and budget and not budget.is_retained:
                 self.options = replace(self.options, budget=replace(budget, is_retained=True))
                 self._programs.items.clear()
                 warnings.warn(RETAINED.format(format_bytes(excess)), stacklevel=2)
 
         for tensor in tensors_in(output) if excess > 0 else ():
-            if tensor.grad_fn is not None and not _torch.is_fake(tensor):
+            if tensor.grad_fn is not None and not private.is_fake(tensor):
                 tensor.grad_fn.register_prehook(on_backward)
 
 

@@ -8,12 +8,12 @@ import torch
 
 pytest.register_assert_rewrite("tests.helpers")
 
-from memsave_fx._torch import is_fake
-from memsave_fx.plan.evict import Facts
-from memsave_fx.plan.levels import Levels, Rung
-from memsave_fx.plan.simulate import simulate
+from memsave_fx.compat.private import is_fake
+from memsave_fx.planner.choose import Levels, Rung
+from memsave_fx.planner.evict import Facts
+from memsave_fx.planner.simulate import simulate
 from memsave_fx.runner import Runner
-from memsave_fx.tiling.run import Schedule
+from memsave_fx.runtime.tiles import Schedule
 from tests.helpers import WayIn
 
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -9,9 +9,9 @@ from torch import nn
 
 import memsave_fx
 from examples.activation import FractionalSELU
-from memsave_fx import _torch
 from memsave_fx.analysis.observe import observe
 from memsave_fx.analysis.probe import _measured, measure_workspaces
+from memsave_fx.compat import private
 from memsave_fx.meter import peak_bytes
 from tests.helpers import Net, assert_same, image
 
@@ -111,10 +111,10 @@ def test_garbage_is_not_taken_for_workspace(monkeypatch):
         peak_bytes(leave_garbage)
         return allocations(lambda: ([[] for _ in range(10**4)], run()), on_gpu)
 
-    allocations, x = _torch.allocations, image(3, 5, 67, 71)
+    allocations, x = private.allocations, image(3, 5, 67, 71)
     step = observe(torch.fx.symbolic_trace(lambda x: x.cumsum(1)), [x])
     with monkeypatch.context() as patch:
-        patch.setattr(_torch, "allocations", busy_with_python)
+        patch.setattr(private, "allocations", busy_with_python)
         probed = len(_measured)
         measure_workspaces([step], 2**30)
     assert len(_measured) > probed

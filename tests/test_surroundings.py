@@ -228,7 +228,7 @@ AMBIENT = {
 
 def sensitive(_, x):
     """Reads the default dtype, the default device, the generator and the choice of attention."""
-    x = x * (torch.arange(32) / 7).sin() + torch.rand(32)
+    x = x * (torch.arange(32) / 7).sin() * torch.rand(1024, 32)
     heads = x.view(8, 4, 32, 32)
     return F.scaled_dot_product_attention(heads, heads, heads).view_as(x)
 

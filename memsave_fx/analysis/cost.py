@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from memsave_fx import _torch
 from memsave_fx.analysis.traits import Trait, draws, traits_of
-from memsave_fx.plan.step import Kernel
+from memsave_fx.compat import private
+from memsave_fx.ir.trace import Kernel
 
 # A kernel's time is counted in the bytes that memory could move meanwhile.
 _FLOPS_PER_BYTE = 16
@@ -47,7 +47,7 @@ def as_adjusted(kernel: Kernel) -> Kernel:
 
 def _nbytes(value: Any) -> int:
     """The bytes that a pass over the tensors in `value` touches."""
-    tensors = (leaf for leaf in _torch.pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+    tensors = (leaf for leaf in private.pytree.tree_leaves(value) if isinstance(leaf, Tensor))
     return sum(
         t.element_size() * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step)
         for t in tensors
@@ -59,12 +59,12 @@ def describe_kernel(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, signature: Hashable
 ) -> Kernel:
     name = func.__name__.partition(".")[0]
-    if not _torch.is_aten(func):
+    if not private.is_aten(func):
         return Kernel(str(func), _LAUNCH + _nbytes((args, result)), True, False, 0, None)
     traits = traits_of(func)
     if func.is_view or Trait.UNSET in traits or torch.Tag.inplace_view in func.tags:
         return Kernel(name, _LAUNCH // 4, False, False, 0, None)
-    tensors = [t for t in _torch.pytree.tree_leaves((args, result)) if isinstance(t, Tensor)]
+    tensors = [t for t in private.pytree.tree_leaves((args, result)) if isinstance(t, Tensor)]
     moved = _nbytes((tensors, kwargs))
     is_heavy, is_random = Trait.HEAVY in traits, draws(func, args, kwargs)
     if is_heavy:
@@ -118,7 +118,7 @@ def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:
     else:
         return 0
     x, y, w = _nbytes(input), _nbytes(output), _nbytes(weight)
-    if input.is_cpu and _torch.suggest_memory_format(input) != torch.contiguous_format:
+    if input.is_cpu and private.suggest_memory_format(input) != torch.contiguous_format:
         return 2 * w
     if func is aten.convolution.default:
         return w + max(x, y)

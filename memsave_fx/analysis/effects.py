@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, fx
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from memsave_fx import _torch
+from memsave_fx.analysis.snapshot import RandomState, Snapshot
+from memsave_fx.compat import private
+from memsave_fx.ir.trace import Node
 from memsave_fx.ops.common import is_dense
 from memsave_fx.ops.context import tensors_of
-from memsave_fx.plan.step import Node
-from memsave_fx.state import RandomState, Snapshot
 
 _PURE_PACKAGES = ("torch", "_operator", "builtins", "math")
-_OUR_OPS = ("memsave_fx.ops", "memsave_fx.capture")
+_OUR_OPS = ("memsave_fx.ops", "memsave_fx.frontend")
 _PLAIN: tuple[type, ...] = (
     bool,
     int,
@@ -47,7 +47,7 @@ def _is_plain(value: Any) -> bool:
 def _is_torchs_own(node: fx.Node) -> bool:
     if node.op == "call_method":
         return "hook" not in str(node.target) and node.target not in ("backward", "retain_grad")
-    if _torch.is_higher_order(node.target):
+    if private.is_higher_order(node.target):
         return False
     home = getattr(node.target, "__module__", None) or "torch"
     if home.startswith(("torch.utils", "torch.distributed")):

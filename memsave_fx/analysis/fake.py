@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memsave_fx import _torch, modes
+from memsave_fx.analysis.snapshot import Snapshot, preserved
+from memsave_fx.compat import modes, private
 from memsave_fx.ops.common import Computed, is_dense
-from memsave_fx.state import Snapshot, preserved
 
 
 def is_activation(tensor: Tensor) -> bool:
     """Whether `tensor` was computed, so that its caller will probably let go of it."""
-    if _torch.saved_tensor_hooks() is None:
+    if private.saved_tensor_hooks() is None:
         return not tensor.is_leaf
     # A checkpoint may rerun a call on detached inputs, and both runs must get the same plan.
     return tensor.requires_grad and not isinstance(tensor, nn.Parameter)
@@ -28,7 +28,7 @@ class _Fakes:
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
-        self.mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode = private.FakeTensorMode(allow_non_fake_inputs=True)
         self._made: dict[int, Tensor] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
 
@@ -42,7 +42,7 @@ class _Fakes:
             raise RuntimeError("a lazy module has no shapes before its first call")
         fake = self._detached(real).requires_grad_(real.requires_grad)
         if isinstance(real, nn.Parameter):
-            _torch.mark_as_parameter(fake)
+            private.mark_as_parameter(fake)
         elif is_activation(real):
             with torch.enable_grad():
                 return Computed.apply(fake)
@@ -51,18 +51,18 @@ class _Fakes:
     def _detached(self, real: Tensor) -> Tensor:
         if not is_dense(real):
             return self.mode.from_tensor(real.detach())
-        if real.dim() == 0 and real.is_cpu and not _torch.is_fake(real):
+        if real.dim() == 0 and real.is_cpu and not private.is_fake(real):
             # Dynamo passes Python floats this way, and the graph reads them back.
             value = real.item()
             with self.mode:
                 return torch.tensor(value, dtype=real.dtype, device="cpu")
-        key, dtype = _torch.storage_id(real), real.dtype
+        key, dtype = private.storage_id(real), real.dtype
         layout = real.storage_offset(), real.shape, real.stride()
         if key not in self._storages:
             nbytes = real.untyped_storage().nbytes()
             self._storages[key] = torch.UntypedStorage(nbytes, device="meta")
         meta = torch.empty(0, dtype=dtype, device="meta").set_(self._storages[key], *layout)
-        return _torch.FakeTensor(self.mode, meta, self._device or real.device)
+        return private.FakeTensor(self.mode, meta, self._device or real.device)
 
 
 def fill_with_fakes(holder: Any, device: torch.device) -> None:
@@ -81,13 +81,13 @@ def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
 
     Without `hooks`, the user's hooks do not fire. Those of torch, which compute weights, do.
     """
-    inputs = _torch.pytree.tree_map(lambda leaf: leaf, inputs)  # the caller's lists stay its own
-    with _torch.no_dispatch_modes(), preserved(model, inputs) as state, modes.restored():
+    inputs = private.pytree.tree_map(lambda leaf: leaf, inputs)  # the caller's lists stay its own
+    with private.no_dispatch_modes(), preserved(model, inputs) as state, modes.restored():
         fakes = _Fakes()
-        fake_inputs = _torch.pytree.tree_map_only(Tensor, fakes, inputs)
+        fake_inputs = private.pytree.tree_map_only(Tensor, fakes, inputs)
         state.replace_tensors(fakes)
         for module in () if hooks else state.modules():
-            for table in _torch.hook_tables(module):
+            for table in private.hook_tables(module):
                 for key, hook in list(table.items()):
                     if not type(hook).__module__.startswith("torch.nn.utils"):
                         table[key] = _silent

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memsave_fx import _torch
 from memsave_fx.analysis.cost import describe_kernel
 from memsave_fx.analysis.strides import with_real_strides
 from memsave_fx.analysis.traits import named_arguments
-from memsave_fx.plan.step import Kernel
+from memsave_fx.compat import private
+from memsave_fx.ir.trace import Kernel
 
 _SCALARS = {bool, int, float, str, type(None)}
 _SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -83,7 +83,7 @@ def _describe(value: Any) -> Any:
     kind = type(value)
     if kind in _SCALARS:
         return _Scalar(kind, value)
-    if kind is _torch.FakeTensor:
+    if kind is private.FakeTensor:
         if value.layout == torch.strided and not (value.is_complex() or value.is_nested):
             return _layout(value)
     elif isinstance(value, tuple | list):
@@ -94,22 +94,22 @@ def _describe(value: Any) -> Any:
 def _is_new(tensor: Any, inputs: set[int]) -> bool:
     """Whether `tensor` is all of a storage of its own, so that its layout says everything."""
     return (
-        type(tensor) is _torch.FakeTensor
+        type(tensor) is private.FakeTensor
         and tensor.layout == torch.strided
-        and _torch.storage_id(tensor) not in inputs
+        and private.storage_id(tensor) not in inputs
         and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
     )
 
 
 def _is_view_of(view: Tensor, base: Tensor) -> bool:
     is_plain = view.layout == torch.strided and not view.is_complex() and not view.is_neg()
-    return is_plain and _torch.storage_id(view) == _torch.storage_id(base)
+    return is_plain and private.storage_id(view) == private.storage_id(base)
 
 
 def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:
     """Asks torch once for each kernel and layout, and replays the answer ten times faster."""
     try:
-        if not args or not _torch.is_aten(func):
+        if not args or not private.is_aten(func):
             raise _Unusual
         call = Signature(func, _describe((*args, *kwargs.values())), tuple(kwargs))
     except _Unusual:
@@ -118,12 +118,12 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         return result, describe_kernel(func, args, kwargs, result, None)
     # Torch works out the values of scalars that depend only on constants; a replay would not.
     has_values = getattr(args[0], "constant", True) is not None
-    key = call, None if has_values else args[0].storage_offset(), _torch.layout_settings()
+    key = call, None if has_values else args[0].storage_offset(), private.layout_settings()
     if key in _known:
         replay, kernel = _known[key]
         return replay(func, args, kwargs), kernel
     result = with_real_strides(func, args, func(*args, **kwargs))
-    results = (t for t in _torch.pytree.tree_leaves(result) if type(t) is _torch.FakeTensor)
+    results = (t for t in private.pytree.tree_leaves(result) if type(t) is private.FakeTensor)
     made = sum(_layout(tensor).nbytes for tensor in results if tensor.layout == torch.strided)
     signature = call._replace(result_bytes=made)
     kernel = describe_kernel(func, args, kwargs, result, signature)
@@ -138,17 +138,17 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
 
 def _replay_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> _Replay:
     if func.is_view:
-        if type(result) is not _torch.FakeTensor or not _is_view_of(result, args[0]):
+        if type(result) is not private.FakeTensor or not _is_view_of(result, args[0]):
             return _ask
         return partial(_view, _layout(result), int(result.storage_offset()))
-    if _torch.schema(func).is_mutable:
+    if private.schema(func).is_mutable:
         given = named_arguments(func, args, kwargs)
         name = next((name for name in ("grad_input", "self") if given.get(name) is result), None)
         is_returned = name and result is not None and torch.Tag.inplace_view not in func.tags
         return partial(_argument, name) if is_returned else _ask
     results = result if type(result) is tuple else (result,)
-    tensors = _torch.pytree.tree_leaves((args, kwargs))
-    inputs = {_torch.storage_id(item) for item in tensors if isinstance(item, Tensor)}
+    tensors = private.pytree.tree_leaves((args, kwargs))
+    inputs = {private.storage_id(item) for item in tensors if isinstance(item, Tensor)}
     if result is None or not all(item is None or _is_new(item, inputs) for item in results):
         return _ask
     layouts = [None if item is None else _layout(item) for item in results]
@@ -164,11 +164,11 @@ def _argument(name: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _view(layout: Layout, offset: int, func: Any, args: Any, kwargs: Any) -> Any:
-    return _torch.fake_view(args[0], offset, *layout[:3])
+    return private.fake_view(args[0], offset, *layout[:3])
 
 
 def _allocate(layouts: list[Layout | None], is_tuple: bool, func: Any, args: Any, _: Any) -> Any:
-    results = tuple(layout and _torch.fake_empty(args[0].fake_mode, *layout) for layout in layouts)
+    results = tuple(layout and private.fake_empty(args[0].fake_mode, *layout) for layout in layouts)
     return results if is_tuple else results[0]
 
 

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from memsave_fx import _torch, modes, source
 from memsave_fx.analysis.effects import watch_effects
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait
+from memsave_fx.compat import modes, private
+from memsave_fx.ir import source
+from memsave_fx.ir.trace import FOREVER, Key, Node, Save, Step, Storage
 from memsave_fx.ops.common import is_dense
 from memsave_fx.ops.context import tensors_of
 from memsave_fx.ops.tensors import storage_id, tensors_in
-from memsave_fx.plan.step import FOREVER, Key, Node, Save, Step, Storage
 
 
 def observe(
@@ -25,7 +26,7 @@ def observe(
 ) -> Step:
     """A step of `module`, as far as it can be followed. Nothing real is run or changed."""
     recorder = Recorder()
-    if any(_torch.is_transform_target(node.target) for node in module.graph.nodes):
+    if any(private.is_transform_target(node.target) for node in module.graph.nodes):
         recorder.step.stopped = "A graph that contains a `torch.func` transform is left as it is."
         return recorder.step
     try:
@@ -36,7 +37,7 @@ def observe(
         return recorder.step
 
 
-class _Unseen(_torch.Function):
+class _Unseen(private.Function):
     """A module that cannot run on fake tensors, at its most likely and its least helpful."""
 
     @staticmethod
@@ -62,7 +63,7 @@ class _Saved:
         if save.first_read is None:
             save.first_read = self._step.now + 1
             is_changed = self._storage and self._storage.version != save.version
-            if is_changed and save.holder and _torch.version(self._tensor) == save.counter:
+            if is_changed and save.holder and private.version(self._tensor) == save.counter:
                 self._step.overwritten.add(save.holder)
         return self._tensor
 
@@ -138,7 +139,7 @@ class _Observer(FakeInterpreter):
     def _on_save(self, tensor: Tensor) -> _Saved:
         holder, storage = self._recorder.node or "", self._storage(tensor)
         version = storage.version if storage else 0
-        save = Save(holder, version, self._step.now + 1, len(self._saves), _torch.version(tensor))
+        save = Save(holder, version, self._step.now + 1, len(self._saves), private.version(tensor))
         self._saves.append((storage, save))
         return _Saved(tensor, storage, save, self._step)
 
@@ -151,7 +152,7 @@ class _Observer(FakeInterpreter):
         if node.op == "call_module":
             tensors += tensors_of(self.fetch_attr(str(node.target)))
         record.reads = [(s, s.version if s else 0) for s in map(self._storage, tensors)]
-        record.read_counters = list(map(_torch.version, tensors))
+        record.read_counters = list(map(private.version, tensors))
         record.is_switched = node.op.startswith("call") and modes.settings() != self._settings
         if modes.is_any_autocast() and node.op.startswith("call") and node.target not in _METADATA:
             for tensor in tensors:
@@ -167,7 +168,7 @@ class _Observer(FakeInterpreter):
         record.made = [storage for storage in step.storages[first:] if not storage.is_external]
         self._note_effects(record, tensors)
         results = *tensors_in(value), *(tensors[position] for position in record.writes)
-        record.result_counters = list(map(_torch.version, results))
+        record.result_counters = list(map(private.version, results))
         self._name_storages(record, value)
         if node.op == "output":
             step.outputs = [self._storage(tensor) for tensor in tensors_in(value)]

@@ -12,11 +12,11 @@ from typing import Any, cast
 
 import torch
 
-from memsave_fx import _torch, modes
 from memsave_fx.analysis.kernels import Layout, Signature
 from memsave_fx.analysis.traits import Trait, is_mutating, traits_of
-from memsave_fx.ops.draws import run_aside
-from memsave_fx.plan.step import Kernel, Step
+from memsave_fx.compat import modes, private
+from memsave_fx.devices.draws import run_aside
+from memsave_fx.ir.trace import Kernel, Step
 
 # A CPU's allocator cannot refuse politely, and `explain` runs on machines too small for the model.
 _MAX_CPU_BYTES = 2**31
@@ -65,7 +65,7 @@ def _situation() -> Hashable:
 def _is_safe(kernel: Kernel) -> bool:
     """On a GPU a failed check of values ends the process, and a wrong size corrupts any heap."""
     func = cast(Signature, kernel.signature).func
-    return not _torch.is_aten(func) or Trait.SAFE_ON_ZEROS in traits_of(func)
+    return not private.is_aten(func) or Trait.SAFE_ON_ZEROS in traits_of(func)
 
 
 def _cautious(kernel: Kernel) -> int:
@@ -111,7 +111,7 @@ def _probe_all(kernels: list[Kernel]) -> None:
             continue
         # cuBLAS and cuDNN keep a workspace and a choice of algorithms for each thread, so use
         # the threads that the step will use.
-        with _torch.no_dispatch_modes(), _torch.no_torch_function(), modes.no_autocast():
+        with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
             probe(signature, gpus)
             if kernel.is_heavy:
                 modes.on_autograd_thread(partial(probe, signature, gpus), gpus[0])
@@ -140,12 +140,12 @@ def _probe(signature: Signature, gpus: list[torch.device]) -> int:
         return empty.set_(shared[layout.device].untyped_storage(), 0, layout.shape, layout.stride)
 
     run = partial(run_aside, signature.func, *signature.arguments(zeros))
-    if gpus or not _torch.is_aten(signature.func):
+    if gpus or not private.is_aten(signature.func):
         run()  # the first run may compile, or try several algorithms
-    if gpus and _torch.is_profiling():
+    if gpus and private.is_profiling():
         return _all_freed(run, gpus[0])
     # Asking a GPU's allocator for its peak would reset the user's own statistics.
-    levels = [0, *accumulate(_torch.allocations(run, bool(gpus)))]
+    levels = [0, *accumulate(private.allocations(run, bool(gpus)))]
     return max(levels) - levels[-1]
 
 

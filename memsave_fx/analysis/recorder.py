@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memsave_fx import _torch, modes, source
 from memsave_fx.analysis.cost import as_adjusted, describe_kernel
 from memsave_fx.analysis.kernels import run_kernel
 from memsave_fx.analysis.traits import Trait, traits_of, written_tensors
+from memsave_fx.compat import modes, private
 from memsave_fx.errors import BudgetError
+from memsave_fx.ir import source
+from memsave_fx.ir.trace import Step, Storage
 from memsave_fx.ops.tensors import storage_id, tensors_in
-from memsave_fx.plan.step import Step, Storage
 
 _CUDA_ROUNDING = 512
 _REPEAT = torch.ops.aten.repeat_interleave.Tensor
@@ -29,7 +30,7 @@ class NeedsValue(RuntimeError):
     """The step depends on the values in a tensor, which a fake tensor does not have."""
 
 
-class _UnknownLoss(_torch.Function):
+class _UnknownLoss(private.Function):
     """Sends a dense gradient to every output."""
 
     @staticmethod
@@ -42,7 +43,7 @@ class _UnknownLoss(_torch.Function):
         return tuple(torch.empty(s, dtype=dtype, device=device) for s, dtype, device in ctx.layouts)
 
 
-class Recorder(_torch.TorchDispatchMode):
+class Recorder(private.TorchDispatchMode):
     """Writes a `Step`. Enter it under fake tensors."""
 
     supports_higher_order_operators = True
@@ -68,7 +69,7 @@ class Recorder(_torch.TorchDispatchMode):
         """Charges to `node` the kernels from now on, and the backward of what they record."""
         self.node, self._guesses, self.written, self.is_plain = node, 0, {}, True
         self.traits = Trait(0)
-        self._sequence_numbers.append(_torch.next_sequence_number())
+        self._sequence_numbers.append(private.next_sequence_number())
         self._sequence_nodes.append(node)
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
@@ -96,19 +97,19 @@ class Recorder(_torch.TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
-            return args[0].fake_device if type(args[0]) is _torch.FakeTensor else func(*args)
+            return args[0].fake_device if type(args[0]) is private.FakeTensor else func(*args)
         try:
             result, kernel = run_kernel(func, args, kwargs)
-        except _torch.NEEDS_VALUES as error:
-            if not _torch.is_aten(func):
+        except private.NEEDS_VALUES as error:
+            if not private.is_aten(func):
                 raise NeedsValue(f"`{func}` cannot run on fake tensors") from error
             result = self._guess(func, args, kwargs)
             kernel = describe_kernel(func, args, kwargs, result, None)
         self.step.working.append(self._node_at_work())
         self.step.kernels.append(as_adjusted(kernel))
-        traits = traits_of(func) if _torch.is_aten(func) else Trait(0)
+        traits = traits_of(func) if private.is_aten(func) else Trait(0)
         self.traits |= traits
-        if not _torch.is_aten(func):
+        if not private.is_aten(func):
             self.is_plain = False
         else:
             for tensor in written_tensors(func, args, kwargs):
@@ -128,7 +129,7 @@ class Recorder(_torch.TorchDispatchMode):
         return result
 
     def _node_at_work(self) -> str | None:
-        if (number := _torch.running_sequence_number()) is not None and self._sequence_numbers:
+        if (number := private.running_sequence_number()) is not None and self._sequence_numbers:
             index = bisect.bisect_right(self._sequence_numbers, number) - 1
             if index >= 0 and self.step.now >= self.step.forward_end:
                 self.node = self._sequence_nodes[index] or self.node
@@ -138,8 +139,8 @@ class Recorder(_torch.TorchDispatchMode):
         """The result for made-up values: masks that select everything, and indices of zero."""
         self._guesses += 1
         self.is_plain = False
-        returns_bool = _torch.schema(func).returns[0].type == torch.BoolType.get()
-        is_branch = returns_bool or (func is _torch.read_scalar and args[0].dtype == torch.bool)
+        returns_bool = private.schema(func).returns[0].type == torch.BoolType.get()
+        is_branch = returns_bool or (func is private.read_scalar and args[0].dtype == torch.bool)
         if self._guesses > _MAX_GUESSES or (is_branch and self.branch is None):
             raise NeedsValue(BRANCHES)
         where = source.at(source.line_of_stack(sys._getframe(1), Recorder.run.__code__))
@@ -148,7 +149,7 @@ class Recorder(_torch.TorchDispatchMode):
             self.step.notes.append(note)
         if is_branch:
             return self.branch
-        if func is _torch.read_scalar:
+        if func is private.read_scalar:
             return 1.0 if args[0].is_floating_point() else 1
 
         def made_up(fake: Tensor) -> Tensor:
@@ -157,10 +158,10 @@ class Recorder(_torch.TorchDispatchMode):
             return value.expand(fake.shape)
 
         like: Any = next(tensors_in(args))
-        with _torch.no_dispatch_modes():
-            real_args, real_kwargs = _torch.pytree.tree_map_only(Tensor, made_up, (args, kwargs))
+        with private.no_dispatch_modes():
+            real_args, real_kwargs = private.pytree.tree_map_only(Tensor, made_up, (args, kwargs))
             real = func(*real_args, **real_kwargs)
-        return _torch.pytree.tree_map_only(
+        return private.pytree.tree_map_only(
             Tensor, lambda tensor: like.new_empty(tensor.shape, dtype=tensor.dtype), real
         )
 
@@ -226,7 +227,7 @@ def _backward(loss: Tensor) -> list[Tensor]:
     leaves = [node.variable for node in _ancestors([loss.grad_fn]) if hasattr(node, "variable")]
     # A real tensor that slipped in must not get a fake gradient. But a reentrant checkpoint
     # refuses `inputs`, so they are named only when that is needed.
-    fakes = [leaf for leaf in leaves if _torch.is_fake(leaf)]
+    fakes = [leaf for leaf in leaves if private.is_fake(leaf)]
     modes.set_autocast_state(tuple(a._replace(enabled=False) for a in modes.autocast_state()))
     if fakes:
         # On this thread, which holds the lock for planning and the context of the analysis.

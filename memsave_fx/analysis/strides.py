@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from memsave_fx import _torch
 from memsave_fx.analysis.traits import named_arguments
+from memsave_fx.compat import private
 
 aten = torch.ops.aten
-_VIEWS = (aten.view.default, _torch.reshape_apart.default)
-_RECURRENT = (aten.mkldnn_rnn_layer.default, _torch.cudnn_rnn)
+_VIEWS = (aten.view.default, private.reshape_apart.default)
+_RECURRENT = (aten.mkldnn_rnn_layer.default, private.cudnn_rnn)
 # On a CPU, the argument whose memory format the first result takes; None for a contiguous one.
 _FOLLOWS = {
     aten.native_layer_norm_backward.default: None,
-    _torch.log_softmax_backward.default: None,
+    private.log_softmax_backward.default: None,
     aten.native_batch_norm.default: 0,
     aten.native_batch_norm_backward.default: 1,
     aten.native_group_norm.default: 0,
@@ -26,32 +26,32 @@ _FOLLOWS = {
 def with_real_strides(func: Any, args: tuple[Any, ...], result: Any) -> Any:
     """`result`, of `func` on the fake `args`, in the layout that the real kernel gives."""
     first = result[0] if type(result) is tuple and result else result
-    if type(first) is not _torch.FakeTensor:
+    if type(first) is not private.FakeTensor:
         return result
     if func in _RECURRENT:
         size, device = _recurrent_workspace(func, args, first), first.fake_device
-        workspace = _torch.fake_empty(first.fake_mode, (size,), (1,), torch.uint8, device)
+        workspace = private.fake_empty(first.fake_mode, (size,), (1,), torch.uint8, device)
         return (*result[:3], workspace, *result[4:])
-    if func is _torch.efficient_attention:  # whose backward reads the seed on the host
+    if func is private.efficient_attention:  # whose backward reads the seed on the host
         scalar = (), (), torch.int64, torch.device("cpu")
-        return (*result[:2], *(_torch.fake_empty(first.fake_mode, *scalar) for _ in range(2)))
+        return (*result[:2], *(private.fake_empty(first.fake_mode, *scalar) for _ in range(2)))
     if func in _VIEWS and 1 in first.shape and not args[0].is_contiguous():
         # The stride of a size of one decides whether a convolution runs channels-last.
-        with _torch.no_dispatch_modes():
+        with private.no_dispatch_modes():
             like = torch.empty_strided(args[0].shape, args[0].stride(), device="meta")
             stride = like.view(first.shape).stride()
-        return _torch.fake_view(
+        return private.fake_view(
             first, int(first.storage_offset()), first.shape, stride, first.dtype
         )
     if func in _FOLLOWS and first.fake_device.type == "cpu":
         index = _FOLLOWS[func]
         form = (
-            torch.contiguous_format if index is None else _torch.suggest_memory_format(args[index])
+            torch.contiguous_format if index is None else private.suggest_memory_format(args[index])
         )
-        with _torch.no_dispatch_modes():
+        with private.no_dispatch_modes():
             stride = torch.empty(first.shape, device="meta", memory_format=form).stride()
         if stride != first.stride():
-            first = _torch.fake_empty(
+            first = private.fake_empty(
                 first.fake_mode, first.shape, stride, first.dtype, first.device
             )
             return (first, *result[1:]) if type(result) is tuple else first

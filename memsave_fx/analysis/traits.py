@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops.tensors import tensors_in
 
 
@@ -127,7 +127,7 @@ def draws(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 @cache
 def _defaults(func: Any) -> dict[str, Any]:
-    return {a.name: a.default_value for a in _torch.schema(func).arguments}
+    return {a.name: a.default_value for a in private.schema(func).arguments}
 
 
 def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +142,7 @@ _ONLY_IN_TRAINING = ("running_mean", "running_var", "noise")
 def _written_names(func: Any) -> tuple[str, ...]:
     if torch.Tag.inplace_view in func.tags and "resize" not in func.__name__:
         return ()
-    arguments = _torch.schema(func).arguments
+    arguments = private.schema(func).arguments
     declared = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     # Batch norm updates its running statistics, though its schema does not say so.
     is_norm = "running_mean" in _defaults(func) and "backward" not in func.__name__
@@ -150,7 +150,7 @@ def _written_names(func: Any) -> tuple[str, ...]:
 
 
 def is_mutating(func: Any) -> bool:
-    return _torch.is_aten(func) and (_torch.schema(func).is_mutable or bool(_written_names(func)))
+    return private.is_aten(func) and (private.schema(func).is_mutable or bool(_written_names(func)))
 
 
 def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

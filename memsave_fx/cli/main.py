@@ -16,19 +16,19 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from memsave_fx import source
 from memsave_fx.analysis.probe import light_probes
 from memsave_fx.api import rewrite
 from memsave_fx.backend import memsave
 from memsave_fx.cli.arguments import parse
 from memsave_fx.cli.batch import largest_batch
 from memsave_fx.cli.models import find_factory
-from memsave_fx.cli.progress import doing
 from memsave_fx.cli.training import Setup, Training
 from memsave_fx.errors import MemsaveError, OptionError
-from memsave_fx.plan.budget import Budget
-from memsave_fx.plan.units import format_bytes
+from memsave_fx.ir import source
+from memsave_fx.ir.budget import Budget
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.report import Report
+from memsave_fx.runtime.progress import doing
 
 _SAFE_SHARE = 0.7  # of the memory, as a CPU's process that runs out is killed without a word
 

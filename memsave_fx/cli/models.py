@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from memsave_fx import source
 from memsave_fx.errors import OptionError
+from memsave_fx.ir import source
 
 SPELLINGS = "torchvision:NAME, timm:NAME, hf:NAME, package.module:factory or file.py:factory"
 Factory = Callable[[], Any]

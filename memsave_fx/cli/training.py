@@ -19,8 +19,8 @@ from memsave_fx.cli.freeze import set_trained
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.models import Factory
 from memsave_fx.errors import OptionError
+from memsave_fx.ir.trace import Step
 from memsave_fx.meter import peak_bytes
-from memsave_fx.plan.step import Step
 from memsave_fx.rehearsal import rehearse_eager
 from memsave_fx.report import Report
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 
 
 def attention_weights(
@@ -14,4 +14,4 @@ def attention_weights(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), -torch.inf)
     no_values = key.new_empty(*key.shape[:-1], 0)  # which makes the second product free
-    return _torch.math_attention(query, key, no_values, mask, 0.0, is_causal, scale=scale)[1]
+    return private.math_attention(query, key, no_values, mask, 0.0, is_causal, scale=scale)[1]

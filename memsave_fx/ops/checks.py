@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memsave_fx import _torch, modes
+from memsave_fx.compat import modes, private
 from memsave_fx.errors import MemsaveError
-from memsave_fx.plan.checks import sample_size
+from memsave_fx.ir.guards import sample_size
 
 _RUNS = _RUN_LENGTH = 256  # a fingerprint covers so many runs of so many elements
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -85,13 +85,13 @@ def expect(claim: Claim, found: Tensor) -> None:
     """Compares at once on a CPU, and elsewhere at the end of the backward pass, if there is one."""
     if type(found) is not Tensor or found.is_meta:  # the analysis has no values to compare
         return
-    if found.is_cpu or (task := _torch.backward_pass_id()) < 0:
+    if found.is_cpu or (task := private.backward_pass_id()) < 0:
         if _differ(claim.expected, found, claim):
             raise MemsaveError(_complaint(claim))
         return
     if (pending := _pending.get(task)) is None:
         pending = _pending[task] = _Pending()
-        _torch.after_backward(pending.compare)
+        private.after_backward(pending.compare)
     pending.pairs.append((claim, found))
 
 
@@ -101,7 +101,7 @@ class _Pending:
     def __init__(self) -> None:
         self.pairs: list[tuple[Claim, Tensor]] = []
 
-    @_torch.never_compiled
+    @private.never_compiled
     def compare(self) -> None:
         pairs, self.pairs = self.pairs, []
         if modes.is_capturing():  # a CUDA graph cannot wait for values
@@ -109,7 +109,7 @@ class _Pending:
         by_device: defaultdict[torch.device, list[tuple[Claim, Tensor]]] = defaultdict(list)
         for pair in pairs:
             by_device[pair[1].device].append(pair)
-        with _torch.no_dispatch_modes(), _torch.no_torch_function(), modes.no_autocast():
+        with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
             failed = [claim for group in by_device.values() for claim in _failures(group)]
         if failed:
             # A changed tensor explains the rest. Otherwise the earliest op is the likeliest cause.

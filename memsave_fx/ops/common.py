@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 
 Sizes = int | Sequence[int]
 
-_PLAIN = (Tensor, nn.Parameter, _torch.FakeTensor)
+_PLAIN = (Tensor, nn.Parameter, private.FakeTensor)
 
 
 def applies(*tensors: Tensor | None, inplace: bool = False) -> bool:
@@ -23,9 +23,9 @@ def applies(*tensors: Tensor | None, inplace: bool = False) -> bool:
         all(_is_ordinary(tensor) for tensor in given)
         and torch.is_grad_enabled()
         and any(tensor.requires_grad for tensor in given)
-        and not _torch.is_transformed()
+        and not private.is_transformed()
         # Torch refuses a forbidden in-place op before it writes; an autograd function, after.
-        and (not inplace or _torch.can_mutate(given[0]))
+        and (not inplace or private.can_mutate(given[0]))
     )
 
 
@@ -41,7 +41,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def is_plain_backward(grad: Tensor) -> bool:
     """Whether backward may reuse memory: it is neither being differentiated nor batched."""
-    return not torch.is_grad_enabled() and _is_ordinary(grad) and not _torch.is_batched(grad)
+    return not torch.is_grad_enabled() and _is_ordinary(grad) and not private.is_batched(grad)
 
 
 def per_dimension(sizes: Sizes, dims: int) -> list[int]:
@@ -65,7 +65,7 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(autocast_dtype(tensor))
 
 
-class Computed(_torch.Function):
+class Computed(private.Function):
     """Gives a leaf the standing of a computed tensor, which in-place ops may change."""
 
     @staticmethod

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memsave_fx import _torch, modes
-from memsave_fx.ops.draws import Draws
+from memsave_fx.compat import modes, private
+from memsave_fx.devices.draws import Draws
 
 
 class Context:
@@ -19,7 +19,7 @@ class Context:
 
     def __init__(self, tensors: Sequence[Tensor] = (), is_random: bool = False) -> None:
         self._settings = modes.settings()
-        self._device = _torch.default_device()
+        self._device = private.default_device()
         self._streams = modes.current_streams(tensors)
         self.draws = Draws() if is_random else None
         self._known: tuple[Any, list[modes.Switch]] = None, []
@@ -29,16 +29,16 @@ class Context:
         is_usual = not (
             self._streams
             or self.draws
-            or self._device != _torch.default_device()
+            or self._device != private.default_device()
             or torch.is_inference_mode_enabled()
-            or _torch.transform_level() is not None
+            or private.transform_level() is not None
         )
         return _Switched(self._switches()) if is_usual else self._entered_wholly()
 
     def _switches(self) -> list[modes.Switch]:
         """Worked out once for a backward pass, as reading every setting takes a while."""
         situation, switches = self._known
-        if (now := _torch.backward_situation()) is None or now != situation:
+        if (now := private.backward_situation()) is None or now != situation:
             switches = modes.switches_to(self._settings)
             # Autocast would cache a cast of each tensor that a replay detaches.
             cache = torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled(), False
@@ -50,10 +50,10 @@ class Context:
         with contextlib.ExitStack() as stack:
             if torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
-            if _torch.transform_level() is not None:
-                stack.enter_context(_torch.no_transforms())
+            if private.transform_level() is not None:
+                stack.enter_context(private.no_transforms())
             stack.enter_context(_Switched(self._switches()))
-            if self._device != _torch.default_device():
+            if self._device != private.default_device():
                 stack.enter_context(self._device or torch.device("cpu"))
             for stream in self._streams:
                 stack.enter_context(torch.cuda.stream(stream))
@@ -83,7 +83,7 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
 
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:
-    return [vars(module), *(vars(module)[name] for name in _torch.TENSOR_TABLES)]
+    return [vars(module), *(vars(module)[name] for name in private.TENSOR_TABLES)]
 
 
 def frozen_module(module: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:

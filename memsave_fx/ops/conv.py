@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops.common import Dropped, Sizes, applies, autocast, autocast_dtype, per_dimension
 from memsave_fx.ops.frozen_weight import cast_again, keep_weight
 
@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
     groups: int
 
 
-class _Convolution(_torch.Function):
+class _Convolution(private.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops import bits
 from memsave_fx.ops.common import applies, is_plain_backward
 
 
-class _Dropout(_torch.Function):
+class _Dropout(private.Function):
     """Eager's unfused dropout, which multiplies by scaled noise."""
 
     @staticmethod
@@ -39,7 +39,7 @@ class _Dropout(_torch.Function):
         return grad * mask.to(grad.dtype).div_(1 - ctx.p), None, None
 
 
-class _FusedDropout(_torch.Function):
+class _FusedDropout(private.Function):
     """Eager's dropout on a GPU, which draws and rounds differently."""
 
     @staticmethod

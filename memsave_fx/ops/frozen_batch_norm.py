@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops.common import Dropped, applies
 
 
-class _FrozenBatchNorm(_torch.Function):
+class _FrozenBatchNorm(private.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -24,7 +24,7 @@ class _FrozenBatchNorm(_torch.Function):
         eps: float,
     ) -> Tensor:
         ctx.set_materialize_grads(False)
-        output, saved_mean, saved_inverse, *_ = _torch.batch_norm_with_statistics(
+        output, saved_mean, saved_inverse, *_ = private.batch_norm_with_statistics(
             input, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled
         )
         ctx.save_for_backward(weight, mean, variance, saved_mean, saved_inverse)

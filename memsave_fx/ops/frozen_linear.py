@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops.common import applies, autocast, autocast_dtype
 from memsave_fx.ops.frozen_weight import cast_again, keep_weight
 
 
-class _FrozenLinear(_torch.Function):
+class _FrozenLinear(private.Function):
     """One `mm`, `addmm` or `bmm`, with the backward formula that eager has for it."""
 
     @staticmethod

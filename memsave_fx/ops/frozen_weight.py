@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from memsave_fx.ir.guards import COPIED_SHARE, is_copied
 from memsave_fx.ops.checks import Fingerprint
-from memsave_fx.plan.checks import COPIED_SHARE, is_copied
 
 
 def keep_weight(weight: Tensor, cast: Tensor, input: Tensor) -> tuple[Tensor, Fingerprint | None]:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
+from memsave_fx.ir.guards import COPIED_SHARE, is_copied
 from memsave_fx.ops import checks
 from memsave_fx.ops.tensors import copy_of
-from memsave_fx.plan.checks import COPIED_SHARE, is_copied
 
 _TOLERANCE = 6e-2  # data that needs no gradient may itself have been replayed, in any precision
 
@@ -41,11 +41,11 @@ class Guard:
     ) -> None:
         self.copies: dict[int, Tensor] = {}
         self._checks: dict[int, Callable[[Tensor], None]] = {}
-        if _torch.backward_pass_id() >= 0:  # this is a replay, after which no user's code runs
+        if private.backward_pass_id() >= 0:  # this is a replay, after which no user's code runs
             return
         small = set(small)
         for position, tensor in enumerate(inputs):
-            if not (base := _torch.base_of(tensor)).is_leaf:
+            if not (base := private.base_of(tensor)).is_leaf:
                 continue
             if position in small:
                 self.copies[position] = copy_of(tensor)
@@ -60,7 +60,7 @@ class Guard:
         for position, check in self._checks.items():
             check(inputs[position])
         found = [self.copies.get(position, tensor) for position, tensor in enumerate(inputs)]
-        if not _torch.keeps_graph():
+        if not private.keeps_graph():
             self.copies, self._checks = {}, {}
         return found
 
@@ -78,7 +78,7 @@ def saving_instead(
     def pack(tensor: Tensor) -> Tensor:
         if id(tensor) in instead:
             return instead[id(tensor)][1].detach()
-        offset, new = instead.get(id(_torch.base_of(tensor)), (None, tensor))
+        offset, new = instead.get(id(private.base_of(tensor)), (None, tensor))
         if offset == tensor.storage_offset():
             return new.detach().as_strided(tensor.shape, tensor.stride())
         return tensor.detach()
@@ -86,7 +86,7 @@ def saving_instead(
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
 
 
-class WithValues(_torch.Function):
+class WithValues(private.Function):
     """The history of the first tensor, with the values of the second."""
 
     @staticmethod

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops import bits
 from memsave_fx.ops.common import Anchor, applies, is_plain_backward
 
@@ -34,7 +34,7 @@ class _Activation:
     has_second_derivative: bool = True  # a zero one, where eager gives that and not None
 
 
-class _Bitmask(_torch.Function):
+class _Bitmask(private.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, activation: _Activation) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -90,7 +90,7 @@ def leaky_relu_bitmask(
 
 def _has_nan_on_cpu(input: Tensor) -> bool:
     """No mask can match eager there: whether a NaN passes depends on the gradient's layout."""
-    return input.is_cpu and not _torch.is_fake(input) and bool(input.detach().amax().isnan())
+    return input.is_cpu and not private.is_fake(input) and bool(input.detach().amax().isnan())
 
 
 def hardtanh_bitmask(

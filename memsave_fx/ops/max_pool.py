@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops.common import (
     Dropped,
     Sizes,
@@ -64,13 +64,13 @@ def _flat(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
-class _MaxPool(_torch.Function):
+class _MaxPool(private.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, window: _Window) -> Tensor:
         ctx.set_materialize_grads(False)
         dims = len(window.size)
         ctx.input, ctx.window, ctx.plane = Dropped(input), window, input.shape[-dims:]
-        ctx.shape, ctx.memory_format = input.shape, _torch.suggest_memory_format(input)
+        ctx.shape, ctx.memory_format = input.shape, private.suggest_memory_format(input)
         output, indices = _KERNELS[dims][0](input, *window)
         corners, offsets = _corners_and_offsets(output, window, ctx.plane)
         last = 0

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 from memsave_fx.ops.common import Dropped, Sizes, applies, per_dimension
 
 aten = torch.ops.aten
 
 
-class _ShapeOnly(_torch.Function):
+class _ShapeOnly(private.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, output_of: Callable[[Tensor], Tensor], kernel: Any, args: Any
@@ -82,7 +82,7 @@ def _adaptive_avg_pool(dims: int, native: Callable[..., Tensor]) -> Callable[...
             plane = zip(wanted, input.shape[-dims:], strict=True)
             # To one element torch takes a mean, which keeps nothing and rounds differently.
             if any((size if want is None else want) != 1 for want, size in plane):
-                kernel = _torch.ADAPTIVE_AVG_POOL_BACKWARD[dims]
+                kernel = private.ADAPTIVE_AVG_POOL_BACKWARD[dims]
                 return _ShapeOnly.apply(input, lambda x: native(x, output_size), kernel, ())
         return native(input, output_size)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memsave_fx import _torch
+from memsave_fx.compat import private
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -66,4 +66,4 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def storage_id(tensor: Tensor) -> int | None:
-    return _torch.storage_id(tensor) if tensor.layout == torch.strided else None
+    return private.storage_id(tensor) if tensor.layout == torch.strided else None

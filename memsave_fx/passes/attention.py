@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.source import origin
+from memsave_fx.ir.trace import Step
 from memsave_fx.ops.attention import attention_weights
 from memsave_fx.options import Options
-from memsave_fx.plan.step import Step
-from memsave_fx.source import origin
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

@@ -10,13 +10,13 @@ import torch
 from torch import fx
 
 from memsave_fx.analysis.observe import observe
-from memsave_fx.capture.canonical import canonical
-from memsave_fx.capture.functions import autograd_function
-from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.frontend.functions import autograd_function
+from memsave_fx.ir.calls import canonical
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.source import origin
+from memsave_fx.ir.trace import Step, Storage
 from memsave_fx.ops.layout import channels_last, with_strides
 from memsave_fx.options import Options
-from memsave_fx.plan.step import Step, Storage
-from memsave_fx.source import origin
 
 _RESHAPES = {"view": "reshape", "view_as": "reshape_as"}
 _READ_STRIDES = ("stride", "contiguous", "as_strided", "view_as_complex")

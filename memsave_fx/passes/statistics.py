@@ -10,12 +10,12 @@ from collections import Counter
 
 from torch import Tensor, fx
 
-from memsave_fx.capture.canonical import canonical
-from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.ir.calls import canonical
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.source import origin
+from memsave_fx.ir.trace import Step
 from memsave_fx.ops.statistics import normalise_batch, update_statistics
 from memsave_fx.options import Options
-from memsave_fx.plan.step import Step
-from memsave_fx.source import origin
 
 
 def defer_statistics(module: BoundGraph, step: Step, options: Options) -> BoundGraph:

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from memsave_fx import _torch, modes
+from memsave_fx.analysis.calls import Trace, trace_module
+from memsave_fx.analysis.dataflow import Op, Tracer
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.observe import FakeInterpreter
 from memsave_fx.analysis.recorder import Recorder
-from memsave_fx.capture.functions import autograd_function
-from memsave_fx.capture.graph import BoundGraph
-from memsave_fx.capture.intercept import check_rank
-from memsave_fx.ops.tape import checked_saves
+from memsave_fx.compat import modes, private
+from memsave_fx.frontend.functions import autograd_function
+from memsave_fx.frontend.intercept import check_rank
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.source import origin
+from memsave_fx.ir.trace import Step, Storage
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
-from memsave_fx.plan.step import Step, Storage
-from memsave_fx.source import origin
-from memsave_fx.tiling.calls import Trace, trace_module
-from memsave_fx.tiling.trace import Op, Tracer
+from memsave_fx.runtime.tape import checked_saves
 
 _DATA = (Tensor, bool, int, float, torch.dtype, torch.device, torch.finfo, slice, type(None))
 
@@ -106,7 +106,7 @@ def _is_all_that_it_does(node: fx.Node, value: Any) -> bool:
     """Whether `node` is there for its result. One that is not may switch a mode."""
     if node.target is check_rank or isinstance(value, Tensor):
         return node.target not in ("requires_grad_", "detach_")
-    leaves = _torch.pytree.tree_leaves(tuple(value) if isinstance(value, tuple) else value)
+    leaves = private.pytree.tree_leaves(tuple(value) if isinstance(value, tuple) else value)
     is_read = bool(node.users) or node.target in (getattr, "size", "dim")
     return (is_read or any(True for _ in tensors_in(value))) and all(
         isinstance(leaf, _DATA) for leaf in leaves

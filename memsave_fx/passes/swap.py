@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import fx
 
-from memsave_fx.capture.canonical import Call, canonical
-from memsave_fx.capture.graph import OPAQUE, BoundGraph
+from memsave_fx.ir.calls import Call, canonical
+from memsave_fx.ir.graph import OPAQUE, BoundGraph
+from memsave_fx.ir.source import origin
+from memsave_fx.ir.trace import Step
 from memsave_fx.options import Options
-from memsave_fx.passes import batch_norm, conv, dropout, linear, pad, pool, relu
-from memsave_fx.passes.rule import Rule
-from memsave_fx.plan.step import Step
-from memsave_fx.source import origin
+from memsave_fx.passes.rules import batch_norm, conv, dropout, linear, pad, pool, relu
+from memsave_fx.passes.rules.rule import Rule
 
 RULES = (
     conv.RULE,

@@ -10,15 +10,15 @@ from functools import cache
 from typing import Any
 
 from memsave_fx.analysis.observe import observe
-from memsave_fx.capture.graph import BoundGraph
+from memsave_fx.emit.regions import outline
+from memsave_fx.emit.sites import as_part
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.trace import Step
 from memsave_fx.options import Options
-from memsave_fx.passes.groups import find_groups
-from memsave_fx.passes.outline import outline
-from memsave_fx.passes.recompute import as_part
-from memsave_fx.passes.regions import SMALLEST, Region, find_regions
+from memsave_fx.passes.fuse import find_groups
 from memsave_fx.passes.survey import survey
-from memsave_fx.plan.problem import Part
-from memsave_fx.plan.step import Step
+from memsave_fx.passes.tile import SMALLEST, Region, find_regions
+from memsave_fx.planner.problem import Part
 
 
 @dataclass(frozen=True, eq=False)

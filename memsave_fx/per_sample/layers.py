@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from memsave_fx import _torch, modes, source
+from memsave_fx.compat import modes, private
 from memsave_fx.errors import MemsaveError
+from memsave_fx.ir import source
 from memsave_fx.ops.common import autocast, per_dimension
 from memsave_fx.ops.conv import Geometry, pad_to_same
 from memsave_fx.per_sample.conv import add_weight_grads
@@ -32,7 +33,7 @@ class Layers(TorchFunctionMode):
         super().__init__()
         self._model, self._rows, self._algorithm = model, rows, algorithm
         self._names = {id(weight): name for name, weight in weights.items()}
-        self._level = _torch.transform_level()
+        self._level = private.transform_level()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -51,12 +52,12 @@ class Layers(TorchFunctionMode):
 
     def _sink(self, weight: Any) -> _Sink | None:
         name = self._names.get(id(weight))
-        if name and self._rows and _torch.transform_level() == self._level:
+        if name and self._rows and private.transform_level() == self._level:
             return None if weight.is_complex() else _Sink(self._rows, name, self._algorithm)
         return None
 
     def _mixes_samples(self) -> MemsaveError:
-        called = (_torch.called_module(frame) for frame in source.frames(sys._getframe()))
+        called = (private.called_module(frame) for frame in source.frames(sys._getframe()))
         layer = next((module for module in called if module is not None), None)
         path = next((path for path, module in self._model.named_modules() if module is layer), "")
         return MemsaveError(
@@ -74,7 +75,7 @@ class _Sink:
         self.algorithm = algorithm
 
 
-class _AllSamples(_torch.Function):
+class _AllSamples(private.Function):
     """Steps out of `vmap`, to call `function` on tensors that have the samples first."""
 
     @staticmethod
@@ -96,7 +97,7 @@ class _AllSamples(_torch.Function):
         return function(*map(samples_first, tensors, dims[1:])), 0
 
 
-class _Affine(_torch.Function):
+class _Affine(private.Function):
     """A convolution with `geometry`, or else a linear layer. All samples have the same weights."""
 
     @staticmethod
@@ -144,7 +145,7 @@ def _affine(
         each = bias.to(output.dtype).view(len(bias), 1, -1, *[1] * spatial)
         output = (output.unflatten(0, (len(bias), -1)) + each).flatten(0, 1)
     # Not a view, which autograd would have to copy if the next op works in place.
-    return _torch.reshape_apart(output, (*input.shape[:lead], *output.shape[1:]))
+    return private.reshape_apart(output, (*input.shape[:lead], *output.shape[1:]))
 
 
 def _linear(sink: _Sink, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
@@ -196,7 +197,7 @@ def _conv_transpose(
     return _conv(sink, input, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
-class _Embedding(_torch.Function):
+class _Embedding(private.Function):
     @staticmethod
     def forward(ctx: Any, sink: _Sink, indices: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(indices)

@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memsave_fx import modes, source
-from memsave_fx._torch import pytree
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.probe import measure_workspaces
 from memsave_fx.analysis.recorder import Recorder
+from memsave_fx.compat import modes
+from memsave_fx.compat.private import pytree
 from memsave_fx.errors import BudgetError, MemsaveError
+from memsave_fx.ir import source
+from memsave_fx.ir.budget import Budget, doubt
+from memsave_fx.ir.trace import Step
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.per_sample.job import Job
-from memsave_fx.plan.budget import Budget, doubt
-from memsave_fx.plan.step import Step
-from memsave_fx.plan.units import format_bytes
-from memsave_fx.recent import Recent
+from memsave_fx.runtime.recent import Recent
 
 Work = Callable[[Job, int], Callable[[bool], object]]
 """Sets up one tile of so many samples, and returns what runs it, vectorised or not."""

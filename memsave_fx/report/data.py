@@ -11,8 +11,8 @@ from tabulate import tabulate
 from torch import fx
 
 from memsave_fx.analysis.probe import measure_workspaces
-from memsave_fx.plan.step import Step
-from memsave_fx.plan.units import format_bytes
+from memsave_fx.ir.trace import Step
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.report.plot import Curve, check_path, draw
 
 _ROWS = 15

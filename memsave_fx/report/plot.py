@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from memsave_fx.errors import MemsaveError, OptionError
-from memsave_fx.plan.step import Step
-from memsave_fx.plan.units import format_bytes
+from memsave_fx.ir.trace import Step
+from memsave_fx.ir.units import format_bytes
 
 
 class Curve(NamedTuple):

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from memsave_fx.capture.canonical import op_name
-from memsave_fx.capture.graph import OPAQUE, BoundGraph
+from memsave_fx.ir.calls import op_name
+from memsave_fx.ir.graph import OPAQUE, BoundGraph
+from memsave_fx.ir.source import origin
+from memsave_fx.ir.trace import Key, Step, Storage
 from memsave_fx.passes.swap import Offers
 from memsave_fx.passes.variants import Variant
-from memsave_fx.plan.problem import refusal
-from memsave_fx.plan.simulate import Plan
-from memsave_fx.plan.step import Key, Step, Storage
+from memsave_fx.planner.problem import refusal
+from memsave_fx.planner.simulate import Plan
 from memsave_fx.report.data import KeptStorage
-from memsave_fx.source import origin
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import memsave_fx
-from memsave_fx import _torch, modes
 from memsave_fx.analysis import probe
 from memsave_fx.analysis.observe import observe
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait, traits_of
+from memsave_fx.compat import modes, private
 from tests.helpers import Net, assert_same, image, saved_bytes
 
 aten = torch.ops.aten
@@ -89,7 +89,7 @@ def test_what_an_lstm_saves_is_bounded(sizes):
 
 
 def test_attention_on_a_gpu_has_its_seed_on_the_host_and_may_group_queries():
-    with _torch.FakeTensorMode(), Recorder() as recorder:
+    with private.FakeTensorMode(), Recorder() as recorder:
         query, key = (torch.empty(2, n, 64, 64, device="cuda", dtype=torch.half) for n in (4, 2))
         made = aten._scaled_dot_product_efficient_attention(query, query, query, None, True, 0.1)
         aten._scaled_dot_product_flash_attention(query, key, key)

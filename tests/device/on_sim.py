@@ -21,7 +21,7 @@ from torch import nn
 from torch._prims_common import suggest_memory_format
 
 import memsave_fx
-from memsave_fx import modes
+from memsave_fx.compat import modes
 from memsave_fx.ops import checks, dropout, shortcuts
 from tests import models
 from tests.helpers import Net, assert_same, image, step

@@ -10,7 +10,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memsave_fx import MemsaveError
-from memsave_fx.ops import checks, draws, tape
+from memsave_fx.devices import draws
+from memsave_fx.ops import checks
+from memsave_fx.runtime import tape
 from tests.helpers import Net, assert_same, image, step
 from tests.test_surroundings import (
     LEANEST,

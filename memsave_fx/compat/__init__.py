@@ -1,0 +1,1 @@
+"""What ties the package to a release of torch: its private names, and its switches."""

@@ -1,0 +1,1 @@
+"""What differs between devices: their speeds, and their generators."""

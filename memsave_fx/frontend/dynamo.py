@@ -1,0 +1,126 @@
+"""Taking over a graph from Dynamo, and finding where in the model it runs."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx, nn
+from torch.utils.checkpoint import checkpoint
+
+from memsave_fx.compat import private
+from memsave_fx.compat.private import pytree
+from memsave_fx.frontend.functions import autograd_function
+from memsave_fx.ir import source
+from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ops.common import is_dense
+
+_CALL = "__memsave_call__"
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.__self__)?\.?")  # L['self'].
+
+
+class ModelCall:
+    """Stands for one call of a compiled model, and lives as long as its frame."""
+
+    def __init__(self, arguments: Any) -> None:
+        tensors = (leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor))
+        self.argument_storages = {private.storage_id(t) for t in tensors if is_dense(t)}
+        self.graphs = 0
+        self.on_return: Callable[[], None] = lambda: None
+
+    def __del__(self) -> None:
+        self.on_return()
+
+
+class Caller(NamedTuple):
+    """The calls that are in progress beneath `torch.compile`."""
+
+    entry: FrameType | None = None  # where the outermost compiled code was entered
+    model: nn.Module | None = None  # the outermost module
+    innermost: nn.Module | None = None
+    is_compiled_model: bool = False  # and not one of the models that a compiled function calls
+    is_direct: bool = True  # whether no code of the model's lies between the entry and the graph
+
+    def path(self) -> str:
+        """The path of the innermost module. After a graph break, a graph starts from there."""
+        modules = self.model.named_modules() if self.model is not None else ()
+        return next((path for path, module in modules if module is self.innermost), "")
+
+    def compiled(self) -> Any:
+        """The model or the function that was compiled."""
+        if self.is_compiled_model or self.entry is None:
+            return self.model
+        function = self.entry.f_locals["fn"]
+        return getattr(function, "__self__", function)
+
+    def call(self) -> ModelCall:
+        variables = self.entry.f_locals if self.entry else {}
+        if _CALL not in variables:  # frames cannot be weakly referenced, but they can hold a token
+            variables[_CALL] = ModelCall((variables.get("args"), variables.get("kwargs")))
+        return variables[_CALL]
+
+
+def find_caller() -> Caller:
+    """Dynamo tells a backend nothing of the model and shares graphs among models, so look up."""
+    stack = list(source.frames(sys._getframe().f_back))
+    entries = [depth for depth, frame in enumerate(stack) if private.enters_compiled_code(frame)]
+    if not entries:
+        return Caller()
+    depth = entries[-1]
+    modules = [private.called_module(frame) for frame in stack[: depth + 2]]
+    found = [private.uncompiled(module) for module in modules if module is not None] or [None]
+    is_direct = sum(source.is_model_file(f.f_code.co_filename) for f in stack[:depth]) <= 1
+    is_direct &= found[0] is found[-1]
+    return Caller(stack[depth], found[-1], found[0], modules[-1] is not None, is_direct)
+
+
+def adopt(module: fx.GraphModule) -> BoundGraph:
+    """`module` with real checkpoints, and origins relative to the innermost running module."""
+    innermost = find_caller().innermost
+    named = innermost.named_modules() if innermost is not None else ()
+    paths = {str(id(part)): path for path, part in named}
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            _replace_stand_ins(part)
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        node.type = None
+        # Dynamo's own notes hold fake tensors, and through them the whole compilation.
+        node.meta = {source.ORIGIN: source.Origin(_module_path(node, paths), _line(node))}
+    return BoundGraph(module, graph, {})
+
+
+def _replace_stand_ins(module: fx.GraphModule) -> None:
+    """Run as they are, Dynamo's checkpoint forgets the random state, and its function leaks."""
+    replaced = False
+    for node in module.graph.nodes:
+        if private.is_dynamo_checkpoint(node.target):
+            node.target, replaced = user_checkpoint, True
+        elif private.is_traced_autograd_function(node.target):
+            node.target, replaced = autograd_function, True
+    if replaced:
+        module.recompile()
+
+
+def user_checkpoint(body: fx.GraphModule, *args: object, **options: object) -> object:
+    # Dynamo passes the weights as arguments, to which the reentrant kind would be no better.
+    settings = {**options, **private.checkpoint_context(body), "use_reentrant": False}
+    return checkpoint(body, *args, **settings)
+
+
+def _module_path(node: fx.Node, paths: dict[str, str]) -> str:
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    key, (spelled, _) = next(reversed(stack.items()))
+    return paths.get(key.partition("@")[0], _VARIABLE.sub("", spelled))
+
+
+def _line(node: fx.Node) -> source.Line | None:
+    found = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return source.best_line(source.Line(file, int(number)) for file, number in reversed(found))

@@ -1,0 +1,61 @@
+"""Choosing the runs of cheap nodes that Inductor fuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from memsave_fx.analysis.dataflow import Op
+from memsave_fx.analysis.flow import has_rule
+from memsave_fx.passes.survey import Survey, stays_outside
+from memsave_fx.passes.tile import Region
+
+_SMALLEST = 256  # elements. A group of smaller tensors is not worth the seconds that it compiles.
+_LEFT_TO_SWAPS = ("pool", "pad", "upsample", "embedding")  # which keep less, or are faster, alone
+
+
+def find_groups(survey: Survey, tiled: Sequence[Region]) -> list[Region]:
+    taken = {name for region in tiled for name in region.nodes}
+    groups = (_group(survey, run) for run in _runs(survey, taken))
+    return [group for group in groups if group]
+
+
+def _is_fusable(op: Op) -> bool:
+    if op.kernel.is_heavy or any(word in op.kernel.name for word in _LEFT_TO_SWAPS):
+        return False
+    return not op.inputs or has_rule(op) or op.func is torch.ops.aten.native_batch_norm.default
+
+
+def _runs(survey: Survey, taken: set[str]) -> Iterator[range]:
+    start = 0
+    for position, node in enumerate(survey.nodes):
+        ops = None if node.name in taken else survey.ops.get(position)
+        if ops is None or not all(_is_fusable(op) and not op.writes_before(start) for op in ops):
+            yield range(start, position)
+            start = position + 1
+
+
+def _group(survey: Survey, run: range) -> Region | None:
+    """The nodes of `run`, but for the views at either edge, which cost nothing outside."""
+    work = [op for position in run for op in survey.ops[position] if not op.is_view]
+    size = max((value.numel for op in work for value in op.inputs + op.results), default=0)
+    is_worth_it = len(work) > 1 or any("norm" in op.kernel.name for op in work)
+    computing = {op.position for op in work}
+    if size < _SMALLEST or not is_worth_it or survey.is_changed_later(run, computing):
+        return None
+
+    fed = {}  # by the nodes that compute
+    for position in run:
+        node = survey.nodes[position]
+        is_fed = any(given in fed for given in node.all_input_nodes)
+        if not stays_outside(node) and (position in computing or is_fed):
+            fed[node] = position
+    trailing = set()
+    for node, position in reversed(fed.items()):
+        if position not in computing and all(u in trailing or u not in fed for u in node.users):
+            trailing.add(node)
+    for node in fed:  # a size is read inside, or else its tensor would have to come out
+        if not survey.step.nodes[node.name].results and trailing.isdisjoint(node.all_input_nodes):
+            trailing.discard(node)
+    return Region(tuple(node.name for node in fed if node not in trailing), None)

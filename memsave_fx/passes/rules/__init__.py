@@ -1,0 +1,1 @@
+"""The swap rules, a file each."""

@@ -1,0 +1,1 @@
+"""What carries a plan out: the step's scope, the tape, the regions and the caches."""

@@ -1,0 +1,100 @@
+"""The callables that stand in a graph for a tiled region.
+
+Each looks at the kernels that its code runs for the very inputs that it is given. If they show no
+loop, it runs the code as it is. So a plan that has gone stale can cost memory, but not a gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from memsave_fx.analysis.calls import CONSTANTS, Trace, trace_function, trace_module
+from memsave_fx.compat import modes, private
+from memsave_fx.compat.private import pytree
+from memsave_fx.ops.common import is_dense
+from memsave_fx.ops.guard import Care
+from memsave_fx.runtime.recent import Recent
+from memsave_fx.runtime.tiles import Compiler
+
+
+class TracedGraph(nn.Module):
+    """Some nodes of a graph, which run in a way that is prepared from their kernels."""
+
+    def __init__(self, graph: fx.Graph, care: Care) -> None:
+        super().__init__()
+        self.care = care
+        self._whole = _Code(graph)
+        self._ways = Recent[Callable[[Any], Any] | None](16)
+
+    def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
+        """A function of the tuple of inputs; or None, to run the nodes as they are."""
+        raise NotImplementedError
+
+    def __call__(self, *inputs: Any) -> Any:
+        leaves, spec = pytree.tree_flatten(inputs)
+        if all(type(leaf) in CONSTANTS or _is_plain(leaf) for leaf in leaves):
+            key = spec, modes.settings(), private.default_device(), *map(_traits, leaves)
+            if run := self._ways.get(key, lambda: self._way_for(inputs)):
+                return run(inputs)
+        return self._whole(*inputs)
+
+    def _way_for(self, inputs: Sequence[Any]) -> Callable[[Any], Any] | None:
+        trace = trace_function(self._whole, inputs)
+        return None if trace is None else self.prepare(trace)
+
+    def extra_repr(self) -> str:
+        return self._whole.module.code.strip()
+
+
+class TiledGraph(TracedGraph):
+    """In tiles of about `size` elements."""
+
+    def __init__(self, graph: fx.Graph, care: Care, size: int, compiler: Compiler | None) -> None:
+        super().__init__(graph, care)
+        self.size, self._compiler = size, compiler
+
+    def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
+        schedule = trace.schedule(self.size, self._compiler, self.care)
+        return None if schedule is None else partial(trace.run, schedule)
+
+
+class _Code:
+    """A graph that is no submodule: it has no state, and fires no global hook."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.module = fx.GraphModule(nn.Module(), graph)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.module.forward(*inputs)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_dense(value)
+
+
+def _traits(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    return type(value), repr(value)  # which tells 0.0 from -0.0
+
+
+class TiledModule(nn.Module):
+    """An opaque module, in tiles. It is traced at each call, as it may branch on its weights."""
+
+    def __init__(self, care: Care, size: int) -> None:
+        super().__init__()
+        self.care, self.size = care, size
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        trace = trace_module(module, args, kwargs) if torch.is_grad_enabled() else None
+        if trace and (schedule := trace.schedule(self.size, None, self.care)):
+            return trace.run(schedule, (args, kwargs))
+        return module(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}"

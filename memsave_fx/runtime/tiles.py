@@ -1,0 +1,287 @@
+"""Running a loop. It keeps only its inputs, from which backward makes each tile again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from memsave_fx.analysis.cost import adjusted
+from memsave_fx.analysis.dataflow import Op, Value
+from memsave_fx.analysis.flow import Axis, Flow, call, call_on_tile
+from memsave_fx.analysis.loop import Loop
+from memsave_fx.compat import modes, private
+from memsave_fx.ops.context import Context
+from memsave_fx.ops.guard import Care, Guard, WithValues, saving_instead
+from memsave_fx.ops.tensors import tensors_in
+from memsave_fx.runtime.branchless import Where, is_branchy
+from memsave_fx.runtime.depthwise import is_one_channel
+
+aten = torch.ops.aten
+# By what their backward reads. It need not wait for the result of such an op.
+_READ_INPUTS = {aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mul, aten.div}
+_READ_NO_NUMBERS = {aten.add, aten.sub, aten.neg, aten.where}
+
+Compiler = Callable[[Callable[..., Any], Sequence[Tensor]], Callable[..., Any]]
+"""Makes a faster twin of a function of tensors, for tensors that are like the given ones."""
+
+
+class _Instruction(NamedTuple):
+    op: Op
+    flow: Flow
+    operands: list[Hashable]  # values of the body, and ports
+    done: list[Hashable]  # what can go once it has run
+    is_unread: bool
+
+
+class Schedule:
+    """A loop with its tiles."""
+
+    def __init__(
+        self, loop: Loop, size: int, compiler: Compiler | None = None, care: Care | None = None
+    ) -> None:
+        self.loop, self.tiles, self._instructions = loop, loop.tiles(size), list[_Instruction]()
+        self._size, self._compiler = size, compiler
+        self.care = care or Care()
+        self.largest = largest = max((value.nbytes for value in loop.made), default=0)
+        self.small = self.care.small((value.nbytes for value, _ in loop.inputs), largest)
+        self._compiled = dict[Hashable, Callable[..., Any]]()
+        self._branchy = set() if compiler else set(filter(is_branchy, loop.body))
+        read: set[Hashable] = {value for value, _ in loop.outputs}
+        wanted: set[Value] = set()  # by backward, or for the making of what it wants
+        for op, flow in reversed(loop.body.items()):
+            ports = zip(op.inputs, flow.inputs, strict=True)
+            operands: list[Hashable] = [p[0] if p[0] in loop.made else p for p in ports]
+            packet, result = op.func.overloadpacket, op.results[0]
+            is_unread = packet in _READ_INPUTS | _READ_NO_NUMBERS and result not in wanted
+            is_unread &= flow.results[0] is not None
+            if not is_unread or packet in _READ_INPUTS:
+                wanted.update(op.inputs)
+            wanted.update(value for value in op.inputs if value.dtype == torch.bool)
+            self._instructions.insert(
+                0, _Instruction(op, flow, operands, [*{*operands, *op.results} - read], is_unread)
+            )
+            read.update(operands)
+
+    @cached_property
+    def _after_head(self) -> Schedule:
+        """With no weight to read for each tile, they can be smaller."""
+        body = {op: flow for op, flow in self.loop.body.items() if op not in self.loop.head}
+        return Schedule(Loop((), body, (), self.loop.end), self._size // 8, self._compiler)
+
+    def results(self, tensors: dict[Value, Tensor], may_split: bool = True) -> dict[Value, Tensor]:
+        """The outputs of the loop, without autograd."""
+        if may_split and self.loop.head:
+            for op in self.loop.head:
+                whole = call(op, op.filled([tensors[value] for value in op.inputs]))
+                tensors[op.results[0]] = whole.detach()
+            return tensors | self._after_head.results(tensors, may_split=False)
+        inputs, found = [tensors[value] for value, _ in self.loop.inputs], dict[Value, Any]()
+        for tile in self.each_tile(inputs):
+            given = self.pieces(inputs, tile)
+            made = self._call((), lambda *x, t=tile: self.run_tile(x, t, False), given, tile)
+            del given
+            for port in self.loop.outputs:
+                found[port[0]] = _gather(found.get(port[0]), made.pop(0), port, tile)
+        return found
+
+    def run(self, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:
+        """Takes the values from outside, and returns them with those that are read later."""
+        loop = self.loop
+        with modes.no_autocast():  # the trace has its casts
+            run_whole(loop.before, tensors, loop.end, {*loop.body, *loop.after})
+            results = _Tiled.apply(self, *(tensors[value] for value, _ in loop.inputs))
+            tensors.update(zip((value for value, _ in loop.outputs), results, strict=True))
+            del results
+            run_whole(loop.after, tensors, loop.end, set())
+        return tensors
+
+    def pieces(self, inputs: Sequence[Tensor], tile: range) -> list[Tensor]:
+        pairs = zip(inputs, self.loop.inputs, strict=True)
+        return [_piece(tensor, axis, tile) for tensor, (_, axis) in pairs]
+
+    def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Tensor]:
+        tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
+        for op, flow, keys, done, is_unread in self._instructions:
+            operands = [tensors[key] for key in keys]
+            if op in self._branchy:
+                result = Where.apply(*operands, for_grad and is_unread)
+            elif for_grad and (is_unread or not op.records_grad):
+                with _Hollow(op, flow, tile) if op.records_grad else torch.no_grad():
+                    result = call_on_tile(op, flow, operands, tile)
+            else:
+                result = call_on_tile(op, flow, operands, tile)
+            if isinstance(result, Tensor):
+                tensors[op.results[0]] = result
+            else:
+                tensors.update(zip(op.results, tensors_in(result), strict=True))
+            del operands, result
+            for key in done:
+                del tensors[key]
+        return [tensors[value] for value, _ in self.loop.outputs]
+
+    def backward(
+        self,
+        pieces: Sequence[Tensor],
+        live: dict[int, Tensor],
+        needs: Sequence[bool],
+        grads: Sequence[Any],
+        tile: range,
+    ) -> list[Any]:
+        """`live` has, by position, the present form of each of the `pieces` that is a copy."""
+        positions = tuple(live)
+
+        def differentiate(*given: Tensor) -> list[Tensor | None]:
+            rest = iter(given[len(needs) :])
+            pairs = zip(given, needs, strict=False)
+            leaves = [piece.detach().requires_grad_(need) for piece, need in pairs]
+            with torch.enable_grad(), saving_instead((leaves[i], next(rest)) for i in positions):
+                roots = _edges(self.run_tile(leaves, tile, for_grad=True))
+            shares = [None if grad is None else next(rest) for grad in grads]
+            return _differentiate(roots, leaves, needs, shares, create_graph=False)
+
+        kind = positions, *needs, *(grad is None for grad in grads)
+        return self._call(kind, differentiate, [*pieces, *live.values(), *tensors_in(grads)], tile)
+
+    def _call(
+        self, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor], tile: range
+    ) -> list[Any]:
+        if self._compiler:
+            key = kind, tile == self.tiles[0], tile == self.tiles[-1]  # those between are alike
+            if key not in self._compiled:
+                self._compiled[key] = self._compiler(function, tensors)
+            function = self._compiled[key]
+        return function(*tensors)
+
+    def each_tile(self, inputs: Sequence[Tensor]) -> Iterator[range]:
+        """On fake tensors, the second tile stands for all up to the last."""
+        if len(self.tiles) <= 3 or not any(map(private.is_fake, inputs)):
+            yield from self.tiles
+            return
+        yield self.tiles[0]
+        with adjusted(lambda kernel: kernel._replace(cost=kernel.cost * (len(self.tiles) - 2))):
+            yield self.tiles[1]
+        yield self.tiles[-1]
+
+
+def run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], end: int, later: set[Op]) -> None:
+    """Leaves in `tensors` what `later` ops read, and what is read after the position `end`."""
+    pending = later | set(ops)
+    for op in ops:
+        with torch.set_grad_enabled(op.records_grad):
+            result = call(op, op.filled([tensors[value] for value in op.inputs]))
+        tensors.update(zip(op.results, tensors_in(result), strict=True))
+        del result
+        pending.remove(op)
+        for value in {*op.inputs, *op.results}:
+            if value.last_read <= end and pending.isdisjoint(value.users):
+                del tensors[value]
+
+
+class _Hollow(private.ThreadMode):
+    """Lets autograd record an op whose result nobody reads, without running its kernel."""
+
+    def __init__(self, op: Op, flow: Flow, tile: range) -> None:
+        super().__init__()
+        assert flow.results[0] is not None
+        self._op, self._shape = op, flow.results[0].shape(op.results[0].shape, tile)
+        if is_one_channel(op):
+            self._shape[:2] = self._shape[1::-1]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is self._op.func:
+            result = self._op.results[0]
+            return args[0].new_empty(self._shape, dtype=result.dtype, device=result.device)
+        return func(*args, **(kwargs or {}))
+
+
+def _piece(whole: Tensor, axis: Axis | None, tile: range) -> Tensor:
+    if axis is None:
+        return whole
+    view = axis.view(whole, tile)
+    return view if axis.outer == 1 else view.flatten(axis.dim, axis.dim + 2)
+
+
+def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tensor:
+    """Adds the share of one tile to `whole`, which is None at first."""
+    value, axis = port
+    if axis is None:
+        if whole is not None:
+            return whole.add_(piece)
+        wide = torch.float32 if piece.is_floating_point() else piece.dtype
+        return piece.to(torch.promote_types(piece.dtype, wide), copy=True)
+    if whole is None:
+        whole = piece.new_empty_strided(value.shape, value.packed_stride)
+    view = axis.view(whole, tile)
+    view.copy_(piece if axis.outer == 1 else piece.unflatten(axis.dim, view.shape[axis.dim :][:3]))
+    return whole
+
+
+class _Tiled(private.Function):
+    @staticmethod
+    def forward(ctx: Any, schedule: Schedule, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = zip(schedule.loop.inputs, inputs, strict=True)
+        found = schedule.results({value: tensor for (value, _), tensor in given})
+        outputs = [value for value, _ in schedule.loop.outputs]
+        ctx.mark_non_differentiable(*(found[v] for v in outputs if not v.requires_grad))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs)
+        ctx.schedule, ctx.context = schedule, Context(inputs)
+        ctx.guard = Guard(inputs, schedule.small, schedule.largest, schedule.care.subject)
+        return tuple(found[value] for value in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        schedule, inputs, needs = ctx.schedule, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        copied, old = list(ctx.guard.copies), ctx.guard.as_they_were(inputs)
+        is_batched = any(grad is not None and private.is_batched(grad) for grad in grads)
+        if (create_graph := torch.is_grad_enabled()) or is_batched:
+            # One tile, on aliases, so that an input made from another is not differentiated twice.
+            everything = range(schedule.tiles[0].start, schedule.tiles[-1].stop)
+            with ctx.context.entered(), torch.enable_grad():
+                aliases = list(map(WithValues.apply, inputs, map(Tensor.detach, old)))
+                with saving_instead((aliases[i], inputs[i]) for i in copied):
+                    roots = _edges(schedule.run_tile(aliases, everything, for_grad=True))
+            return None, *_differentiate(roots, aliases, needs, grads, create_graph)
+
+        ports, totals = schedule.loop.outputs, list[Any]([None] * len(inputs))
+        with ctx.context.entered():
+            for tile in schedule.each_tile(inputs):
+                shares = [
+                    None if grad is None else _piece(grad, axis, tile)
+                    for grad, (_, axis) in zip(grads, ports, strict=True)
+                ]
+                live = {i: _piece(inputs[i], schedule.loop.inputs[i][1], tile) for i in copied}
+                found = schedule.backward(schedule.pieces(old, tile), live, needs, shares, tile)
+                for index, port in enumerate(schedule.loop.inputs):
+                    if (grad := found.pop(0)) is not None:
+                        totals[index] = _gather(totals[index], grad, port, tile)
+                del shares, grad
+        return None, *totals
+
+
+def _edges(outputs: Sequence[Tensor]) -> list[GradientEdge | None]:
+    """Where backward starts, so that the outputs themselves need not stay."""
+    return [get_gradient_edge(output) if output.requires_grad else None for output in outputs]
+
+
+def _differentiate(
+    roots: Sequence[GradientEdge | None],
+    pieces: Sequence[Tensor],
+    needs: Sequence[bool],
+    grads: Sequence[Tensor | None],
+    create_graph: bool,
+) -> list[Tensor | None]:
+    pairs = [pair for pair in zip(roots, grads, strict=True) if pair[0] and pair[1] is not None]
+    if not pairs:
+        return [None] * len(pieces)
+    edges, seeds = zip(*pairs, strict=True)
+    wanted = [piece for piece, need in zip(pieces, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(edges, wanted, seeds, None, create_graph, allow_unused=True))
+    return [next(found) if need else None for need in needs]

@@ -1,1 +1,0 @@
-"""Running a piece of a model a tile at a time, where its kernels show that rows are independent."""
