@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from memsave_fx.compat import private
+from memsave_fx.devices.speeds import gpu_named
 from memsave_fx.errors import OptionError
+from memsave_fx.frontend import symbolic
 from memsave_fx.frontend.symbolic import Arguments
-from memsave_fx.module import Rewriter, RewrittenModule, original
+from memsave_fx.module import RewrittenModule, original
 from memsave_fx.options import Options
 from memsave_fx.rehearsal import explain_compiled
 from memsave_fx.report import Report
-from memsave_fx.runner import report
+from memsave_fx.report.graph import report_on
+from memsave_fx.runner import Runner
 
 
 def rewrite(
@@ -51,6 +54,7 @@ def explain(
     *,
     loss_fn: Callable[[Any], Tensor] | None = None,
     capture: str = "backend",
+    gpu: str | None = None,
     **options: Any,
 ) -> Report:
     """Predicts the peaks of one training step, and says what becomes of each kept storage.
@@ -61,8 +65,9 @@ def explain(
         loss_fn: Takes the model's output and returns the loss. By default the loss is the output's
             `loss` if it has one; otherwise every output gets a gradient.
         capture: The way in to explain: `"backend"` or `"rewrite"`.
+        gpu: A card to plan for, such as `"H100"`, which need not be present.
     """
-    parsed = Options.parse(options)
+    parsed, device = Options.parse(options), None if gpu is None else gpu_named(gpu)
     if capture not in ("backend", "rewrite"):
         raise OptionError(f"Unknown `capture`: {capture!r}. The valid ones are: backend, rewrite.")
     if loss_fn is not None and not callable(loss_fn):
@@ -75,10 +80,16 @@ def explain(
     args, kwargs = _call(model, example_args, example_kwargs)
     with torch.enable_grad():
         if capture == "backend":
-            return explain_compiled(model, args, kwargs, loss_fn or own_loss, parsed)
-        arguments = Arguments(args, kwargs)
-        *_, program = Rewriter(original(model), parsed).prepare(arguments)
-        return report(program, arguments.inputs, loss_fn=loss_fn or own_loss)
+            return explain_compiled(model, args, kwargs, loss_fn or own_loss, parsed, device)
+        arguments, module = Arguments(args, kwargs), original(model)
+        graph = symbolic.capture(module, arguments, parsed).graph
+        runner = Runner(graph, parsed.for_model(module), explains=True, device=device)
+        found = runner.plans_for(arguments.inputs)
+        assert found.planned
+        plan, inputs = found.plans[0], arguments.inputs
+        return report_on(
+            found.planned, plan, runner.module(plan), inputs, found.device, "", loss_fn or own_loss
+        )
 
 
 def own_loss(output: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import fx
@@ -12,65 +13,72 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memsave_fx.compat import private
 from memsave_fx.errors import OptionError
 from memsave_fx.frontend.dynamo import Caller, adopt, find_caller
-from memsave_fx.frontend.sharding import is_sharded
+from memsave_fx.frontend.sharding import is_sharded, sharding_of
 from memsave_fx.ir.budget import Budget
+from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.source import origin
 from memsave_fx.options import Options
-from memsave_fx.pipeline import Program
-from memsave_fx.runner import Runner, records_gradients
-from memsave_fx.runtime.scope import Account
+from memsave_fx.runner import Plans, Runner, records_gradients
+from memsave_fx.runtime.scope import Scope, SharedBudget
 
-_accounts = WeakIdKeyDictionary()  # by compiled model or function, then by options
+_budgets = WeakIdKeyDictionary()  # by compiled model or function, then by options
 
 
-class Fragment:
+class CompiledGraph:
     """One graph from Dynamo. It may serve many modules, of many models."""
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        self._captured, self._options = adopt(module), options
+        self._module, self.graph, self.options = module, adopt(module), options
         self._ends_in_break = private.ends_in_graph_break(module)
         self._runners: dict[Options, Runner] = {}
         self._seen = WeakIdKeyDictionary()
 
     def __call__(self, *inputs: Any) -> Any:
-        if not records_gradients() and not self._captured.enables_gradients:
-            return self._captured.forward(*inputs)
-        caller, budget = find_caller(), self._options.budget
+        if not records_gradients() and not self.graph.enables_gradients:
+            return self._module.forward(*inputs)
+        caller, budget = find_caller(), self.options.budget
         call = caller.call()
         call.graphs += 1
         is_whole = caller.is_direct and call.graphs == 1 and not self._ends_in_break
         is_whole &= not is_sharded(caller.model)
-        runner = self._runner_for(caller) if self._options.exclude else self._runner(self._options)
-        program = runner.program_for(inputs, is_whole, caller.path)
+        runner = self._runner_for(caller)
+        plans = runner.plans_for(inputs, is_whole, caller.path)
+        run = partial(self.run, runner, plans, inputs, caller)
+        if plans.plans[0].eager is None or budget is None:
+            return run(plans.plans[0])
+        if call.scope is None or not call.scope.is_open:
+            shared = self.shared_budget(caller.compiled(), budget)
+            call.scope = Scope(shared, call.argument_storages, partial(sharding_of, caller.model))
+        return call.scope.run(plans, inputs, run)
 
-        def run(program: Program) -> Any:
-            return self.run(runner, program, inputs, caller)
+    # `explain` overrides the next three.
 
-        if is_whole or not budget or program.decisions.plan is None:
-            return run(program)
-        return self.account(caller.compiled(), budget).run(caller, program, inputs, run)
+    def run(
+        self, runner: Runner, plans: Plans, inputs: Sequence[Any], caller: Caller, plan: Plan
+    ) -> Any:
+        return runner.run(plan, inputs)
 
-    def run(self, runner: Runner, program: Program, inputs: Sequence[Any], caller: Caller) -> Any:
-        return runner.run(program, inputs)
+    def shared_budget(self, compiled: Any, budget: Budget) -> SharedBudget:
+        budgets = _budgets.setdefault(self if compiled is None else compiled, {})
+        return budgets.setdefault(self.options, SharedBudget(budget))
 
-    def account(self, compiled: Any, budget: Budget) -> Account:
-        accounts = _accounts.setdefault(self if compiled is None else compiled, {})
-        return accounts.setdefault(self._options, Account(budget))
+    def make_runner(self, options: Options) -> Runner:
+        return Runner(self.graph, options)
 
     def _runner(self, options: Options) -> Runner:
         if options not in self._runners:
-            self._runners[options] = Runner(self._captured, options)
+            self._runners[options] = self.make_runner(options)
         return self._runners[options]
 
     def _runner_for(self, caller: Caller) -> Runner:
         """The runner whose `exclude` is spelled in the paths of this graph, for this caller."""
-        options = self._options
-        if caller.model is None or caller.innermost is None:
+        options = self.options
+        if not options.exclude or caller.model is None or caller.innermost is None:
             return self._runner(options)
         if caller.innermost not in self._seen:
             if caller.is_compiled_model:
                 options = options.for_model(caller.model)
-            prefix, paths = caller.path(), {origin(n).module for n in self._captured.graph.nodes}
+            prefix, paths = caller.path(), {origin(n).module for n in self.graph.body.nodes}
             local = (path for path in paths if options.excludes(f"{prefix}.{path}".strip(".")))
             self._seen[caller.innermost] = self._runner(replace(options, exclude=(*sorted(local),)))
         return self._seen[caller.innermost]
@@ -87,7 +95,7 @@ def memsave(
     try:
         if mode is not None:
             raise OptionError(f"The memsave backend has no mode {mode!r}. Pass `options` instead.")
-        return Fragment(module, Options.parse(options or {}))
+        return CompiledGraph(module, Options.parse(options or {}))
     except OptionError as error:
         message = str(error)
 

@@ -10,53 +10,60 @@ import torch
 from torch import fx, nn
 
 from memsave_fx.compat import modes, private
+from memsave_fx.emit.module import BoundModule, emit
 from memsave_fx.errors import CaptureError, OptionError
-from memsave_fx.frontend.symbolic import Arguments, Trace, trace
-from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.frontend.symbolic import Arguments, Capture, capture
+from memsave_fx.ir.plan import Plan
 from memsave_fx.options import Options
-from memsave_fx.passes.swap import find_offers, looking_useful, swap
-from memsave_fx.pipeline import Program
+from memsave_fx.passes.swap import suggest_swaps
 from memsave_fx.runner import Runner, records_gradients
+from memsave_fx.runtime import keys
 from memsave_fx.runtime.recent import Recent
 
 
 class Rewriter:
-    """Keeps the traces and the plans of one model, and makes new ones when none applies."""
+    """Keeps the captures and the plans of one model, and makes new ones when none applies."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.model, self.options = model, options
-        self.latest: BoundGraph | None = None
-        self._traces = Recent[tuple[Trace, Runner]](8)
+        self.latest: BoundModule | None = None
+        self._captures = Recent[tuple[Capture, Runner]](8)
         self._runners = Recent[Runner](8)
 
-    def _capture(self, arguments: Arguments) -> tuple[Trace, Runner]:
-        found = trace(self.model, arguments, self.options)
-        # Most changes of Python state leave the graph as it was, and then its plans still apply.
-        options = self.options.for_model(self.model)
-        return found, self._runners.get(found.identity(), lambda: Runner(found.module, options))
+    def _capture(self, arguments: Arguments) -> tuple[Capture, Runner]:
+        found = capture(self.model, arguments, self.options)
+        new = Runner(found.graph, self.options.for_model(self.model))
+        # Most changes of Python state leave the graph as it was, or change only a number that
+        # scales a tensor. Its plans then still apply.
+        key = found.identity(), *keys.structure(found.graph.body)
+        old = self._runners.get(key, lambda: new)
+        if old is new or str(old.graph) == str(new.graph):
+            return found, old
+        new.known, new.options = old.known, old.options
+        return found, new
 
-    def prepare(self, arguments: Arguments) -> tuple[Trace, Runner, Program]:
-        key: Any = (arguments.form, modes.settings(), private.default_device(), self.model.training)
-        if key in self._traces.items and not self._traces.items[key][0].holds():
-            del self._traces.items[key]
-        found, runner = self._traces.get(key, lambda: self._capture(arguments))
-        program = runner.program_for(arguments.inputs)
-        self.latest = program.module
-        return found, runner, program
+    def prepare(self, arguments: Arguments) -> tuple[Capture, Runner, Plan]:
+        key: Any = arguments.form, keys.situation(), self.model.training
+        if key in self._captures.items and not self._captures.items[key][0].holds():
+            del self._captures.items[key]
+        found, runner = self._captures.get(key, lambda: self._capture(arguments))
+        (plan,) = runner.plans_for(arguments.inputs).plans
+        self.latest = runner.module(plan)
+        return found, runner, plan
 
-    def suggest(self) -> BoundGraph:
+    def suggest(self) -> BoundModule:
         """The graph with the swaps that its structure suggests, for when no inputs are known."""
         with torch.enable_grad():
-            captured = trace(self.model, Arguments.required_by(self.model), self.options).module
-        offers = find_offers(captured, self.options.for_model(self.model), None)
-        self.latest = swap(captured, looking_useful(captured, offers))
+            graph = capture(self.model, Arguments.required_by(self.model), self.options).graph
+        options = self.options.for_model(self.model)
+        self.latest = emit(graph, Plan(suggest_swaps(graph, options)), options)
         return self.latest
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs)
-        found, runner, program = self.prepare(arguments)
+        found, runner, plan = self.prepare(arguments)
         with modes.restored():
-            output = runner.run(program, arguments.inputs)
+            output = runner.run(plan, arguments.inputs)
         found.after_call()
         return output
 
@@ -83,7 +90,7 @@ class RewrittenModule(fx.GraphModule):
             return private.call_with_forward(model, forward, args, kwargs)
         return forward(*args, **kwargs)
 
-    def _latest(self) -> BoundGraph:
+    def _latest(self) -> BoundModule:
         return self._rewriter.latest or self._rewriter.suggest()
 
     # What a GraphModule shows is the latest graph.

@@ -59,6 +59,8 @@ class Options:
 
     def excludes(self, path: str) -> bool:
         """Whether `exclude` names the module at `path`, or one that contains it."""
+        if not self.exclude:
+            return False
         parts = path.split(".") if path else []
         paths = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
         return any(_matches(path, pattern) for path in paths for pattern in self.exclude)

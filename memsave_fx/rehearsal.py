@@ -7,24 +7,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import BRANCHES, Recorder
-from memsave_fx.backend import Fragment
+from memsave_fx.analysis.snapshot import Snapshot
+from memsave_fx.backend import CompiledGraph
 from memsave_fx.compat import private
+from memsave_fx.devices.speeds import device_of
+from memsave_fx.emit.module import BoundModule
 from memsave_fx.frontend import coverage
 from memsave_fx.frontend.dynamo import Caller, find_caller
 from memsave_fx.ir import source
 from memsave_fx.ir.budget import Budget
-from memsave_fx.ir.trace import Step, Storage
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.plan import Plan
+from memsave_fx.ir.trace import Storage, Trace
 from memsave_fx.ir.units import format_bytes
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
-from memsave_fx.pipeline import Program
 from memsave_fx.report import KeptStorage, Report, make_report
-from memsave_fx.report.storages import kept_storages
-from memsave_fx.runner import Runner
-from memsave_fx.runtime.scope import Account
+from memsave_fx.report.graph import kept_storages
+from memsave_fx.runner import Plans, Runner
+from memsave_fx.runtime.scope import SharedBudget
 
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
 
@@ -32,18 +37,16 @@ _OUTSIDE = "it is made outside the graphs that Dynamo captured"
 class _Rehearsal(Recorder):
     """A recorder that is told when a graph runs, and so knows what is made outside them all."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
         self.branch = None
-        self.programs: list[tuple[Program, str]] = []
+        self.runs: list[tuple[Plans, Plan, BoundModule, str]] = []  # each with its module's path
         self._outside: dict[Storage, source.Origin] = {}
 
-    def track(self, tensor: Tensor) -> Storage:
-        storage = super().track(tensor)
+    def on_allocation(self, storage: Storage) -> None:
         if self.node is None and storage.born < self.step.forward_end:
             line = source.line_of_stack(sys._getframe(1), Recorder.run.__code__)
             self._outside[storage] = source.Origin(find_caller().path(), line)
-        return storage
 
     def rows_outside(self) -> list[KeptStorage]:
         return [
@@ -54,35 +57,44 @@ class _Rehearsal(Recorder):
 
 
 class _Stage:
-    """The backend, with an account of its own, reporting to a rehearsal."""
+    """The backend, with a shared budget of its own, reporting to a rehearsal."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, self.rehearsal = options, _Rehearsal()
-        self.account: Account | None = None
+    def __init__(self, options: Options, device: Device) -> None:
+        self.options, self.device, self.rehearsal = options, device, _Rehearsal(device)
+        self.shared: SharedBudget | None = None
         self.has_branch = False
 
-    def backend(self, module: fx.GraphModule, example_inputs: Any) -> Fragment:
+    def backend(self, module: fx.GraphModule, example_inputs: Any) -> CompiledGraph:
         self.has_branch |= private.ends_in_branch(module)
-        return _StagedFragment(module, self)
+        return _StagedGraph(module, self)
 
 
-class _StagedFragment(Fragment):
+class _StagedGraph(CompiledGraph):
     def __init__(self, module: fx.GraphModule, stage: _Stage) -> None:
         super().__init__(module, stage.options)
         self._stage = stage
 
-    def run(self, runner: Runner, program: Program, inputs: Sequence[Any], caller: Caller) -> Any:
-        rehearsal = self._stage.rehearsal
-        rehearsal.programs.append((program, caller.path()))
+    def run(
+        self, runner: Runner, plans: Plans, inputs: Sequence[Any], caller: Caller, plan: Plan
+    ) -> Any:
+        rehearsal, module = self._stage.rehearsal, runner.module(plan)
+        rehearsal.runs.append((plans, plan, module, caller.path()))
         rehearsal.begin("graph")
         try:
-            return program.module.forward(*inputs)
+            return module.forward(*inputs)
         finally:
             rehearsal.begin(None)
 
-    def account(self, compiled: Any, budget: Budget) -> Account:
-        self._stage.account = self._stage.account or Account(budget)
-        return self._stage.account
+    def shared_budget(self, compiled: Any, budget: Budget) -> SharedBudget:
+        self._stage.shared = self._stage.shared or SharedBudget(budget)
+        return self._stage.shared
+
+    def make_runner(self, options: Options) -> Runner:
+        return Runner(self.graph, options, explains=True, device=self._stage.device)
+
+
+def _device_of(model: Any, args: Any, kwargs: Any) -> Device:
+    return device_of((*tensors_in((args, kwargs)), *Snapshot(model).tensors()))
 
 
 def rehearse_eager(
@@ -90,12 +102,14 @@ def rehearse_eager(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     loss_fn: Callable[[Any], Any],
-) -> tuple[Step, bool]:
-    """Eager's step, and whether it needs its hooks, as when they collect features."""
+    device: Device | None = None,
+) -> tuple[Trace, bool]:
+    """Eager's trace, and whether it needs its hooks, as when they collect features."""
 
-    def rehearse(hooks: bool) -> Step:
+    def rehearse(hooks: bool) -> Trace:
+        recorder = _Rehearsal(device or _device_of(model, args, kwargs))
         with pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes:
-            return _Rehearsal().run(lambda: loss_fn(model(*fakes[0], **fakes[1])))
+            return recorder.run(lambda: loss_fn(model(*fakes[0], **fakes[1])))
 
     silent = rehearse(False)
     if silent.stopped and not (hooked := rehearse(True)).stopped:
@@ -109,12 +123,14 @@ def explain_compiled(
     kwargs: Mapping[str, Any],
     loss_fn: Callable[[Any], Any],
     options: Options,
+    device: Device | None,
 ) -> Report:
-    eager, hooks = rehearse_eager(model, args, kwargs, loss_fn)
+    device = device or _device_of(model, args, kwargs)
+    eager, hooks = rehearse_eager(model, args, kwargs, loss_fn, device)
     with torch.no_grad():
-        floor, _ = rehearse_eager(model, args, kwargs, loss_fn)
+        floor, _ = rehearse_eager(model, args, kwargs, loss_fn, device)
 
-    stage, limits_hit = _Stage(options), private.recompile_limits_hit()
+    stage, limits_hit = _Stage(options, device), private.recompile_limits_hit()
     gaps = list(coverage.known_gaps(model))
     with (
         pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
@@ -122,24 +138,24 @@ def explain_compiled(
     ):
         stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
         # With graph breaks the first step is not typical: Dynamo holds what passes between the
-        # graphs while it compiles them, and the plan for a budget is not made yet.
-        if stage.account or len(stage.rehearsal.programs) > 1:
-            stage.rehearsal = _Rehearsal()
+        # graphs while it compiles them, and the budget is not shared out yet.
+        if stage.shared or len(stage.rehearsal.runs) > 1:
+            stage.rehearsal = _Rehearsal(device)
             stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
 
-    lean = stage.rehearsal
-    rows = [
-        row for program, path in lean.programs for row in kept_storages(program.decisions, path)
-    ]
-    budget = next((program.decisions.budget for program, _ in lean.programs), None)
-    outside, notes = lean.rows_outside(), [] if lean.programs else [coverage.NO_GRAPH]
-    if lean.programs and (size := sum(row.bytes for row in outside)) > 0.05 * lean.step.peak:
+    lean, rows = stage.rehearsal, list[KeptStorage]()
+    outside, notes = lean.rows_outside(), [] if lean.runs else [coverage.NO_GRAPH]
+    if lean.runs and (size := sum(row.bytes for row in outside)) > 0.05 * lean.step.peak:
         notes.append(
             f"Dynamo captured only part of the model: the rest keeps {format_bytes(size)}."
         )
     notes += [coverage.BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
     notes += [coverage.RECOMPILES] * (private.recompile_limits_hit() > limits_hit)
-    notes += (note for program, _ in lean.programs for note in program.decisions.notes)
-    notes = list(dict.fromkeys((*notes, *gaps)))
-    graphs = dict.fromkeys(program.module for program, _ in lean.programs)
-    return make_report(eager, lean.step, floor, rows + outside, notes, budget, graphs)
+    budget = (stage.shared and stage.shared.limit) or None
+    for plans, plan, _, path in lean.runs:
+        assert plans.planned
+        rows += kept_storages(plans.planned, plan, path)
+        notes, budget = [*notes, *plan.notes], budget or plan.budget
+    modules = dict.fromkeys(module for _, _, module, _ in lean.runs)
+    traces, notes = (eager, lean.step, floor), [*dict.fromkeys((*notes, *gaps))]
+    return make_report(traces, rows + outside, notes, budget, modules, device)

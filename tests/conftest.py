@@ -2,6 +2,7 @@ import gc
 import os
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+os.environ["MEMSAVE_CACHE_DIR"] = ""
 
 import pytest
 import torch
@@ -9,11 +10,11 @@ import torch
 pytest.register_assert_rewrite("tests.helpers")
 
 from memsave_fx.compat.private import is_fake
-from memsave_fx.planner.choose import Levels, Rung
+from memsave_fx.planner import choose
 from memsave_fx.planner.evict import Facts
 from memsave_fx.planner.simulate import simulate
 from memsave_fx.runner import Runner
-from memsave_fx.runtime.tiles import Schedule
+from memsave_fx.runtime.tiles import TileLoop
 from tests.helpers import WayIn
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -38,9 +39,9 @@ def graphs(monkeypatch):
     """Every rewritten graph that has run, so that a test can assert that the rewrite happened."""
     ran, run = [], Runner.run
 
-    def recording(self, program, inputs):
-        ran.append(program.module)
-        return run(self, program, inputs)
+    def recording(self, plan, inputs):
+        ran.append(self.module(plan))
+        return run(self, plan, inputs)
 
     monkeypatch.setattr(Runner, "run", recording)
     return ran
@@ -48,15 +49,15 @@ def graphs(monkeypatch):
 
 @pytest.fixture
 def loops(monkeypatch):
-    """The schedule of every loop over tiles that has run on real tensors."""
-    ran, run = [], Schedule.run
+    """Every loop over tiles that has run on real tensors."""
+    ran, run = [], TileLoop.run
 
     def recording(self, tensors):
         if not any(map(is_fake, tensors.values())):
             ran.append(self)
         return run(self, tensors)
 
-    monkeypatch.setattr(Schedule, "run", recording)
+    monkeypatch.setattr(TileLoop, "run", recording)
     return ran
 
 
@@ -102,6 +103,6 @@ def replay_everything(monkeypatch):
             gather(need.value, reaches := {})
             schedule[index] = sorted(reaches.values(), key=lambda value: value.op.index)
             gone -= {v for r in schedule[index] for v in r.op.values if v.rank <= r.rank}
-        return Rung(0, problem, simulate(problem, schedule))
+        return simulate(problem, schedule)
 
-    monkeypatch.setattr(Levels, "leanest", leanest)
+    monkeypatch.setattr(choose._Levels, "leanest", leanest)

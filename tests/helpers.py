@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import memsave_fx
+from memsave_fx.analysis.observe import observe
+from memsave_fx.ir.graph import Graph
 from memsave_fx.meter import peak_bytes
 
 
@@ -100,6 +102,11 @@ def step_peak(run, model, *inputs):
     assert peak > 0
     clear()
     return peak
+
+
+def trace_of(model, *inputs):
+    traced = torch.fx.symbolic_trace(model)
+    return observe(Graph(traced, traced.graph), inputs).trace
 
 
 def products(run, x):

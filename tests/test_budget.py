@@ -170,7 +170,7 @@ def test_warns_when_a_checkpoint_outside_takes_over(way):
 
 
 def test_graph_past_the_limit_is_refused_or_left(way, monkeypatch):
-    monkeypatch.setattr("memsave_fx.fit.MAX_NODES", 10)
+    monkeypatch.setattr("memsave_fx.analysis.observe.MAX_NODES", 10)
     model, x = models.chain()
     with pytest.raises(MemsaveError, match="at most 10 can be planned"):
         way(model, x, budget="min")(x)

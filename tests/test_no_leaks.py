@@ -9,11 +9,10 @@ from torch import nn
 
 import memsave_fx
 from examples.activation import FractionalSELU
-from memsave_fx.analysis.observe import observe
 from memsave_fx.analysis.probe import _measured, measure_workspaces
 from memsave_fx.compat import private
 from memsave_fx.meter import peak_bytes
-from tests.helpers import Net, assert_same, image
+from tests.helpers import Net, assert_same, image, trace_of
 
 
 def swapped_replayed_and_tiled(has_break):
@@ -86,7 +85,7 @@ def test_module_that_is_traced_at_each_call_leaves_no_tensors(rewrite, loops, no
 def test_analysis_that_stops_lets_go_of_the_model():
     model = Net(lambda self, x: self.conv(x).sin().view(7), conv=nn.Conv2d(3, 4, 1))
     weight = weakref.ref(model.conv.weight)
-    assert observe(torch.fx.symbolic_trace(model), [image()]).stopped
+    assert trace_of(model, image()).stopped
     del model
     gc.collect()
     assert weight() is None
@@ -112,11 +111,11 @@ def test_garbage_is_not_taken_for_workspace(monkeypatch):
         return allocations(lambda: ([[] for _ in range(10**4)], run()), on_gpu)
 
     allocations, x = private.allocations, image(3, 5, 67, 71)
-    step = observe(torch.fx.symbolic_trace(lambda x: x.cumsum(1)), [x])
+    step = trace_of(lambda x: x.cumsum(1), x)
     with monkeypatch.context() as patch:
         patch.setattr(private, "allocations", busy_with_python)
         probed = len(_measured)
-        measure_workspaces([step], 2**30)
+        (step,) = measure_workspaces([step], 2**30)
     assert len(_measured) > probed
     assert max(kernel.workspace for kernel in step.kernels) < 2**20
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx.options import NAMES
-from memsave_fx.passes.swap import RULES
+from memsave_fx.passes.rules import RULES
 from tests.helpers import Net, frozen_cnn, image
 
 

@@ -9,19 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memsave_fx.analysis.dataflow import Op, Tracer, Value
+from memsave_fx.analysis.dataflow import Dataflow, Op, Value
 from memsave_fx.analysis.kernels import run_kernel
-from memsave_fx.analysis.loop import find_loop
+from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.snapshot import RandomState, preserved
-from memsave_fx.analysis.traits import written_tensors
+from memsave_fx.analysis.traits import Trait, draws, traits_of, written_tensors
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.private import pytree
 from memsave_fx.ir.trace import Kernel
-from memsave_fx.ops.common import is_dense
-from memsave_fx.ops.guard import Care
-from memsave_fx.ops.tensors import map_tensors, tensors_in
-from memsave_fx.runtime.tape import checked_saves
-from memsave_fx.runtime.tiles import Compiler, Schedule
+from memsave_fx.ops.common import noting_saves
+from memsave_fx.ops.tensors import Layout, is_plain, map_tensors, tensors_in
 
 CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -31,105 +28,106 @@ class _Untileable(BaseException):
 
 
 @dataclass(frozen=True)
-class Trace:
+class TracedCall:
     ops: Sequence[Op]
     inputs: Sequence[Value]  # for the tensors among the arguments
     others: dict[Value, Tensor]  # what the code read besides
     output: Any  # with values in the place of tensors
 
-    def schedule(
-        self, size: int, compiler: Compiler | None = None, care: Care | None = None
-    ) -> Schedule | None:
-        loop = find_loop(self.ops, 0, size)
-        return None if loop is None else Schedule(loop, size, compiler, care)
-
-    def run(self, schedule: Schedule, arguments: Any) -> Any:
-        tensors = self.others | dict(zip(self.inputs, tensors_in(arguments), strict=True))
-        return pytree.tree_map_only(Value, schedule.run(tensors).__getitem__, self.output)
+    def run(self, kernels: Callable[[dict[Value, Tensor]], dict[Value, Tensor]], args: Any) -> Any:
+        """The output for `args`. `kernels` adds, to the values from outside, those of the ops."""
+        tensors = self.others | dict(zip(self.inputs, tensors_in(args), strict=True))
+        return pytree.tree_map_only(Value, kernels(tensors).__getitem__, self.output)
 
 
-class _StandIns(Tracer):
-    """Traces a call in which fakes stand in for the arguments."""
+class _StandIns(Recorder):
+    """Records a call in which fakes stand in for the arguments.
+
+    What does not depend on them runs for real, so that the code may branch on its weights.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.mode = private.FakeTensorMode(allow_non_fake_inputs=True)
+        self._flow = self.dataflow = Dataflow(self.storage_of)
+        self._read: dict[Value, Tensor] = {}
 
-    def is_ours(self, tensor: Tensor) -> bool:
+    def _is_ours(self, tensor: Tensor) -> bool:
         return getattr(tensor, "fake_mode", None) is self.mode
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        if not is_dense(tensor):
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if not is_plain(tensor):
             raise _Untileable
-        layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-        return private.fake_empty(self.mode, *layout)
+        return private.fake_empty(self.mode, *Layout.of(tensor))
 
-    def _argument(self, tensor: Tensor) -> Tensor:
-        return self.stand_in(tensor).requires_grad_(tensor.requires_grad)
+    def _value(self, tensor: Tensor) -> Value:
+        self._read[value := self._flow.read(tensor)] = tensor
+        return value
 
-    def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace | None:
-        try:
-            with private.no_dispatch_modes():
-                args, kwargs = pytree.tree_map_only(Tensor, self._argument, (args, kwargs))
-            with self, modes.uncached_casts(), checked_saves(self.note_saved):
-                inputs = list(map(self.read, tensors_in((args, kwargs))))
-                output = function(*args, **kwargs)
-                self.position += 1
-                output = pytree.tree_map_only(Tensor, self.read, output)
-        except (_Untileable, Exception):  # the real call will say what is wrong
-            return None
-        ops = self.finish()
-        others = {value: t for value, t in self.outside.items() if value not in inputs}
-        is_faithful = (
-            all(op.is_movable and not op.writes_before(0) for op in ops)
-            and all(type(leaf) in (Value, *CONSTANTS) for leaf in pytree.tree_leaves(output))
-            and not any(map(self.is_ours, others.values()))
-            and not any(private.has_hooks(t) for t in self.tensors() if self.is_ours(t))
-        )
-        return Trace(ops, inputs, others, output) if is_faithful else None
-
-
-def trace_function(function: Callable[..., Any], args: Sequence[Any]) -> Trace | None:
-    """The kernels of a `function` that reads no tensors but `args`. None of them is really run."""
-    tracer = _StandIns()
-    with private.compile_lock(), private.no_dispatch_modes(), tracer.mode:
-        return tracer.trace(function, args, {})
-
-
-class _Deferring(_StandIns):
-    """Runs for real what does not depend on the arguments, so that code may branch on it."""
-
+    @private.never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if any(map(self.is_ours, tensors_in((args, kwargs)))):
+        kwargs, traits = kwargs or {}, traits_of(func)
+        if func is torch.ops.prim.device.default:
             return super().__torch_dispatch__(func, types, args, kwargs)
-        # The module may yet have to be called again, so nothing may leave a mark.
-        if func is not torch.ops.prim.device.default and (
-            not private.is_aten(func)
-            or torch.Tag.nondeterministic_seeded in func.tags
-            or written_tensors(func, args, kwargs)
-        ):
+        # The code may yet have to be called again, so nothing may leave a mark.
+        is_written = not all(map(self._is_ours, written_tensors(func, args, kwargs)))
+        if Trait.ATEN not in traits or draws(func, args, kwargs) or is_written:
             raise _Untileable
-        return func(*args, **kwargs)
+        tensors = list(tensors_in((args, kwargs)))
+        if private.active_fake_mode() is not self.mode and not any(map(self._is_ours, tensors)):
+            return func(*args, **kwargs)
+        for tensor in tensors:
+            self._value(tensor)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def run_kernel(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Kernel]:
-        def fake(tensor: Tensor) -> Tensor:
-            return tensor if self.is_ours(tensor) else self.stand_in(tensor)
-
-        if not private.is_aten(func) or not all(
-            map(self.is_ours, written_tensors(func, args, kwargs))
-        ):
-            raise _Untileable
+        if func is torch.ops.aten.lift_fresh.default:  # a constant, whose value torch keeps
+            return run_kernel(func, args, kwargs)
         with private.no_dispatch_modes(), self.mode:
-            return run_kernel(func, tuple(map_tensors(fake, args)), kwargs)
+            fakes = map_tensors(lambda t: t if self._is_ours(t) else self._stand_in(t), args)
+            return run_kernel(func, tuple(fakes), kwargs)
+
+    def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> TracedCall | None:
+        def argument(tensor: Tensor) -> Tensor:
+            return self._stand_in(tensor).requires_grad_(tensor.requires_grad)
+
+        try:
+            with private.no_dispatch_modes():
+                args, kwargs = pytree.tree_map_only(Tensor, argument, (args, kwargs))
+            with self, modes.uncached_casts(), noting_saves(self._flow.note_saved):
+                inputs = list(map(self._value, tensors_in((args, kwargs))))
+                output = function(*args, **kwargs)
+                self._flow.position += 1
+                output = pytree.tree_map_only(Tensor, self._value, output)
+        except (_Untileable, Exception):  # the real call will say what is wrong
+            return None
+        finally:
+            read, self._read = self._read, {}
+            self.close()
+        ops = self._flow.finish()
+        others = {value: t for value, t in read.items() if not value.op and value not in inputs}
+        is_faithful = (
+            all(op.is_movable and not op.writes_before(0) for op in ops)
+            and all(type(leaf) in (Value, *CONSTANTS) for leaf in pytree.tree_leaves(output))
+            and not any(map(self._is_ours, others.values()))
+            and not any(private.has_hooks(t) for t in read.values() if self._is_ours(t))
+        )
+        return TracedCall(ops, inputs, others, output) if is_faithful else None
 
 
-def trace_module(module: nn.Module, args: Any, kwargs: Any) -> Trace | None:
+def trace_function(function: Callable[..., Any], args: Sequence[Any]) -> TracedCall | None:
+    """The kernels of a `function` that reads no tensors but `args`. None of them is really run."""
+    recorder = _StandIns()
+    with private.compile_lock(), private.no_dispatch_modes(), recorder.mode:
+        return recorder.trace(function, args, {})
+
+
+def trace_module(module: nn.Module, args: Any, kwargs: Any) -> TracedCall | None:
     """One call of `module`, unless it does more than run kernels. That is then undone."""
     with preserved(module) as state:
         if state.has_hooks():
             return None
-        streams, trace = RandomState(), _Deferring().trace(module, args, kwargs)
-        return None if state.changes() or streams.has_moved() else trace
+        streams, call = RandomState(), _StandIns().trace(module, args, kwargs)
+        return None if state.changes() or streams.has_moved() else call

@@ -1,10 +1,10 @@
-"""What a kernel costs in time and in workspace, from its sizes alone, so that plans repeat."""
+"""The bytes, operations and workspace of a kernel, from its sizes alone."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,39 +15,28 @@ from torch.utils.flop_counter import flop_registry
 from memsave_fx.analysis.traits import Trait, draws, traits_of
 from memsave_fx.compat import private
 from memsave_fx.ir.trace import Kernel
+from memsave_fx.ops.tensors import tensors_in
 
-# A kernel's time is counted in the bytes that memory could move meanwhile.
-_FLOPS_PER_BYTE = 16
-_LAUNCH = 20_000
-_GPU_LAUNCH = 4_000_000  # some microseconds, in which a GPU moves megabytes
-_RANDOM_FACTOR = 8
-_CPU_CACHE = 2**22  # a kernel that touches no more than this runs about twice as fast
 _CPU_LANES = 8
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
+_HALF = (torch.float16, torch.bfloat16)
 
 aten = torch.ops.aten
-_adjustments = ContextVar[tuple[Callable[[Kernel], Kernel], ...]]("adjustments", default=())
+adjustments = ContextVar[tuple[Callable[[Kernel], Kernel], ...]]("adjustments", default=())
 
 
 @contextlib.contextmanager
 def adjusted(change: Callable[[Kernel], Kernel]) -> Iterator[None]:
     """Lets code that skips work on fake tensors say what the kernels in the block stand for."""
-    token = _adjustments.set((change, *_adjustments.get()))
+    token = adjustments.set((change, *adjustments.get()))
     try:
         yield
     finally:
-        _adjustments.reset(token)
+        adjustments.reset(token)
 
 
-def as_adjusted(kernel: Kernel) -> Kernel:
-    for change in _adjustments.get():
-        kernel = change(kernel)
-    return kernel
-
-
-def _nbytes(value: Any) -> int:
-    """The bytes that a pass over the tensors in `value` touches."""
-    tensors = (leaf for leaf in private.pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+def _nbytes(tensors: Iterable[Tensor]) -> int:
+    """The bytes that a pass over `tensors` touches."""
     return sum(
         t.element_size() * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step)
         for t in tensors
@@ -56,29 +45,29 @@ def _nbytes(value: Any) -> int:
 
 
 def describe_kernel(
-    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, signature: Hashable
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, signature: Any = None
 ) -> Kernel:
-    name = func.__name__.partition(".")[0]
+    name, traits = func.__name__.partition(".")[0], traits_of(func)
+    if traits & (Trait.VIEW | Trait.UNSET):
+        return Kernel(name)
+    tensors = list(tensors_in((args, result)))
+    moved = max(1, _nbytes((*tensors, *tensors_in(kwargs))))
     if not private.is_aten(func):
-        return Kernel(str(func), _LAUNCH + _nbytes((args, result)), True, False, 0, None)
-    traits = traits_of(func)
-    if func.is_view or Trait.UNSET in traits or torch.Tag.inplace_view in func.tags:
-        return Kernel(name, _LAUNCH // 4, False, False, 0, None)
-    tensors = [t for t in private.pytree.tree_leaves((args, result)) if isinstance(t, Tensor)]
-    moved = _nbytes((tensors, kwargs))
-    is_heavy, is_random = Trait.HEAVY in traits, draws(func, args, kwargs)
-    if is_heavy:
-        cost = moved + _flops(func, args, kwargs, result, moved) // _FLOPS_PER_BYTE
-    elif is_random:
-        cost = moved * _RANDOM_FACTOR
-    else:
-        cost = moved // 2 if moved <= _CPU_CACHE and all(t.is_cpu for t in tensors) else moved
+        return Kernel(str(func), moved, is_heavy=True)
+    is_heavy = Trait.HEAVY in traits
     # An elementwise kernel needs no workspace unless it casts, or copies a strided operand.
     is_plain = torch.Tag.pointwise in func.tags and len({t.dtype for t in tensors}) == 1
     is_plain = is_plain and all(t.layout == torch.strided and t.is_contiguous() for t in tensors)
-    workspace = _workspace(func, args, result)
-    cost += _GPU_LAUNCH if any(tensor.is_cuda for tensor in tensors) else _LAUNCH
-    return Kernel(name, cost, is_heavy, is_random, workspace, None if is_plain else signature)
+    return Kernel(
+        name,
+        moved,
+        _flops(func, args, kwargs, result, moved) if is_heavy else 0,
+        is_heavy,
+        draws(func, args, kwargs),
+        any(tensor.dtype in _HALF for tensor in tensors),
+        _workspace(func, args, result),
+        None if is_plain else signature,
+    )
 
 
 def wastes_lanes(weight: Any) -> bool:
@@ -92,7 +81,7 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
         return _convolution_flops(args[0] if args[6] else result, args[1])
     if func is aten.convolution_backward.default:  # for which torch's count ignores the groups
         return sum(args[10][:2]) * _convolution_flops(args[1] if args[7] else args[0], args[2])
-    if "scaled_dot_product" in func.__name__:  # torch 2.11's count refuses grouped queries
+    if Trait.ATTENTION in traits_of(func):  # torch 2.11's count refuses grouped queries
         is_backward = "backward" in func.__name__
         query, key = args[is_backward : is_backward + 2]
         return (10 if is_backward else 4) * query.numel() * key.size(-2)
@@ -117,7 +106,7 @@ def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:
         return result.nbytes * (args[1].is_contiguous() and not args[0].is_contiguous())
     else:
         return 0
-    x, y, w = _nbytes(input), _nbytes(output), _nbytes(weight)
+    x, y, w = (_nbytes([tensor]) for tensor in (input, output, weight))
     if input.is_cpu and private.suggest_memory_format(input) != torch.contiguous_format:
         return 2 * w
     if func is aten.convolution.default:

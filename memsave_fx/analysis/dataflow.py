@@ -1,4 +1,4 @@
-"""The kernels that a piece of code runs, and the tensors that pass between them.
+"""The kernels of a forward pass with the tensors that pass between them, for tiling and fusing.
 
 At this level a few dozen ops cover every spelling, autocast has made its casts, and each size that
 the code computed is a number.
@@ -7,7 +7,8 @@ the code computed is a number.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,10 @@ from torch import Tensor
 
 from memsave_fx.analysis.kernels import run_kernel
 from memsave_fx.analysis.lowering import lower, out_of_place
-from memsave_fx.analysis.traits import named_arguments, written_tensors
+from memsave_fx.analysis.traits import Trait, is_mutating, named_arguments, traits_of
 from memsave_fx.compat import private
-from memsave_fx.ir.trace import Kernel
-from memsave_fx.ops.common import is_dense
-from memsave_fx.ops.tensors import map_tensors, tensors_in
+from memsave_fx.ir.trace import Kernel, Storage
+from memsave_fx.ops.tensors import Layout, is_plain, tensors_in
 
 
 @dataclass(eq=False)
@@ -31,11 +31,11 @@ class Value:
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    requires_grad: bool
     op: Op | None = None
     base: Value | None = None  # the value that it is a view of
     users: list[Op] = field(default_factory=list)
     last_read: int = -1  # a position
-    requires_grad: bool = False
     is_saved: bool = False
 
     @property
@@ -47,6 +47,14 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(torch.Size(self.shape), self.stride, self.dtype, self.device)
+
+    @property
     def packed_stride(self) -> tuple[int, ...]:
         """`stride` in the same order, without gaps or overlaps."""
         stride, step = list(self.stride), 1
@@ -55,15 +63,11 @@ class Value:
                 stride[dim], step = step, step * self.shape[dim]
         return tuple(stride)
 
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
-
 
 @dataclass(eq=False)
 class Op:
     func: Any
-    args: tuple[Any, ...]  # with values in the place of tensors
+    args: list[Any]  # with values in the place of tensors
     kwargs: dict[str, Any]
     inputs: list[Value]
     kernel: Kernel
@@ -97,100 +101,106 @@ def _fill(args: Sequence[Any], operands: Iterator[Tensor]) -> list[Any]:
     ]
 
 
-class Tracer(private.TorchDispatchMode):
-    """Records the kernels that run on fake tensors."""
+class Dataflow:
+    """What the recorder notes if it is asked to. It keeps no tensor alive."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, storage_of: Callable[[Tensor], Storage | None]) -> None:
         self.position = 0
-        self.outside: dict[Value, Tensor] = {}  # what no recorded op has made
-        self._ops: list[Op] = []
-        self._bound: dict[int, tuple[Tensor, Value, int | None]] = {}  # with its storage
-        self._roots: dict[int | None, Value] = {}  # by storage
+        self._storage_of, self._ops = storage_of, list[Op]()
+        self._bound: dict[int, tuple[weakref.ref[Tensor], Value, Storage | None]] = {}
+        self._roots: dict[Storage | None, Value] = {}
         self._overwritten: dict[Value, Op] = {}  # by root
-        self._lowered: set[Value] = set()
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch.ops.prim.device.default:
-            return args[0].fake_device
-        first = len(self._ops)
-        if (result := lower(self.record, func, args, kwargs or {})) is None:
-            return self.record(func, *args, **(kwargs or {}))
-        self._lowered.update(value for op in self._ops[first:] for value in op.results)
-        self._lowered -= {self._bound[id(tensor)][1] for tensor in tensors_in(result)}
-        return result
-
-    def run_kernel(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Kernel]:
-        return run_kernel(func, args, kwargs)
 
     def read(self, tensor: Tensor) -> Value:
-        known = self._bound.get(id(tensor))
-        if known is None or known[2] != _storage(tensor):  # as after `tensor.data = ...`
-            self.outside[self._bind(tensor, None)] = tensor
-        value = self._bound[id(tensor)][1]
+        known, storage = self._bound.get(id(tensor)), self._storage_of(tensor)
+        # It has another storage after `tensor.data = ...`.
+        if known is None or known[0]() is not tensor or known[2] is not storage:
+            value = self._bind(tensor, _value(tensor, tensor.requires_grad, None), storage)
+        else:
+            value = known[1]
         value.last_read = self.position
-        if write := self._overwritten.get(value.root):
+        if value.op and value.requires_grad != tensor.requires_grad:
+            # Code can change a tensor's history without running a kernel.
+            value.op.is_movable &= value is not value.op.results[0]
+            value.requires_grad = tensor.requires_grad
+        if self._overwritten and (write := self._overwritten.get(value.root)):
             write.is_movable = False  # the write shows through another view, as a new value cannot
         return value
 
     def note_saved(self, tensor: Tensor) -> None:
-        if root := self._roots.get(_storage(tensor)):
+        if root := self._roots.get(self._storage_of(tensor)):
             root.is_saved = True
 
-    def _bind(self, tensor: Tensor, op: Op | None) -> Value:
-        stride = tensor.stride() if is_dense(tensor) else ()
-        value = Value(tuple(tensor.shape), stride, tensor.dtype, tensor.device, op)
-        if is_dense(tensor):
-            root = self._roots.setdefault(_storage(tensor), value)
-            value.base = None if root is value else root
-        if old := self._bound.get(id(tensor)):
-            old[1].requires_grad = tensor.requires_grad
-        self._bound[id(tensor)] = tensor, value, _storage(tensor)
+    def note(self, func: Any, args: Any, kwargs: Any, result: Any, kernel: Kernel) -> None:
+        inputs: list[Value] = []
+        described, results = self._described(args, inputs), list(tensors_in(result))
+        op = self._op(func, described, kwargs, inputs, kernel, results)
+        op.is_movable &= all(map(is_plain, (*tensors_in(args), *results)))
+        if lowered := op.is_movable and lower(self._emit, func, described, kwargs):
+            values = list(lowered)
+        else:
+            values = op.results
+            self._ops.append(op)
+            if is_mutating(func, args, kwargs):
+                self._note_write(op, args[0])
+        for tensor, value in zip(results, values, strict=True):
+            self._bind(tensor, value, self._storage_of(tensor))
+
+    def _described(self, args: Sequence[Any], inputs: list[Value]) -> list[Any]:
+        found = []
+        for item in args:
+            if isinstance(item, Tensor):
+                inputs.append(item := self.read(item))
+            elif isinstance(item, list | tuple):
+                item = self._described(item, inputs)
+            found.append(item)
+        return found
+
+    def _op(
+        self, func: Any, args: Any, kwargs: Any, inputs: Any, kernel: Kernel, results: list[Tensor]
+    ) -> Op:
+        traits, grad = traits_of(func), torch.is_grad_enabled()
+        is_movable = (
+            Trait.ATEN in traits
+            and Trait.READS_STORAGE not in traits
+            and not kernel.is_random
+            and not private.in_autograd_function()  # whose backward is not that of its kernels
+            and not private.is_transformed()
+            and bool(results)
+            and not (kwargs and tensors_in(kwargs))
+        )
+        op = Op(func, args, kwargs, inputs, kernel, self.position, grad, is_movable)
+        # Autograd has yet to mark the results.
+        passes = grad and Trait.CUTS_HISTORY not in traits and any(v.requires_grad for v in inputs)
+        op.results = [_value(t, passes and t.dtype.is_floating_point, op) for t in results]
+        return op
+
+    def _emit(self, func: Any, *args: Any, **kwargs: Any) -> Value:
+        """Adds an op that never ran, and returns its first result."""
+        inputs, mode = [a for a in args if type(a) is Value], private.active_fake_mode()
+        with private.no_dispatch_modes(), mode or private.FakeTensorMode() as mode:
+            fakes = iter([private.fake_empty(mode, *value.layout) for value in inputs])
+            result, kernel = run_kernel(func, tuple(_fill(args, fakes)), kwargs)
+        self._ops.append(self._op(func, [*args], kwargs, inputs, kernel, [*tensors_in(result)]))
+        return self._ops[-1].results[0]
+
+    def _bind(self, tensor: Tensor, value: Value, storage: Storage | None) -> Value:
+        if storage and (root := self._roots.setdefault(storage, value)) is not value:
+            value.base = root
+        self._bound[id(tensor)] = weakref.ref(tensor), value, storage
         return value
 
-    def record(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs: list[Value] = []
-
-        def read(tensor: Tensor) -> Value:
-            inputs.append(self.read(tensor))
-            return inputs[-1]
-
-        described = tuple(map_tensors(read, args))
-        result, kernel = self.run_kernel(func, args, kwargs)
-        is_movable = _is_movable(func, args, kwargs, result) and not kernel.is_random
-        grad = torch.is_grad_enabled()
-        op = Op(func, described, kwargs, inputs, kernel, self.position, grad, is_movable)
-        if private.is_aten(func) and (
-            private.schema(func).is_mutable or written_tensors(func, args, kwargs)
-        ):
-            self._note_write(op, args)
-        op.results = [self._bind(tensor, op) for tensor in tensors_in(result)]
-        self._ops.append(op)
-        return result
-
-    def _note_write(self, op: Op, args: tuple[Any, ...]) -> None:
+    def _note_write(self, op: Op, target: Any) -> None:
         # Under `no_grad`, a write changes the values of a tensor but leaves its history.
         if not (op.is_movable and op.records_grad and (func := out_of_place(op.func))):
             op.is_movable = False
             return
         op.func, op.overwrites = func, op.inputs[0].root
         self._overwritten[op.overwrites] = op
-        del self._roots[_storage(args[0])]
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for tensor, *_ in self._bound.values()]
+        del self._roots[self._storage_of(target)]
 
     def finish(self) -> list[Op]:
         """The ops in order, without those whose results nobody reads."""
-        for tensor, value, _ in self._bound.values():
-            value.requires_grad = tensor.requires_grad
-        for op in self._ops:
-            for value in self._lowered.intersection(op.results):  # autograd has not seen them
-                value.requires_grad = _passes_grad(op, value)
-            # Code can also change a tensor's history without running a kernel.
-            op.is_movable &= all(v.requires_grad == _passes_grad(op, v) for v in op.results[:1])
         live = []
         for op in reversed(self._ops):
             is_read = any(v.users or v.last_read > op.position for v in op.results)
@@ -201,24 +211,6 @@ class Tracer(private.TorchDispatchMode):
         return live[::-1]
 
 
-def _storage(tensor: Tensor) -> int | None:
-    return private.storage_id(tensor) if is_dense(tensor) else None
-
-
-def _passes_grad(op: Op, result: Value) -> bool:
-    is_cut = op.func is torch.ops.aten.detach.default or "_like" in op.func.__name__
-    has_source = op.records_grad and not is_cut and any(v.requires_grad for v in op.inputs)
-    return has_source and result.dtype.is_floating_point
-
-
-def _is_movable(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
-    tensors = list(tensors_in((args, result)))
-    return (
-        private.is_aten(func)
-        and "as_strided" not in func.__name__  # which reads the storage, not the values
-        and not private.in_autograd_function()  # whose backward is not that of its kernels
-        and not private.is_transformed()
-        and next(tensors_in(result), None) is not None
-        and next(tensors_in(kwargs), None) is None
-        and all(is_dense(tensor) and not tensor.is_complex() for tensor in tensors)
-    )
+def _value(tensor: Tensor, requires_grad: bool, op: Op | None) -> Value:
+    stride = tensor.stride() if is_plain(tensor) else ()
+    return Value(tuple(tensor.shape), stride, tensor.dtype, tensor.device, requires_grad, op)

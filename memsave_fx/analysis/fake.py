@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from memsave_fx.analysis.snapshot import Snapshot, preserved
 from memsave_fx.compat import modes, private
-from memsave_fx.ops.common import Computed, is_dense
+from memsave_fx.ops.common import Computed
+from memsave_fx.ops.tensors import is_dense
 
 
 def is_activation(tensor: Tensor) -> bool:

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.lowering import ELEMENTWISE_LOSSES, is_elementwise
-from memsave_fx.runtime import depthwise
 
 aten = torch.ops.aten
 
-_VIEWS = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
-_RESHAPES = _VIEWS | {aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim}
-_RESHAPES.add(aten.squeeze.dims)
+VIEWS = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
+RESHAPES = VIEWS | {aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim}
+RESHAPES.add(aten.squeeze.dims)
 
 
 class Axis(NamedTuple):
@@ -72,7 +71,7 @@ class _Link(NamedTuple):
 
 
 def has_rule(op: Op) -> bool:
-    return op.is_movable and (op.func in _RESHAPES or any(_links(op)))
+    return op.is_movable and (op.func in RESHAPES or any(_links(op)))
 
 
 def flow_through(op: Op, value: Value, axis: Axis) -> Flow | None:
@@ -80,7 +79,7 @@ def flow_through(op: Op, value: Value, axis: Axis) -> Flow | None:
     if not op.is_movable or not all(v.numel for v in (*op.inputs, op.results[0])):
         return None
     operands = [*op.inputs, *op.results]
-    if op.func in _RESHAPES:
+    if op.func in RESHAPES:
         first, second = (axis.reshaped(value.shape, other.shape) for other in operands)
         return first and second and Flow((first,), (second,))
     for link in _links(op):
@@ -95,31 +94,6 @@ def flow_through(op: Op, value: Value, axis: Axis) -> Flow | None:
         if axis.outer == axis.inner == rows.step == 1 and len(rows) > 1:
             return Flow((axis,), (axis._replace(rows=rows),))
     return None
-
-
-def call_on_tile(op: Op, flow: Flow, operands: Sequence[Tensor], tile: range) -> Any:
-    """Runs `op`, with the sizes among its arguments changed to those of the tile."""
-    packet, axis = op.func.overloadpacket, flow.results[0]
-    if axis and op.func in _RESHAPES:
-        return operands[0].reshape(axis.shape(op.results[0].shape, tile))
-    if axis and packet is aten.expand:
-        return operands[0].expand(axis.shape(op.results[0].shape, tile))
-    if axis and (source := flow.inputs[0]) and source.rows != axis.rows:
-        own, skipped = axis.within(tile), max(0, axis.rows.start - max(tile[0], source.rows[0]))
-        return operands[0].narrow(axis.dim, skipped, len(own))
-    args = op.filled(operands)
-    if depthwise.is_one_channel(op):
-        return depthwise.convolve(*args)
-    if packet is aten.native_group_norm:
-        args[0], args[3] = args[0].contiguous(), len(args[0])
-    return call(op, args)
-
-
-def call(op: Op, args: list[Any]) -> Any:
-    if op.func in _VIEWS:
-        return args[0].reshape(op.results[0].shape)  # the layout may not be the traced one
-    result = op.func(*args, **op.kwargs)
-    return result.to(op.results[0].dtype) if op.overwrites else result
 
 
 def _links(op: Op) -> Iterable[_Link]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,45 +11,29 @@ from torch import Tensor
 
 from memsave_fx.analysis.cost import describe_kernel
 from memsave_fx.analysis.strides import with_real_strides
-from memsave_fx.analysis.traits import named_arguments
+from memsave_fx.analysis.traits import Trait, named_arguments, traits_of
 from memsave_fx.compat import private
+from memsave_fx.compat.private import FakeTensor
 from memsave_fx.ir.trace import Kernel
+from memsave_fx.ops.tensors import Layout, tensors_in
 
 _SCALARS = {bool, int, float, str, type(None)}
 _SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+_MAX_KNOWN = 50_000
+
+_Answer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_known: dict[Hashable, tuple[_Answer, Kernel]] = {}
 
 
 class _Unusual(Exception):
     """The call has an argument that a key cannot describe."""
 
 
-class Layout(NamedTuple):
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
-        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-
-    @property
-    def nbytes(self) -> int:
-        steps = zip(self.shape, self.stride, strict=True)
-        span = 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in steps)
-        return span * self.dtype.itemsize
-
-
-class _Scalar(NamedTuple):
-    kind: type  # or 1, 1.0 and True would be one key
-    value: Any
-
-
 class Signature(NamedTuple):
     """A call of a kernel, without its values."""
 
     func: Any
-    args: tuple[Any, ...]
+    args: tuple[Any, ...]  # a layout for a tensor, a tuple for a list, and any scalar in a _Scalar
     names: tuple[str, ...]  # of the last of `args`
     result_bytes: int = 0
 
@@ -63,96 +47,103 @@ class Signature(NamedTuple):
         return found
 
 
+class _Scalar(NamedTuple):
+    kind: type  # or 1, 1.0 and True would be one key
+    value: Any
+
+
 def _build(item: Any, make: Callable[[Layout], Any]) -> Any:
-    # As a closure this would be a reference cycle, and hold on to the tensors that `make` has.
     if type(item) is tuple:
         return [_build(part, make) for part in item]
     return make(item) if type(item) is Layout else item.value
 
 
-_Replay = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-_known: dict[Hashable, tuple[_Replay, Kernel]] = {}
-_MAX_KNOWN = 50_000
+def _describe(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
+    """As in `Signature`. The tensors among `values` go to `tensors`."""
+    described: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is FakeTensor and private.is_plain_fake(value):
+            tensors.append(value)
+            described.append(private.fake_layout(Layout, value))
+        elif kind in _SCALARS:
+            described.append(tuple.__new__(_Scalar, (kind, value)))
+        elif isinstance(value, tuple | list):
+            described.append(_describe(value, tensors))
+        else:
+            raise _Unusual
+    return tuple(described)
 
 
-def _layout(fake: Any) -> Layout:
-    return Layout(fake.shape, fake.stride(), fake.dtype, fake.fake_device)
+def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:
+    """Asks torch once for each kernel and layout, and repeats the answer many times faster."""
+    traits, tensors = traits_of(func), list[Any]()
+    try:
+        if Trait.ATEN not in traits:
+            raise _Unusual
+        described = _describe((*args, *kwargs.values()), tensors)
+    except _Unusual:
+        is_set = func is torch.ops.aten.set_.source_Storage_storage_offset
+        result = _without_cache(func, args) if is_set else func(*args, **kwargs)
+        return result, describe_kernel(func, args, kwargs, result)
+    # Torch works out the values of scalars that depend only on constants, which no answer holds.
+    has_values = any(tensor.constant is not None for tensor in tensors)
+    is_view = Trait.VIEW in traits and not has_values
+    place = args[0].storage_offset() if is_view else private.layout_settings()
+    key = func, described, tuple(kwargs), has_values, place
+    if known := _known.get(key):
+        return known[0](func, args, kwargs), known[1]
+    if len(_known) >= _MAX_KNOWN:
+        _known.clear()
+    if is_view and (answer := _view_answer(func, args, kwargs)):
+        _known[key] = answer, (kernel := describe_kernel(func, args, kwargs, None))
+        return answer(func, args, kwargs), kernel
+    result = _ask(func, args, kwargs)
+    made = sum(Layout.of(t).nbytes for t in tensors_in(result) if t.layout == torch.strided)
+    signature = Signature(func, described, tuple(kwargs), made)
+    kernel = describe_kernel(func, args, kwargs, result, signature)
+    answer = _ask if has_values else _answer(func, args, kwargs, tensors, result)
+    _known[key] = answer, kernel
+    # A meta kernel may give one tensor for two results, and every trace must see the same.
+    is_repeated = type(result) is tuple and answer is not _ask
+    return answer(func, args, kwargs) if is_repeated else result, kernel
 
 
-def _describe(value: Any) -> Any:
-    kind = type(value)
-    if kind in _SCALARS:
-        return _Scalar(kind, value)
-    if kind is private.FakeTensor:
-        if value.layout == torch.strided and not (value.is_complex() or value.is_nested):
-            return _layout(value)
-    elif isinstance(value, tuple | list):
-        return tuple(map(_describe, value))
-    raise _Unusual
+def _view_answer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Answer | None:
+    """From the real kernel on a meta tensor, which is quick, and has the real strides."""
+    if private.schema(func).is_mutable or len(tensors_in((args, kwargs))) > 1:
+        return None
+    result = private.run_on_meta(func, args, kwargs)
+    views = result if type(result) is list else [result]
+    if not all(type(v) is Tensor and not (v.is_complex() or v.is_neg()) for v in views):
+        return None
+    places = [(view.storage_offset(), view.shape, view.stride(), view.dtype) for view in views]
+    return partial(_views, places, type(result) is list)
+
+
+def _answer(func: Any, args: Any, kwargs: Any, tensors: list[Any], result: Any) -> _Answer:
+    if private.schema(func).is_mutable:
+        given = named_arguments(func, args, kwargs)
+        name = next((name for name in ("grad_input", "self") if given.get(name) is result), None)
+        is_returned = name and result is not None and Trait.VIEW not in traits_of(func)
+        return partial(_argument, name) if is_returned else _ask
+    results = result if type(result) is tuple else (result,)
+    inputs = set(map(private.storage_id, tensors))
+    if result is None or not all(item is None or _is_new(item, inputs) for item in results):
+        return _ask
+    layouts = [None if item is None else Layout.of(item) for item in results]
+    return partial(_allocate, layouts, type(result) is tuple)
 
 
 def _is_new(tensor: Any, inputs: set[int]) -> bool:
     """Whether `tensor` is all of a storage of its own, so that its layout says everything."""
     return (
-        type(tensor) is private.FakeTensor
+        type(tensor) is FakeTensor
         and tensor.layout == torch.strided
+        and tensor.constant is None
         and private.storage_id(tensor) not in inputs
         and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
     )
-
-
-def _is_view_of(view: Tensor, base: Tensor) -> bool:
-    is_plain = view.layout == torch.strided and not view.is_complex() and not view.is_neg()
-    return is_plain and private.storage_id(view) == private.storage_id(base)
-
-
-def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:
-    """Asks torch once for each kernel and layout, and replays the answer ten times faster."""
-    try:
-        if not args or not private.is_aten(func):
-            raise _Unusual
-        call = Signature(func, _describe((*args, *kwargs.values())), tuple(kwargs))
-    except _Unusual:
-        is_set = func is torch.ops.aten.set_.source_Storage_storage_offset
-        result = _without_cache(func, args) if is_set else func(*args, **kwargs)
-        return result, describe_kernel(func, args, kwargs, result, None)
-    # Torch works out the values of scalars that depend only on constants; a replay would not.
-    has_values = getattr(args[0], "constant", True) is not None
-    key = call, None if has_values else args[0].storage_offset(), private.layout_settings()
-    if key in _known:
-        replay, kernel = _known[key]
-        return replay(func, args, kwargs), kernel
-    result = with_real_strides(func, args, func(*args, **kwargs))
-    results = (t for t in private.pytree.tree_leaves(result) if type(t) is private.FakeTensor)
-    made = sum(_layout(tensor).nbytes for tensor in results if tensor.layout == torch.strided)
-    signature = call._replace(result_bytes=made)
-    kernel = describe_kernel(func, args, kwargs, result, signature)
-    if len(_known) >= _MAX_KNOWN:
-        _known.clear()
-    replay = _ask if has_values else _replay_for(func, args, kwargs, result)
-    _known[key] = replay, kernel
-    # A meta kernel may give one tensor for two results, and every observation must see the same.
-    is_replayed = type(result) is tuple and replay is not _ask
-    return replay(func, args, kwargs) if is_replayed else result, kernel
-
-
-def _replay_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> _Replay:
-    if func.is_view:
-        if type(result) is not private.FakeTensor or not _is_view_of(result, args[0]):
-            return _ask
-        return partial(_view, _layout(result), int(result.storage_offset()))
-    if private.schema(func).is_mutable:
-        given = named_arguments(func, args, kwargs)
-        name = next((name for name in ("grad_input", "self") if given.get(name) is result), None)
-        is_returned = name and result is not None and torch.Tag.inplace_view not in func.tags
-        return partial(_argument, name) if is_returned else _ask
-    results = result if type(result) is tuple else (result,)
-    tensors = private.pytree.tree_leaves((args, kwargs))
-    inputs = {private.storage_id(item) for item in tensors if isinstance(item, Tensor)}
-    if result is None or not all(item is None or _is_new(item, inputs) for item in results):
-        return _ask
-    layouts = [None if item is None else _layout(item) for item in results]
-    return partial(_allocate, layouts, type(result) is tuple)
 
 
 def _ask(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -163,12 +154,14 @@ def _argument(name: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     return named_arguments(func, args, kwargs)[name]
 
 
-def _view(layout: Layout, offset: int, func: Any, args: Any, kwargs: Any) -> Any:
-    return private.fake_view(args[0], offset, *layout[:3])
+def _views(places: list[Any], is_list: bool, func: Any, args: Any, kwargs: Any) -> Any:
+    views = [private.fake_view(args[0], *place) for place in places]
+    return views if is_list else views[0]
 
 
 def _allocate(layouts: list[Layout | None], is_tuple: bool, func: Any, args: Any, _: Any) -> Any:
-    results = tuple(layout and private.fake_empty(args[0].fake_mode, *layout) for layout in layouts)
+    mode = private.active_fake_mode() or tensors_in(args)[0].fake_mode  # type: ignore[attr-defined]
+    results = tuple([layout and private.fake_empty(mode, *layout) for layout in layouts])
     return results if is_tuple else results[0]
 
 

@@ -6,11 +6,10 @@ A mean or a reduced loss becomes a sum, in at least float32, and a division that
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from memsave_fx.analysis.traits import Trait, named_arguments, traits_of
 
@@ -43,31 +42,35 @@ def out_of_place(func: Any) -> Any:
     return twin if twin is not None and is_elementwise(twin) else None
 
 
-def lower(emit: Emit, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The result of `func`, from the kernels given to `emit`; None if it is best left as it is."""
+def lower(emit: Emit, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """The results of `func`, from the kernels given to `emit`; none if it is best left as it is.
+
+    Tensors are given as the values of a dataflow.
+    """
     rule = _RULES.get(getattr(func, "overloadpacket", None))
     if rule is None or (given := named_arguments(func, args, kwargs)).keys() & {"out", "output"}:
-        return None
-    return rule(emit, func, given)
+        return ()
+    found = rule(emit, func, given) or ()
+    return found if isinstance(found, tuple) else (found,)
 
 
-def _cast(emit: Emit, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(emit: Emit, tensor: Any, dtype: torch.dtype) -> Any:
     return tensor if tensor.dtype == dtype else emit(aten._to_copy.default, tensor, dtype=dtype)
 
 
-def _wide_sum(emit: Emit, tensor: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+def _wide_sum(emit: Emit, tensor: Any, dims: Any = None, keepdim: bool = False) -> Any:
     wide = torch.promote_types(tensor.dtype, torch.float32)
     return emit(aten.sum.dim_IntList, tensor, dims, keepdim, dtype=wide)
 
 
-def _reduce(emit: Emit, tensor: Tensor, is_mean: bool, *dims: Any) -> Tensor:
+def _reduce(emit: Emit, tensor: Any, is_mean: bool, *dims: Any) -> Any:
     total = _wide_sum(emit, tensor, *dims)
     if is_mean:
-        total = emit(aten.div.Scalar, total, tensor.numel() // max(1, total.numel()))
+        total = emit(aten.div.Scalar, total, tensor.numel // max(1, total.numel))
     return _cast(emit, total, tensor.dtype)
 
 
-def _sum_or_mean(emit: Emit, func: Any, given: dict[str, Any]) -> Tensor | None:
+def _sum_or_mean(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     tensor, dtype = given["self"], given["dtype"] or given["self"].dtype
     if not dtype.is_floating_point:
         return None
@@ -79,17 +82,17 @@ def _unreduced(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     return emit(func, *(given | {"reduction": _NONE}).values())
 
 
-def _elementwise_loss(emit: Emit, func: Any, given: dict[str, Any]) -> Tensor | None:
+def _elementwise_loss(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     if given["reduction"] == _NONE:
         return None
     return _reduce(emit, _unreduced(emit, func, given), given["reduction"] == _MEAN)
 
 
-def _nll_loss(emit: Emit, func: Any, given: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+def _nll_loss(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     target, weight, dtype = given["target"], given["weight"], given["self"].dtype
-    if given["reduction"] == _NONE or target.dim() == 0 or target.dtype != torch.int64:
+    if given["reduction"] == _NONE or not target.shape or target.dtype != torch.int64:
         return None
-    total = _wide_sum(emit, _unreduced(emit, func, given)[0])
+    total = _wide_sum(emit, _unreduced(emit, func, given))
     counted = emit(aten.ne.Scalar, target, given["ignore_index"])
     if weight is not None:
         weights = emit(aten.take.default, weight, emit(aten.mul.Tensor, target, counted))
@@ -101,7 +104,7 @@ def _nll_loss(emit: Emit, func: Any, given: dict[str, Any]) -> tuple[Tensor, Ten
     return _cast(emit, total, dtype), _cast(emit, count, dtype)
 
 
-def _new(emit: Emit, func: Any, given: dict[str, Any]) -> Tensor:
+def _new(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     """`x.new_zeros(size)` and the like, which read nothing of `x` that a trace does not know."""
     value = given.get("fill_value", func.overloadpacket is aten.new_ones)
     kind = {name: given[name] or getattr(given["self"], name) for name in ("dtype", "device")}

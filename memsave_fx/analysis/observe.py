@@ -1,40 +1,82 @@
-"""Running a graph on fake tensors, to see which node makes and which holds each storage."""
+"""Tracing a graph under the recorder, to see which node makes and which holds each storage."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from memsave_fx.analysis.effects import watch_effects
+from memsave_fx.analysis import effects
+from memsave_fx.analysis.dataflow import Dataflow, Op, Value
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait
 from memsave_fx.compat import modes, private
+from memsave_fx.devices.speeds import CPU
 from memsave_fx.ir import source
-from memsave_fx.ir.trace import FOREVER, Key, Node, Save, Step, Storage
-from memsave_fx.ops.common import is_dense
+from memsave_fx.ir.calls import describe
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.graph import Graph
+from memsave_fx.ir.trace import FOREVER, Key, Node, Save, Storage, Trace
 from memsave_fx.ops.context import tensors_of
-from memsave_fx.ops.tensors import storage_id, tensors_in
+from memsave_fx.ops.tensors import is_plain, tensors_in, without_tensors
+from memsave_fx.options import Options
+
+MAX_NODES = 50_000
+_METADATA = (getattr, "size", "dim")
+
+
+class Call(NamedTuple):
+    """What it takes to run one node again, alone."""
+
+    arguments: Any  # without their tensors
+    tensors: Sequence[Value]
+    settings: tuple[Any, ...]
+    is_for_result: bool  # as opposed to, say, a switch of mode
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A graph with its trace, and on request its kernels, by the position of their node."""
+
+    graph: Graph
+    trace: Trace
+    ops: Sequence[Op] = ()
+    calls: dict[str, Call] = field(default_factory=dict)  # of the nodes with plain arguments
 
 
 def observe(
-    module: fx.GraphModule, inputs: Sequence[Any], loss_fn: Callable[[Any], Any] = lambda x: x
-) -> Step:
-    """A step of `module`, as far as it can be followed. Nothing real is run or changed."""
-    recorder = Recorder()
-    if any(private.is_transform_target(node.target) for node in module.graph.nodes):
+    graph: Graph,
+    inputs: Sequence[Any],
+    options: Options = Options(),  # noqa: B008
+    device: Device = CPU,
+    *,
+    loss_fn: Callable[[Any], Any] = lambda output: output,
+    with_dataflow: bool = False,
+) -> Traced:
+    """A step of `graph`, as far as it can be followed. Nothing real is run or changed."""
+    recorder, nodes = Recorder(device), graph.body.nodes
+    if len(nodes) > MAX_NODES:
+        recorder.step.stopped = (
+            f"The graph has {len(nodes):,} nodes, and at most {MAX_NODES:,} can be planned. "
+            "Compile the model's blocks one by one."
+        )
+    elif any(map(private.is_transform_target, {node.target for node in nodes})):
         recorder.step.stopped = "A graph that contains a `torch.func` transform is left as it is."
-        return recorder.step
+    if recorder.step.stopped:
+        return Traced(graph, recorder.step)
+    observer = _Observer(graph, recorder, options)
+    dataflow = recorder.dataflow = Dataflow(recorder.storage_of) if with_dataflow else None
     try:
-        with pretend((module, loss_fn), list(inputs)) as fakes:
-            return recorder.run(lambda: _Observer(module, recorder).forward(fakes, loss_fn))
+        with pretend((graph.model, graph.extras, loss_fn), list(inputs)) as fakes:
+            recorder.run(lambda: observer.forward(fakes, loss_fn))
     except Exception as error:
         recorder.stop(error)
-        return recorder.step
+    return Traced(graph, recorder.step, dataflow.finish() if dataflow else (), observer.calls)
 
 
 class _Unseen(private.Function):
@@ -54,36 +96,125 @@ class _Unseen(private.Function):
 class _Saved:
     """Stands in autograd's place for a saved tensor, and notes when it is read and let go."""
 
-    def __init__(self, tensor: Tensor, storage: Storage | None, save: Save, step: Step) -> None:
-        self._tensor = tensor.detach()  # an output that held its own node would never be freed
-        self._storage, self._save, self._step = storage, save, step
+    def __init__(self, tensor: Tensor, storage: Storage | None, save: Save, trace: Trace) -> None:
+        # An output that held its own node would never be freed.
+        self._tensor = tensor if tensor.is_leaf else tensor.detach()
+        self._storage, self._save, self._trace = storage, save, trace
 
     def read(self) -> Tensor:
         save = self._save
         if save.first_read is None:
-            save.first_read = self._step.now + 1
+            save.first_read = self._trace.now + 1
             is_changed = self._storage and self._storage.version != save.version
-            if is_changed and save.holder and private.version(self._tensor) == save.counter:
-                self._step.overwritten.add(save.holder)
+            holder = self._trace.nodes.get(save.holder)
+            if holder and is_changed and private.version(self._tensor) == save.counter:
+                holder.is_overwritten = True
         return self._tensor
 
     def __del__(self) -> None:
-        self._save.released = self._step.now
+        self._save.released = self._trace.now
 
 
-class FakeInterpreter(fx.Interpreter):
-    """Gets through a graph on fake tensors, even where an opaque module wants real ones."""
+class _Observer:
+    def __init__(self, graph: Graph, recorder: Recorder, options: Options) -> None:
+        self.calls: dict[str, Call] = {}
+        self._graph, self._recorder, self._trace = graph, recorder, recorder.step
+        self._options, self._values = options, dict[fx.Node, Any]()
+        self._cast_users: defaultdict[int, set[str]] = defaultdict(set)
+        self._saves: list[tuple[Storage | None, Save]] = []
+        self._first_settings = modes.settings()
+        self._note_settings()
 
-    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._recorder, self._step = recorder, recorder.step
+    def _note_settings(self) -> None:
+        self._settings, self._is_autocast = modes.settings(), modes.is_any_autocast()
 
-    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return None if target == "register_hook" else super().call_method(target, args, kwargs)
+    def forward(self, inputs: list[Any], loss_fn: Callable[[Any], Any]) -> Any:
+        nodes, values = list(self._graph.body.nodes), self._values
+        last_users = {given: node for node in nodes for given in node.all_input_nodes}
+        self._inputs = iter(inputs)
+        with torch.autograd.graph.saved_tensors_hooks(self._on_save, _Saved.read):
+            for position, node in enumerate(nodes):
+                if self._recorder.dataflow:
+                    self._recorder.dataflow.position = position
+                try:
+                    values[node] = self._observe(node)
+                except Exception as error:
+                    self._recorder.stop(error, source.origin(node).line)
+                    # Whatever is still to be used may yet be saved, so it counts as kept.
+                    return [values.pop(alive) for alive in list(values)]
+                for dead in (given for given in node.all_input_nodes if last_users[given] is node):
+                    self._release(dead)
+                if not node.users and node.op != "output":
+                    self._release(node)
+        self._trace.shared_casts.update(*(s for s in self._cast_users.values() if len(s) > 1))
+        self._recorder.begin(None)
+        self._recorder.dataflow = None
+        return loss_fn(values.pop(node))
 
-    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        module = self.fetch_attr(target)
+    def _release(self, node: fx.Node) -> None:
+        for storage in map(self._recorder.storage_of, tensors_in(self._values.pop(node))):
+            if storage:
+                storage.last_use = self._trace.now
+
+    def _on_save(self, tensor: Tensor) -> _Saved:
+        recorder, now = self._recorder, self._trace.now
+        storage, dataflow = recorder.storage_of(tensor), recorder.dataflow
+        version = storage.version if storage else 0
+        save = Save(
+            recorder.node or "", version, now + 1, len(self._saves), private.version(tensor)
+        )
+        self._saves.append((storage, save))
+        if dataflow:
+            dataflow.note_saved(tensor)
+        return _Saved(tensor, storage, save, self._trace)
+
+    def _observe(self, node: fx.Node) -> Any:
+        trace, recorder, first = self._trace, self._recorder, len(self._trace.storages)
+        recorder.begin(node.name)
+        record, self._saves = Node(node.name, describe(node), trace.now + 1), []
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        tensors = list(tensors_in((args, kwargs)))
+        given = list(map(recorder.dataflow.read, tensors)) if recorder.dataflow else None
+        module = self._graph.fetch(node.target) if node.op == "call_module" else None
+        self._note_reads(node, record, tensors := tensors + (tensors_of(module) if module else []))
+        is_rebuilt = effects.has_plain_arguments(args, kwargs)
+
+        if module is None:
+            value, record.hazard = self._run(node, args, kwargs), effects.hazard_of(node)
+        else:
+            with effects.watching(module, record):
+                value = self._call_module(node, module, args, kwargs)
+
+        record.end = trace.now
+        record.made = [storage for storage in trace.storages[first:] if not storage.is_external]
+        self._note_results(node, record, tensors, results := list(tensors_in(value)))
+        if not is_rebuilt:
+            record.hazard = "has an argument that is neither a plain tensor nor a constant"
+        elif given is not None:
+            skeleton = without_tensors((args, kwargs), [])
+            is_for_result = effects.is_for_result(node, value)
+            self.calls[node.name] = Call(skeleton, given, self._settings, is_for_result)
+        record.pinned = effects.why_pinned(node, self._options)
+        record.shortcut = None if record.pinned else effects.unused_by_shortcut(node, record)
+        if module is not None or not results:  # only such a node can switch a mode
+            self._note_settings()
+        trace.nodes[node.name] = record
+        return value
+
+    def _run(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        target: Any = node.target
+        if node.op == "call_function":
+            return target(*args, **kwargs)
+        if node.op == "call_method":
+            return (
+                None if target == "register_hook" else getattr(args[0], target)(*args[1:], **kwargs)
+            )
+        if node.op == "get_attr":
+            return self._graph.fetch(target)
+        return next(self._inputs) if node.op == "placeholder" else args[0]
+
+    def _call_module(self, node: fx.Node, module: Any, args: Any, kwargs: Any) -> Any:
+        """Gets past a module even if it wants real tensors."""
         for branch in (False, True):  # one of the two ways is often an assertion that fails
             self._recorder.branch = branch
             try:
@@ -92,123 +223,66 @@ class FakeInterpreter(fx.Interpreter):
                 failure = source.summary(error) + source.at(source.line_of_error(error))
             finally:
                 self._recorder.branch = False
-        self._step.notes.append(
-            f"`{target}` cannot run on fake tensors ({failure}). "
+        self._trace.notes.append(
+            f"`{node.target}` cannot run on fake tensors ({failure}). "
             "Its output is assumed to be like its input."
         )
         self._recorder.is_plain = False
         return _Unseen.apply(*tensors_in((args, kwargs)))
 
-
-class _Observer(FakeInterpreter):
-    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
-        super().__init__(module, recorder)
-        self._cast_users: defaultdict[int, set[str]] = defaultdict(set)
-        self._saves: list[tuple[Storage | None, Save]] = []
-        self._settings = modes.settings()
-
-    def forward(self, inputs: list[Any], loss_fn: Callable[[Any], Any]) -> Any:
-        self.env, self.args_iter = {}, iter(inputs)
-        with torch.autograd.graph.saved_tensors_hooks(self._on_save, _Saved.read):
-            for node in self.graph.nodes:
-                try:
-                    self.env[node] = self._observe(node)
-                except Exception as error:
-                    self._recorder.stop(error, source.origin(node).line)
-                    # Whatever is still to be used may yet be saved, so it counts as kept.
-                    return list(self.env.values())
-                is_unused = not node.users and node.op != "output"
-                for dead in (*self.user_to_last_uses.get(node, ()), *[node] * is_unused):
-                    self._release(dead)
-        self._step.shared_casts.update(*(s for s in self._cast_users.values() if len(s) > 1))
-        self._recorder.begin(None)
-        return loss_fn(self.env.pop(node))
-
-    def _release(self, node: fx.Node) -> None:
-        for tensor in tensors_in(self.env.pop(node)):
-            if storage := self._recorder.storage_of(tensor):
-                storage.last_use = self._step.now
-
-    def _storage(self, tensor: Tensor) -> Storage | None:
-        storage = self._recorder.storage_of(tensor)
-        if storage is None and is_dense(tensor):
-            storage = self._recorder.track(tensor)
-            storage.is_external, storage.is_input = True, not tensor.is_leaf
-        return storage
-
-    def _on_save(self, tensor: Tensor) -> _Saved:
-        holder, storage = self._recorder.node or "", self._storage(tensor)
-        version = storage.version if storage else 0
-        save = Save(holder, version, self._step.now + 1, len(self._saves), private.version(tensor))
-        self._saves.append((storage, save))
-        return _Saved(tensor, storage, save, self._step)
-
-    def _observe(self, node: fx.Node) -> Any:
-        step, first = self._step, len(self._step.storages)
-        self._recorder.begin(node.name)
-        record, self._saves = Node(node.name, step.now + 1), []
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        tensors = list(tensors_in((args, kwargs)))
-        if node.op == "call_module":
-            tensors += tensors_of(self.fetch_attr(str(node.target)))
-        record.reads = [(s, s.version if s else 0) for s in map(self._storage, tensors)]
+    def _note_reads(self, node: fx.Node, record: Node, tensors: list[Tensor]) -> None:
+        record.reads = [(s, s.version if s else 0) for s in map(self._recorder.storage_of, tensors)]
         record.read_counters = list(map(private.version, tensors))
-        record.is_switched = node.op.startswith("call") and modes.settings() != self._settings
-        if modes.is_any_autocast() and node.op.startswith("call") and node.target not in _METADATA:
+        record.is_switched = self._settings != self._first_settings
+        if self._is_autocast and node.op.startswith("call") and node.target not in _METADATA:
             for tensor in tensors:
                 if tensor.requires_grad and tensor.is_leaf:
                     self._cast_users[id(tensor)].add(node.name)
 
-        with watch_effects(node, self.module, args, kwargs, record):
-            value = getattr(self, node.op)(node.target, args, kwargs)
-
-        record.end = step.now
-        record.results = [self._storage(tensor) for tensor in tensors_in(value)]
-        record.strides = [tensor.stride() for tensor in tensors_in(value) if is_dense(tensor)]
-        record.made = [storage for storage in step.storages[first:] if not storage.is_external]
-        self._note_effects(record, tensors)
-        results = *tensors_in(value), *(tensors[position] for position in record.writes)
-        record.result_counters = list(map(private.version, results))
-        self._name_storages(record, value)
-        if node.op == "output":
-            step.outputs = [self._storage(tensor) for tensor in tensors_in(value)]
-            for storage in filter(None, step.outputs):
-                storage.is_output = True
-        step.nodes[node.name] = record
-        return value
-
-    def _note_effects(self, record: Node, tensors: list[Tensor]) -> None:
+    def _note_results(
+        self, node: fx.Node, record: Node, tensors: list[Tensor], results: list[Tensor]
+    ) -> None:
         recorder = self._recorder
-        written = recorder.written
-        record.writes = [i for i, tensor in enumerate(tensors) if storage_id(tensor) in written]
-        record.results += [record.reads[position][0] for position in record.writes]
-        for storage in set(recorder.written.values()) - set(record.made):
-            if storage is None or storage not in record.results:
+        record.strides = [tensor.stride() for tensor in results if is_plain(tensor)]
+        returned = list(map(recorder.storage_of, results))
+        record.writes = [i for i, (s, _) in enumerate(record.reads) if s in recorder.written]
+        record.results = returned + [record.reads[position][0] for position in record.writes]
+        written = (tensors[position] for position in record.writes)
+        record.result_counters = list(map(private.version, (*results, *written)))
+        for storage in recorder.written.keys() - record.made:
+            storage.version += 1
+            if storage not in record.results:
                 record.hazard = record.hazard or "changes a tensor that it was not given"
-            if storage is not None:
-                storage.version += 1
         if not recorder.is_plain:
             record.hazard = record.hazard or "does what the analysis cannot see"
-        visible = {*record.results, *(storage for storage, _ in record.reads)}
-        record.saves, record.is_unordered = len(self._saves), Trait.UNORDERED in recorder.traits
+        record.is_unordered = any(Trait.UNORDERED in traits for traits in recorder.traits)
+        is_elementwise = all(t & (Trait.ELEMENTWISE | Trait.VIEW) for t in recorder.traits)
+        record.is_elementwise = is_elementwise and node.op != "call_module"
+        self._note_saves(record)
+        self._name_storages(record, returned)
+        if node.op == "output":
+            self._trace.outputs = returned
+            for output in filter(None, returned):
+                output.is_output = True
+
+    def _note_saves(self, record: Node) -> None:
+        record.saved = [storage for storage, _ in self._saves]
         for storage, save in self._saves:
             if storage is None:
                 continue
             save.version = storage.version
             storage.saves.append(save)
-            if storage not in visible and storage not in record.inner:
+            is_known = storage in record.results or storage in record.inner
+            if not is_known and all(storage is not read for read, _ in record.reads):
                 record.inner.append(storage)
 
-    def _name_storages(self, record: Node, value: Any) -> None:
-        for index, tensor in enumerate(tensors_in(value)):
-            if storage := self._storage(tensor):
-                storage.key = storage.key or Key(record.name, index)
+    def _name_storages(self, record: Node, returned: list[Storage | None]) -> None:
+        for index, result in enumerate(returned):
+            if result:
+                result.key = result.key or Key(record.name, index)
         counts: defaultdict[int, int] = defaultdict(int)
         for storage in record.made:
             storage.last_use = min(storage.freed, record.end)
             if storage.key is None and storage.freed == FOREVER:
                 counts[storage.nbytes] += 1
                 storage.key = Key(record.name, None, (storage.nbytes, counts[storage.nbytes]))
-
-
-_METADATA = (getattr, "size", "dim")

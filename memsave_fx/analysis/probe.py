@@ -6,21 +6,24 @@ import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from memsave_fx.analysis.kernels import Layout, Signature
-from memsave_fx.analysis.traits import Trait, is_mutating, traits_of
+from memsave_fx.analysis.kernels import Signature
+from memsave_fx.analysis.traits import Trait, may_write, traits_of
 from memsave_fx.compat import modes, private
 from memsave_fx.devices.draws import run_aside
-from memsave_fx.ir.trace import Kernel, Step
+from memsave_fx.devices.speeds import CPU
+from memsave_fx.ir.trace import Kernel, Trace
+from memsave_fx.ops.tensors import Layout
 
 # A CPU's allocator cannot refuse politely, and `explain` runs on machines too small for the model.
 _MAX_CPU_BYTES = 2**31
-_MAX_CPU_COST = 2 * 10**10  # some seconds
+_MAX_CPU_TIME = 2 * 10**9  # nanoseconds
 _MAX_LIGHT_BYTES = 2**29
 _HALF_SLOWDOWN = 100  # of a product, on a CPU that has to emulate half precision
 _is_light = ContextVar("is_light", default=False)
@@ -37,24 +40,28 @@ def light_probes() -> Iterator[None]:
         _is_light.reset(token)
 
 
-def measure_workspaces(steps: Iterable[Step], limit: float) -> None:
-    """Replaces the guesses in `steps`, for the kernels that can run alone in `limit` bytes.
+def measure_workspaces(traces: Iterable[Trace], limit: float) -> list[Trace]:
+    """`traces` with measured workspace, for the kernels that can run alone in `limit` bytes.
 
     A kernel that may not be probed, or fails, is taken to copy all that it reads and makes.
+    With a limit of zero nothing runs, and only what is known replaces the guesses.
     """
     limit, situation = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit, _situation()
-    for step in steps:
-        kernels = [kernel for kernel in set(step.kernels) if kernel.signature]
-        missing = {kernel for kernel in kernels if (kernel.signature, situation) not in _measured}
-        unsafe = {kernel for kernel in missing if not _is_safe(kernel)}
-        fitting = {kernel for kernel in missing - unsafe if _fits(kernel, limit)}
-        if fitting and not modes.is_capturing():  # or the probes would be part of the CUDA graph
-            _probe_all(list(fitting))
-        sizes = {kernel: _cautious(kernel) for kernel in (unsafe | fitting if limit else ())}
-        keys = {kernel: (kernel.signature, situation) for kernel in kernels}
+    measured = []
+    for trace in traces:
+        keys = {k: (k.signature, situation) for k in dict.fromkeys(trace.kernels) if k.signature}
+        missing = [kernel for kernel, key in keys.items() if key not in _measured and limit]
+        unsafe = [kernel for kernel in missing if not _is_safe(kernel)]
+        due = [kernel for kernel in missing if _is_safe(kernel) and _fits(kernel, limit)]
+        if due and not modes.is_capturing():  # or the probes would be part of the CUDA graph
+            _probe_all(due)
+        failed = [kernel for kernel in due if keys[kernel] not in _measured]
+        sizes = {kernel: _cautious(kernel) for kernel in (*unsafe, *failed)}
         sizes |= {kernel: _measured[key] for kernel, key in keys.items() if key in _measured}
-        exact = {kernel: kernel._replace(workspace=size) for kernel, size in sizes.items()}
-        step.kernels = [exact.get(kernel, kernel) for kernel in step.kernels]
+        exact = {k: k._replace(workspace=n) for k, n in sizes.items() if n != k.workspace}
+        kernels = [exact.get(kernel, kernel) for kernel in trace.kernels]
+        measured.append(replace(trace, kernels=kernels, is_provisional=bool(failed)))
+    return measured
 
 
 def _situation() -> Hashable:
@@ -64,25 +71,25 @@ def _situation() -> Hashable:
 
 def _is_safe(kernel: Kernel) -> bool:
     """On a GPU a failed check of values ends the process, and a wrong size corrupts any heap."""
-    func = cast(Signature, kernel.signature).func
+    func = kernel.signature.func
     return not private.is_aten(func) or Trait.SAFE_ON_ZEROS in traits_of(func)
 
 
 def _cautious(kernel: Kernel) -> int:
-    signature: Any = kernel.signature
+    signature = kernel.signature
     operands = sum(layout.shape.numel() * layout.dtype.itemsize for layout in signature.layouts())
     return max(kernel.workspace, operands + signature.result_bytes) if operands else 0
 
 
 def _fits(kernel: Kernel, limit: float) -> bool:
-    signature: Any = kernel.signature
+    signature = kernel.signature
     devices = {layout.device.type for layout in signature.layouts()}
     size = _operand_bytes(signature) + signature.result_bytes + kernel.workspace
     if "cuda" in devices:
         return torch.cuda.is_available() and size <= limit
-    is_half = any(layout.dtype in (torch.float16, torch.bfloat16) for layout in signature.layouts())
-    cost = kernel.cost * (_HALF_SLOWDOWN if _is_light.get() and is_half and kernel.is_heavy else 1)
-    return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and cost < _MAX_CPU_COST
+    is_emulated = _is_light.get() and kernel.is_half and kernel.is_heavy
+    time = CPU.time(kernel._replace(repeats=1)) * (_HALF_SLOWDOWN if is_emulated else 1)
+    return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and time < _MAX_CPU_TIME
 
 
 @modes.no_garbage_collection()  # or whatever it freed would pass for workspace
@@ -104,7 +111,7 @@ def _probe_all(kernels: list[Kernel]) -> None:
 
     on_host = []
     for kernel in kernels:
-        signature: Any = kernel.signature
+        signature = kernel.signature
         gpus = [layout.device for layout in signature.layouts() if layout.device.type == "cuda"]
         if not gpus:
             on_host.append(signature)
@@ -126,15 +133,15 @@ def _probe_all(kernels: list[Kernel]) -> None:
 def _operand_bytes(signature: Signature) -> int:
     """Operands that are only read can all lie on the same zeros."""
     sizes = [layout.nbytes for layout in signature.layouts()]
-    return sum(sizes) if is_mutating(signature.func) else max(sizes, default=0)
+    return sum(sizes) if may_write(signature.func) else max(sizes, default=0)
 
 
 def _probe(signature: Signature, gpus: list[torch.device]) -> int:
     shared: dict[torch.device, torch.Tensor] = {}
 
     def zeros(layout: Layout) -> torch.Tensor:
-        if is_mutating(signature.func) or layout.device not in shared:
-            size = layout.nbytes if is_mutating(signature.func) else _operand_bytes(signature)
+        if may_write(signature.func) or layout.device not in shared:
+            size = layout.nbytes if may_write(signature.func) else _operand_bytes(signature)
             shared[layout.device] = torch.zeros(size, dtype=torch.uint8, device=layout.device)
         empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
         return empty.set_(shared[layout.device].untyped_storage(), 0, layout.shape, layout.stride)

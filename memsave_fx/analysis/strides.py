@@ -10,7 +10,6 @@ from memsave_fx.analysis.traits import named_arguments
 from memsave_fx.compat import private
 
 aten = torch.ops.aten
-_VIEWS = (aten.view.default, private.reshape_apart.default)
 _RECURRENT = (aten.mkldnn_rnn_layer.default, private.cudnn_rnn)
 # On a CPU, the argument whose memory format the first result takes; None for a contiguous one.
 _FOLLOWS = {
@@ -35,14 +34,6 @@ def with_real_strides(func: Any, args: tuple[Any, ...], result: Any) -> Any:
     if func is private.efficient_attention:  # whose backward reads the seed on the host
         scalar = (), (), torch.int64, torch.device("cpu")
         return (*result[:2], *(private.fake_empty(first.fake_mode, *scalar) for _ in range(2)))
-    if func in _VIEWS and 1 in first.shape and not args[0].is_contiguous():
-        # The stride of a size of one decides whether a convolution runs channels-last.
-        with private.no_dispatch_modes():
-            like = torch.empty_strided(args[0].shape, args[0].stride(), device="meta")
-            stride = like.view(first.shape).stride()
-        return private.fake_view(
-            first, int(first.storage_offset()), first.shape, stride, first.dtype
-        )
     if func in _FOLLOWS and first.fake_device.type == "cpu":
         index = _FOLLOWS[func]
         form = (

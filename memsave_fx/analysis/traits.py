@@ -21,6 +21,9 @@ from memsave_fx.ops.tensors import tensors_in
 
 
 class Trait(enum.Flag):
+    ATEN = enum.auto()  # of any other op nothing is known
+    VIEW = enum.auto()  # it changes only how a storage is seen
+    ATTENTION = enum.auto()
     HEAVY = enum.auto()  # it does much arithmetic for each byte, so only a budget reruns it
     RANDOM = enum.auto()
     SAFE_ON_ZEROS = enum.auto()  # a probe may run it: zeros trip no check and overrun no buffer
@@ -29,6 +32,11 @@ class Trait(enum.Flag):
     UNSET = enum.auto()  # its result is left unset
     COPY = enum.auto()  # its result depends on its first argument alone
     UNORDERED = enum.auto()  # it may add in no fixed order
+    CUTS_HISTORY = enum.auto()  # no gradient flows through it
+    READS_STORAGE = enum.auto()  # its result depends on where its argument lies in a storage
+    UNFUSED = enum.auto()  # alone it is faster than Inductor's, or a swap keeps less of it
+    NORM = enum.auto()
+    REDUCTION = enum.auto()
 
 
 _PRODUCTS = """
@@ -52,19 +60,24 @@ _UNTAGGED_ELEMENTWISE = """
     hardswish hardtanh leaky_relu masked_fill mish ones_like softplus softshrink threshold
     zeros_like
 """
-_LAYERS = """
+_NORMS = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training batch_norm
     _batch_norm_with_update _batch_norm_no_update cudnn_batch_norm miopen_batch_norm
-    native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface _softmax
-    _safe_softmax _log_softmax glu log_sigmoid log_sigmoid_forward embedding embedding_dense
-    avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d
-    adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices grid_sampler_2d
-    grid_sampler_3d im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle constant_pad_nd
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d _upsample_bilinear2d_aa
-    _upsample_bicubic2d_aa _thnn_fused_lstm_cell _thnn_fused_gru_cell
+    native_layer_norm native_group_norm _fused_rms_norm linalg_vector_norm
+"""
+_RESAMPLING = """
+    embedding embedding_dense avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
+    adaptive_max_pool2d adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices
+    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+"""
+_LAYERS = """
+    _weight_norm_interface _softmax _safe_softmax _log_softmax glu log_sigmoid log_sigmoid_forward
+    grid_sampler_2d grid_sampler_3d im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell cumsum cumprod topk
 """
 _LOSSES = """
     mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
@@ -78,17 +91,21 @@ _MOVES = """
     new_ones new_full lift_fresh_copy _local_scalar_dense
 """
 _REDUCTIONS = """
-    sum mean amax amin max min argmax argmin any all var std var_mean std_mean prod logsumexp
-    linalg_vector_norm norm cumsum cumprod topk
+    sum mean amax amin max min argmax argmin any all var std var_mean std_mean prod logsumexp norm
 """
 _FILLS = "bernoulli uniform normal rand_like randn_like native_dropout rrelu_with_noise"
 
 _TABLE = (
     (Trait.HEAVY | Trait.SAFE_ON_ZEROS, _PRODUCTS),
-    (Trait.HEAVY | Trait.SAFE_ON_ZEROS | Trait.SCRATCH, _ATTENTION),
+    (Trait.HEAVY | Trait.SAFE_ON_ZEROS | Trait.SCRATCH | Trait.ATTENTION, _ATTENTION),
     (Trait.HEAVY | Trait.SCRATCH, _RECURRENT + _OTHER_HEAVY),
     (Trait.ELEMENTWISE | Trait.SAFE_ON_ZEROS, _UNTAGGED_ELEMENTWISE),
-    (Trait.SAFE_ON_ZEROS, _LAYERS + _LOSSES + _MOVES + _REDUCTIONS + _FILLS),
+    (Trait.SAFE_ON_ZEROS, _LAYERS + _LOSSES + _MOVES + _FILLS),
+    (Trait.SAFE_ON_ZEROS | Trait.NORM, _NORMS),
+    (Trait.SAFE_ON_ZEROS | Trait.UNFUSED, _RESAMPLING),
+    (Trait.SAFE_ON_ZEROS | Trait.REDUCTION, _REDUCTIONS),
+    (Trait.CUTS_HISTORY, "detach empty_like full_like ones_like zeros_like"),
+    (Trait.READS_STORAGE, "as_strided as_strided_copy as_strided_scatter"),
     (Trait.SCRATCH, "_embedding_bag _embedding_bag_forward_only nll_loss_forward"),
     (Trait.SCRATCH, "nll_loss2d_forward cudnn_batch_norm miopen_batch_norm"),
     (Trait.UNSET, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
@@ -101,9 +118,13 @@ _FORM = re.compile(r"(_backward(_data|_impl)?)?_?$")
 
 @cache
 def traits_of(func: Any) -> Trait:
-    """Of an aten op."""
+    if not private.is_aten(func):
+        return Trait(0)
     name = _FORM.sub("", func.overloadpacket.__name__)
-    found = Trait(0)
+    found = Trait.ATEN
+    is_reshaped = torch.Tag.inplace_view in func.tags and "resize" not in name
+    if func.is_view or is_reshaped or func is private.reshape_apart.default:
+        found |= Trait.VIEW
     for traits, names in _TABLE:
         if name in names.split():
             found |= traits
@@ -140,7 +161,7 @@ _ONLY_IN_TRAINING = ("running_mean", "running_var", "noise")
 
 @cache
 def _written_names(func: Any) -> tuple[str, ...]:
-    if torch.Tag.inplace_view in func.tags and "resize" not in func.__name__:
+    if Trait.ATEN not in traits_of(func) or Trait.VIEW in traits_of(func):
         return ()
     arguments = private.schema(func).arguments
     declared = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
@@ -149,8 +170,14 @@ def _written_names(func: Any) -> tuple[str, ...]:
     return (*declared, "running_mean", "running_var") if is_norm else declared
 
 
-def is_mutating(func: Any) -> bool:
-    return private.is_aten(func) and (private.schema(func).is_mutable or bool(_written_names(func)))
+def may_write(func: Any) -> bool:
+    return bool(_written_names(func))
+
+
+def is_mutating(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether this call changes the values or the shape of an argument."""
+    is_reshaped = Trait.VIEW in traits_of(func) and private.schema(func).is_mutable
+    return is_reshaped or bool(written_tensors(func, args, kwargs))
 
 
 def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

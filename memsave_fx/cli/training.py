@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from memsave_fx.analysis.fake import fill_with_fakes
-from memsave_fx.analysis.recorder import unknown_loss
+from memsave_fx.analysis.loss import roots_of, unknown_loss
 from memsave_fx.api import explain, own_loss
 from memsave_fx.cli.freeze import set_trained
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.models import Factory
 from memsave_fx.errors import OptionError
-from memsave_fx.ir.trace import Step
+from memsave_fx.ir.trace import Trace
 from memsave_fx.meter import peak_bytes
 from memsave_fx.rehearsal import rehearse_eager
 from memsave_fx.report import Report
@@ -116,7 +116,7 @@ class Training:
         with self._autocast():
             return explain(self.model, *self.call(), **options)
 
-    def eager_step(self) -> Step:
+    def eager_step(self) -> Trace:
         """A prediction. Inputs that the model cannot take are an error."""
         with self._autocast():
             step, _ = rehearse_eager(self.model, *self.call(), own_loss)
@@ -130,7 +130,7 @@ class Training:
 
         def step() -> None:
             with self._autocast():
-                loss = unknown_loss(own_loss(run(*args, **kwargs)))
+                loss = unknown_loss(roots_of(own_loss(run(*args, **kwargs))))
             loss.backward()
 
         def clear() -> None:

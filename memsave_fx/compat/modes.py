@@ -80,6 +80,21 @@ def switches_to(wanted: tuple[Any, ...]) -> list[Switch]:
     return [(put, old, new) for (_, put), old, new in rows if old != new]
 
 
+class Switched:
+    """Makes the changes from `switches_to` for a block."""
+
+    def __init__(self, switches: list[Switch]) -> None:
+        self._switches = switches
+
+    def __enter__(self) -> None:
+        for put, _, wanted in self._switches:
+            put(wanted)
+
+    def __exit__(self, *_: object) -> None:
+        for put, old, _wanted in self._switches:
+            put(old)
+
+
 @contextlib.contextmanager
 def no_autocast() -> Iterator[None]:
     enabled = list(filter(torch.is_autocast_enabled, private.AUTOCAST_DEVICES))

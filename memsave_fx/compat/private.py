@@ -48,6 +48,7 @@ __all__ = [
 
 F = TypeVar("F", bound=Callable[..., Any])
 _META = torch.device("meta")
+layout_of = Tensor.layout.__get__  # type: ignore[attr-defined]  # a fake tensor's own is slow
 NEEDS_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -85,6 +86,20 @@ class Function(torch.autograd.Function):
 
     def __init_subclass__(cls) -> None:
         never_compiled(cls.backward)
+
+
+class QuickMode(TorchDispatchMode):
+    """A mode that torch does not wrap to keep Dynamo out. Mark its dispatch `never_compiled`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 class ThreadMode(TorchDispatchMode):
@@ -213,29 +228,59 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_faking() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+def active_fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def mark_as_parameter(fake: Any) -> None:
     fake._is_param = True
 
 
-def fake_empty(
-    mode: FakeTensorMode, shape: Any, stride: Any, dtype: Any, device: Any
-) -> FakeTensor:
+def is_plain_fake(fake: Any) -> bool:
+    return layout_of(fake) is torch.strided and not (fake.dtype.is_complex or fake.is_nested)
+
+
+def fake_layout(kind: Any, fake: Any) -> Any:
+    return tuple.__new__(kind, (fake.shape, fake.stride(), fake.dtype, fake.fake_device))
+
+
+def _wrap(mode: Any, meta: Tensor, device: torch.device) -> Any:
+    """`FakeTensor(mode, meta, device)` takes five times as long as copying a blank one's state."""
+    blanks = vars(mode).setdefault("_memsave_blanks", {})
+    if device not in blanks:
+        blanks[device] = {**vars(FakeTensor(mode, meta, device)), "fake_mode": None}
+    fake: Any = Tensor._make_subclass(
+        FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(fake)
+    vars(fake).update(blanks[device], fake_mode=mode)
+    return fake
+
+
+def fake_empty(mode: Any, shape: Any, stride: Any, dtype: Any, device: Any) -> FakeTensor:
     """`torch.empty_strided` in `mode`, without its Python dispatch."""
     with torch._C._DisableTorchDispatch():
-        return FakeTensor(
-            mode, torch.empty_strided(shape, stride, dtype=dtype, device=_META), device
+        return _wrap(mode, torch.empty_strided(shape, stride, dtype=dtype, device=_META), device)
+
+
+def _meta_view(base: Tensor, offset: Any, shape: Any, stride: Any, dtype: Any) -> Tensor:
+    meta = torch.empty(0, dtype=dtype, device=_META)
+    return meta.set_(base.untyped_storage(), offset, shape, stride)
+
+
+def fake_view(base: Any, offset: int, shape: Any, stride: Any, dtype: Any) -> FakeTensor:
+    with torch._C._DisableTorchDispatch():
+        return _wrap(
+            base.fake_mode, _meta_view(base, offset, shape, stride, dtype), base.fake_device
         )
 
 
-def fake_view(base: FakeTensor, offset: int, shape: Any, stride: Any, dtype: Any) -> FakeTensor:
+def run_on_meta(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`func`, with a meta tensor on the storage of the fake tensor that is its first argument."""
+    fake = args[0]
     with torch._C._DisableTorchDispatch():
-        meta = torch.empty(0, dtype=dtype, device=_META)
-        meta.set_(base.untyped_storage(), offset, shape, stride)
-        return FakeTensor(base.fake_mode, meta, base.fake_device)
+        meta = _meta_view(fake, fake.storage_offset(), fake.shape, fake.stride(), fake.dtype)
+        return func(meta, *args[1:], **kwargs)
 
 
 def allocations(work: Callable[[], Any], on_gpu: bool) -> list[int]:
@@ -414,6 +459,22 @@ def is_higher_order(target: object) -> bool:
 
 def is_traced_autograd_function(target: object) -> bool:
     return getattr(target, "__name__", None) == "autograd_function_apply"
+
+
+def symbols_in(example: Any) -> set[Any]:
+    """Those in the sizes of one of Dynamo's example tensors, or in the value of a number."""
+    if isinstance(example, Tensor):
+        has_strides = layout_of(example) is torch.strided and not example.is_nested
+        parts = *example.shape, *(example.stride() if has_strides else ())
+        return set().union(*(symbols_in(part) for part in parts if type(part) is not int))
+    if isinstance(example, tuple | list):
+        return set().union(*map(symbols_in, example))
+    return set(example.node.expr.free_symbols) if hasattr(example, "node") else set()
+
+
+def size_symbols(graph: torch.fx.Graph) -> set[Any]:
+    examples = (node.meta.get("example_value") for node in graph.nodes)
+    return symbols_in([item for item in examples if isinstance(item, Tensor | tuple | list)])
 
 
 def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -31,11 +31,18 @@ class Draws(private.ThreadMode):
         self._count = 0
         return super().__enter__()
 
+    def noting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return noted
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not _is_random(func) or private.is_faking():
+        if not _is_random(func) or private.active_fake_mode():
             return func(*args, **kwargs)
         kernel, self._count = _Kernel(func, args, kwargs), self._count + 1
         if self._count <= len(self._starts):

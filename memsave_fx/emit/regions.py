@@ -1,10 +1,11 @@
-"""The pass that puts one call in the place of each tiled or fused region."""
+"""Putting one call in the place of each tiled or fused region.
+
+Torch's `split_module` would sort the nodes by their inputs alone, past writes and mode switches.
+"""
 
 from __future__ import annotations
 
 import operator
-import re
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
@@ -12,64 +13,57 @@ from itertools import takewhile
 from torch import fx, nn
 
 from memsave_fx.ir.calls import describe
-from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.graph import COMMENT, NUMBER, Graph
 from memsave_fx.ir.guards import copied_share
+from memsave_fx.ir.plan import Candidate, Kind
 from memsave_fx.ir.source import ORIGIN, origin
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.guard import Care
 from memsave_fx.options import Options
-from memsave_fx.passes.tile import Region
 from memsave_fx.runtime.fused import FusedGraph
 from memsave_fx.runtime.inductor import compile_function
 from memsave_fx.runtime.regions import TiledGraph, TiledModule
 
 
-def outline(
-    module: BoundGraph, captured: BoundGraph, regions: Sequence[Region], options: Options
-) -> BoundGraph:
-    """`module` with calls for `regions`, whose own nodes are those of `captured`, unswapped."""
-    graph, taken = module.copy_graph(), Counter[str]()
-    nodes, originals = ({node.name: node for node in g.nodes} for g in (graph, captured.graph))
-    callables: dict[str, nn.Module] = {}
+def outline(graph: Graph, regions: Sequence[Candidate], options: Options) -> None:
+    """The results of a region keep the names of the nodes that made them."""
+    body, nodes = graph.body, {node.name: node for node in graph.body.nodes}
     for region in regions:
-        inside = [originals[name] for name in region.nodes]
-        path = _common_path(inside)
-        name = re.sub(r"\W+", "_", f"{'tiled' if region.size else 'fused'}_{path}".rstrip("_"))
-        taken[name] += 1
-        name += f"__{taken[name]}" * (taken[name] > 1)
-        last = nodes[region.nodes[-1]]
-        care = Care(f"The region from {describe(inside[0])}", copied_share(bool(options.budget)))
-        if last.op == "call_module" and region.size:
-            callables[name] = TiledModule(care, region.size)
-            with graph.inserting_before(last):
-                opaque = graph.create_node("get_attr", last.target)
-            last.target, last.args = name, (opaque, *last.args)
+        inside = [nodes[name] for name in region.nodes]
+        path, last, is_tiled = _common_path(inside), inside[-1], region.kind is Kind.TILE
+        name = "tiled" if is_tiled else "fused"
+        care = Care(f"region from {describe(inside[0])}", copied_share(bool(options.budget)))
+        comment = f"{format_bytes(region.nbytes)} never exist" + (" whole" * is_tiled)
+        if last.op == "call_module":
+            with body.inserting_before(last):
+                last.args = body.create_node("get_attr", last.target), *last.args
+            last.target = graph.add(TiledModule(care, region.numbers[0]), name, path)
+            last.meta[COMMENT] = comment
             continue
-
-        body, inputs, outputs = _extract(inside)
-        callables[name] = _callable(body, care, region, options)
-        with graph.inserting_before(last.next):
-            call = graph.create_node("call_module", name, tuple(nodes[n.name] for n in inputs))
-            call.meta[ORIGIN] = origin(inside[0])._replace(module=path)
-            results = [
-                graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))
-            ]
-        _move_readers([nodes[name] for name in region.nodes], [call, *results][-1])
-        for original, result in zip(outputs, results, strict=True):
-            nodes[original.name].replace_all_uses_with(result, propagate_meta=True)
-        for original in reversed(inside):
-            graph.erase_node(nodes.pop(original.name))
-        for original, result in zip(outputs, results, strict=True):
-            result.name, nodes[original.name] = original.name, result
-    graph.lint()
-    return module.with_graph(graph, **callables)
+        inner, inputs, outputs = _extract(inside)
+        target = graph.add(_callable(inner, inputs, care, region, options), name, path)
+        with body.inserting_before(last.next):
+            call = body.create_node("call_module", target, tuple(inputs))
+            call.meta = {ORIGIN: origin(inside[0])._replace(module=path), COMMENT: comment}
+            results = [body.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]
+        _move_readers(inside, [call, *results][-1])
+        for output, result in zip(outputs, results, strict=True):
+            output.replace_all_uses_with(result, propagate_meta=True)
+        for node in reversed(inside):
+            body.erase_node(node)
+        for output, result in zip(outputs, results, strict=True):
+            result.name, nodes[output.name] = output.name, result
 
 
-def _callable(body: fx.Graph, care: Care, region: Region, options: Options) -> nn.Module:
-    if region.size is None:
-        return FusedGraph(body, care, options.inductor_mode)
-    is_compiled = options.compiler == "inductor"
+def _callable(
+    inner: fx.Graph, inputs: list[fx.Node], care: Care, region: Candidate, options: Options
+) -> nn.Module:
+    if region.kind is Kind.FUSE:
+        return FusedGraph(inner, care, options.inductor_mode)
+    # A compiled kernel holds its numbers, so one that varies would be compiled at every step.
+    is_compiled = options.compiler == "inductor" and not any(n.meta.get(NUMBER) for n in inputs)
     compiler = partial(compile_function, mode=options.inductor_mode) if is_compiled else None
-    return TiledGraph(body, care, region.size, compiler)
+    return TiledGraph(inner, care, region.numbers[0], compiler)
 
 
 def _move_readers(inside: Sequence[fx.Node], anchor: fx.Node) -> None:

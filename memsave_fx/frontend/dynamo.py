@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,11 +16,12 @@ from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
 from memsave_fx.frontend.functions import autograd_function
 from memsave_fx.ir import source
-from memsave_fx.ir.graph import BoundGraph
-from memsave_fx.ops.common import is_dense
+from memsave_fx.ir.graph import FIXED, NUMBER, Graph
+from memsave_fx.ops.tensors import is_dense
 
 _CALL = "__memsave_call__"
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+_MANGLING = re.compile(r"^[lg]_(self_|fn_)?|(?<![a-z0-9])(modules|parameters|buffers)_")
 _VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.__self__)?\.?")  # L['self'].
 
 
@@ -30,10 +32,11 @@ class ModelCall:
         tensors = (leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor))
         self.argument_storages = {private.storage_id(t) for t in tensors if is_dense(t)}
         self.graphs = 0
-        self.on_return: Callable[[], None] = lambda: None
+        self.scope: Any = None  # of its step, if its graphs share a budget
 
     def __del__(self) -> None:
-        self.on_return()
+        if self.scope:
+            self.scope.end_forward()
 
 
 class Caller(NamedTuple):
@@ -78,21 +81,52 @@ def find_caller() -> Caller:
     return Caller(stack[depth], found[-1], found[0], modules[-1] is not None, is_direct)
 
 
-def adopt(module: fx.GraphModule) -> BoundGraph:
-    """`module` with real checkpoints, and origins relative to the innermost running module."""
+def adopt(module: fx.GraphModule) -> Graph:
+    """`module` with the model's own names, and origins relative to the innermost running module."""
     innermost = find_caller().innermost
     named = innermost.named_modules() if innermost is not None else ()
     paths = {str(id(part)): path for path, part in named}
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             _replace_stand_ins(part)
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.nodes:
-        node.type = None
+    body, copies, sizes = fx.Graph(), dict[fx.Node, fx.Node](), private.size_symbols(module.graph)
+    for node in module.graph.nodes:
+        origin = source.Origin(_module_path(node, paths), _line(node.meta.get("stack_trace") or ""))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copy = copies[node] = body.create_node(
+            node.op, node.target, args, kwargs, _name(node, origin)
+        )
+        if node.op == "placeholder":
+            copy.target = copy.name
         # Dynamo's own notes hold fake tensors, and through them the whole compilation.
-        node.meta = {source.ORIGIN: source.Origin(_module_path(node, paths), _line(node))}
-    return BoundGraph(module, graph, {})
+        copy.meta = {source.ORIGIN: origin, **_marks(node, sizes)}
+    return Graph(module, body)
+
+
+def _name(node: fx.Node, origin: source.Origin) -> str:
+    """`layers_0_weight` for an input, and a layer's path for the op that is all of that layer."""
+    name = node.name
+    if node.op == "placeholder":
+        name = _MANGLING.sub("", name).rstrip("_") or name
+    elif origin.module and node.op == "call_function" and _is_layer(node):
+        name = re.sub(r"[^0-9A-Za-z]+", "_", origin.module)
+    return f"layer_{name}" if name[0].isdigit() else name
+
+
+def _is_layer(node: fx.Node) -> bool:
+    kind = next(reversed(node.meta["nn_module_stack"].values()))[1]
+    return getattr(kind, "__module__", "").startswith("torch.nn.modules.")
+
+
+def _marks(node: fx.Node, sizes: set[Any]) -> dict[str, bool]:
+    example = node.meta.get("example_value")
+    if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+        is_free = sizes.isdisjoint(private.symbols_in(example))
+        return {NUMBER: is_free, FIXED: is_free}
+    if not isinstance(example, Tensor) or not example.dim() or private.symbols_in(example):
+        return {}
+    # Dynamo's guards hold all about a tensor of fixed sizes, but for whether it was computed.
+    return {FIXED: isinstance(example, nn.Parameter) or not example.requires_grad}
 
 
 def _replace_stand_ins(module: fx.GraphModule) -> None:
@@ -121,6 +155,7 @@ def _module_path(node: fx.Node, paths: dict[str, str]) -> str:
     return paths.get(key.partition("@")[0], _VARIABLE.sub("", spelled))
 
 
-def _line(node: fx.Node) -> source.Line | None:
-    found = _FRAME.findall(node.meta.get("stack_trace") or "")
+@functools.lru_cache(maxsize=1024)
+def _line(stack: str) -> source.Line | None:
+    found = _FRAME.findall(stack)
     return source.best_line(source.Line(file, int(number)) for file, number in reversed(found))

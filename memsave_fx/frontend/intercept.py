@@ -130,6 +130,9 @@ def check_rank(input: Tensor, ranks: tuple[int, ...]) -> None:
         raise ValueError(f"expected {expected} input (got {input.dim()}D input)")
 
 
+check_rank.is_check = True  # type: ignore[attr-defined]  # so that a region may take it in
+
+
 @contextlib.contextmanager
 def rank_check(tracer: Any, module: nn.Module) -> Iterator[None]:
     """Moves a norm layer's check of its input's rank, its only branch, into the graph."""

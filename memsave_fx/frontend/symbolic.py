@@ -18,9 +18,10 @@ from memsave_fx.errors import CaptureError
 from memsave_fx.frontend.proxy import AUGMENTED, INSPECTED
 from memsave_fx.frontend.tracer import Tracer
 from memsave_fx.ir import source
-from memsave_fx.ir.graph import BoundGraph
+from memsave_fx.ir.graph import NUMBER, Graph
 from memsave_fx.options import Options
 
+_GIVE_NUMBERS = (getattr, len, "size", "dim", "numel", "stride", "item", "tolist")
 _ADVICE = 'Use torch.compile(model, backend="memsave"), which handles such code.'
 
 
@@ -68,11 +69,10 @@ class Arguments:
 
 
 @dataclass
-class Trace:
+class Capture:
     """A graph of a model, which holds while the model's Python state stays as it was."""
 
-    module: BoundGraph
-    constants: dict[str, Any]
+    graph: Graph
     _readers: dict[str, tuple[nn.Module, frozenset[str]]]
     _state: Snapshot
     _runs_user_code: bool
@@ -88,13 +88,11 @@ class Trace:
         return tuple((t.shape, t.dtype, t.device, t.requires_grad) for t in tensors)
 
     def identity(self) -> Hashable:
-        """Equal for two traces that can share their plans."""
-        graph, modules = self.module.graph, self._state.modules()
+        """Equal for two captures that can share their plans, if their nodes are alike too."""
+        modules = self._state.modules()
         return (
-            self.module.code,
             self.layout,
-            tuple(node.target for node in graph.nodes),
-            tuple(map(id, self.constants.values())),
+            tuple(map(id, self.graph.extras.values())),
             tuple((m.training, *map(len, private.hook_tables(m))) for m in modules),
         )
 
@@ -113,7 +111,7 @@ class Trace:
         self.__post_init__()
 
 
-def trace(model: nn.Module, arguments: Arguments, options: Options) -> Trace:
+def capture(model: nn.Module, arguments: Arguments, options: Options) -> Capture:
     """Traces `model` again and again, until every module is either traced faithfully or opaque."""
     options = options.for_model(model)
     paths = (path for path, _ in model.named_modules())
@@ -133,9 +131,11 @@ def trace(model: nn.Module, arguments: Arguments, options: Options) -> Trace:
             careful = True
             continue
         _tidy(graph)
-        module = BoundGraph(model, graph, tracer.constants)
+        _mark_numbers(graph)
         runs_user_code = bool(opaque or tracer.constants)
-        return Trace(module, tracer.constants, readers, Snapshot(model), runs_user_code)
+        return Capture(
+            Graph(model, graph, tracer.constants), readers, Snapshot(model), runs_user_code
+        )
     raise CaptureError(f"Cannot trace {type(model).__name__}: it {opaque['']}. {_ADVICE}")
 
 
@@ -194,6 +194,16 @@ def _tidy(graph: fx.Graph) -> None:
             graph.erase_node(node)
         elif node.target in AUGMENTED and len(node.args[0].users) > 1:
             node.target = _as_call(node.target)
+
+
+def _mark_numbers(graph: fx.Graph) -> None:
+    """Marks the nodes that may give a size, as a proxy does not know its type."""
+    for node in graph.nodes:
+        given = node.all_input_nodes
+        is_derived = node.op == "call_function" and given and all(NUMBER in n.meta for n in given)
+        is_operator = getattr(node.target, "__module__", None) in ("_operator", "math", __name__)
+        if node.target in _GIVE_NUMBERS or (is_derived and is_operator):
+            node.meta[NUMBER] = False
 
 
 @functools.cache

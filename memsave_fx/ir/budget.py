@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import numbers
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from memsave_fx.errors import OptionError
+from memsave_fx.errors import BudgetError, OptionError
+from memsave_fx.ir.units import format_bytes
 
 _TEXT = re.compile(r"([-+]?[\d_]*\.?[\d_]+(?:e[-+]?\d+)?)\s*(%|[kmgt]i?b?|b|bytes?)?")
+SLACK = 12 * 1024  # what every plan leaves for the scalars that kernels allocate unseen
+RETAINED = (
+    "memsave may go over the budget by {} in this step. Backward retains the graph "
+    "(retain_graph=True or create_graph=True), so it frees nothing that was kept. Later steps "
+    "leave room for that where a plan can."
+)
 _MOST = 10**280  # so that it is still a float in any unit
 SPELLINGS = (
     'Give bytes (6e9), a size ("6GiB", "500M"), a share of eager\'s peak (0.25, "25%"), or "min".'
@@ -68,3 +76,17 @@ def doubt(limit: int) -> str:
     """What to add to the refusal of a budget of `limit` bytes."""
     is_slip = limit < 1024
     return f" A budget of so few bytes may lack its unit or its % sign. {SPELLINGS}" * is_slip
+
+
+def refusal(
+    limit: int, least: int, where: str, shares: Mapping[str, int], note: str = ""
+) -> BudgetError:
+    """`shares` says what the `least` peak consists of."""
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    held = "; ".join(f"{format_bytes(size)} of {what}" for what, size in ranked if size > 0)
+    return BudgetError(
+        f"The step does not fit in {format_bytes(limit)}. The smallest budget that it fits is "
+        f"{least} bytes ({format_bytes(least)}), which is reached {where}: {held}.{note} "
+        f'Raise the budget, pass budget="min", or use a smaller batch.{doubt(limit)}',
+        least,
+    )

@@ -89,14 +89,15 @@ def _spellings() -> dict[Any, _Spelling]:
 _SPELLINGS = _spellings()
 
 
-def canonical(node: fx.Node) -> Call | None:
-    """`node` in canonical form, or None if it is no op that a rule could match."""
+def canonical(node: fx.Node, args: Any = None, kwargs: Any = None) -> Call | None:
+    """`node`, or a call of it with these arguments; None if it is no op that a rule matches."""
     if node.op not in ("call_function", "call_method") or node.target not in _SPELLINGS:
         return None
     op, parameters, implied = _SPELLINGS[node.target]
-    arguments = dict(zip(parameters, node.args, strict=False))
-    arguments |= {_KEYWORDS.get(name, name): value for name, value in node.kwargs.items()}
-    if len(arguments) != len(node.args) + len(node.kwargs) or arguments.keys() - set(parameters):
+    args, kwargs = (node.args, node.kwargs) if args is None else (args, kwargs)
+    arguments = dict(zip(parameters, args, strict=False))
+    arguments |= {_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
+    if len(arguments) != len(args) + len(kwargs) or arguments.keys() - set(parameters):
         return None
     if arguments.pop("cudnn_enabled", torch.backends.cudnn.enabled) != torch.backends.cudnn.enabled:
         return None
@@ -112,6 +113,6 @@ def op_name(node: fx.Node) -> str:
 
 
 def describe(node: fx.Node) -> str:
-    """Such as "`relu` in layer1.0 at model.py:12", for messages."""
+    """Such as "relu in layer1.0 at model.py:12", for messages."""
     path, line = source.origin(node)
-    return f"`{op_name(node)}`{f' in {path}' if path else ''}{source.at(line)}"
+    return f"{op_name(node)}{f' in {path}' if path else ''}{source.at(line)}"

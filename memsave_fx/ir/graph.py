@@ -1,48 +1,80 @@
-"""A graph bound to the live attributes of a model."""
+"""A captured graph, bound to the live attributes of a model."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from memsave_fx.compat import private
 
+# Keys of a node's `meta`.
 OPAQUE = "memsave_opaque"  # why a module is called whole
+FIXED = "memsave_fixed"  # on an input that cannot change in any way that matters to a plan
+NUMBER = "memsave_number"  # on a node whose result is a number: true if no size depends on it
+COMMENT = "memsave_comment"  # what a rewritten node saves
+
+MODEL = "_model"  # a target that starts with this is a path from the model itself
 
 
 def target_of(path: str) -> str:
-    """The target that reaches `path` of the model, even where a graph has such a name itself."""
+    """The target that reaches `path` of the model, even where a module has such a name itself."""
     name = path.partition(".")[0]
-    is_taken = name == "meta" or hasattr(BoundGraph, name)
-    return f"_model.{path}".rstrip(".") if is_taken or not path else path
+    is_taken = name in ("meta", "bound") or hasattr(fx.GraphModule, name)
+    return f"{MODEL}.{path}".rstrip(".") if is_taken or not path else path
 
 
-class BoundGraph(fx.GraphModule):
-    """Unlike a plain `GraphModule` it copies nothing: it reads from `model` at every call."""
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Its targets name `extras`, or else attributes of `model`, which are read at every call."""
 
-    def __init__(self, model: nn.Module, graph: fx.Graph, extras: Mapping[str, Any]) -> None:
-        super().__init__(nn.Module(), fx.Graph(), "Rewritten")
-        vars(self).update(extras, _model=model, _extras=extras)
-        vars(self).update({name: getattr(model, name) for name in private.SHARED_TABLES})
-        self.graph = graph
-        self.enables_gradients = any(
-            node.args[0]
-            for node in graph.find_nodes(op="call_function", target=private.set_grad_enabled)
-        )
+    model: nn.Module
+    body: fx.Graph
+    extras: dict[str, Any] = field(default_factory=dict)
 
-    def __getattr__(self, name: str) -> Any:
-        if "_model" not in vars(self) or name.startswith("__"):
-            return super().__getattr__(name)
-        return getattr(self._model, name)
+    def fetch(self, target: Any) -> Any:
+        head, *rest = target.split(".")
+        if head in self.extras:
+            return functools.reduce(getattr, rest, self.extras[head])
+        return functools.reduce(getattr, rest if head == MODEL else [head, *rest], self.model)
 
-    def copy_graph(self) -> fx.Graph:
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for node in self.graph.nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].name = node.name  # which is how plans refer to it
-        return graph
+    def attributes(self) -> Iterator[Tensor]:
+        """The tensors that it reads from the model, and those of the modules that it calls."""
+        for node in self.body.nodes:
+            if node.op == "call_module":
+                yield from self.fetch(node.target).parameters()
+            elif node.op == "get_attr" and isinstance(value := self.fetch(node.target), Tensor):
+                yield value
 
-    def with_graph(self, graph: fx.Graph, **extras: Any) -> BoundGraph:
-        return BoundGraph(self._model, graph, {**self._extras, **extras})
+    def copy(self) -> Graph:
+        """One to edit. Nodes keep their names, by which plans refer to them."""
+        body, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in self.body.nodes:
+            copies[node] = body.node_copy(node, copies.__getitem__)
+            copies[node].name = node.name
+        return Graph(self.model, body, dict(self.extras))
+
+    def add(self, extra: Any, *words: Any) -> str:
+        """Returns its target, such as `recompute_layer1_0_relu`."""
+        name = stem = re.sub(r"[^0-9A-Za-z]+", "_", "_".join(map(str, words))).strip("_")
+        self._counts[stem] += 1
+        name += f"__{self._counts[stem]}" * (self._counts[stem] > 1)
+        self.extras[name] = extra
+        return name
+
+    @functools.cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter()
+
+    @functools.cached_property
+    def enables_gradients(self) -> bool:
+        switches = self.body.find_nodes(op="call_function", target=private.set_grad_enabled)
+        return any(node.args[0] for node in switches)
+
+    def __str__(self) -> str:
+        return str(self.body)

@@ -1,21 +1,22 @@
-"""One observed training step: every storage, when it lives, and who reads and holds it.
+"""The trace of a step: its kernels in order, and every storage, with who reads and holds it.
 
-Time is counted in kernels. Every interval includes both of its ends.
+Time is counted in kernels. Every interval includes both of its ends. The recorder writes a trace,
+and no later stage changes it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FOREVER = 2**62
 
 
 class Key(NamedTuple):
-    """Names a storage alike in two runs of a graph, even if some nodes were swapped between."""
+    """Names a storage alike in two traces of a graph, even if some nodes were swapped between."""
 
     node: str  # the node that allocated it, or through which it came in
     output: int | None  # None if it stays inside the node
@@ -44,6 +45,12 @@ class Storage:
     def holders(self) -> list[str]:
         return [save.holder for save in self.saves]
 
+    @property
+    def has_unseen_holder(self) -> bool:
+        """Whether it outlives the graph's own use of it and every hold of autograd's."""
+        last = max([self.last_use, *(save.released for save in self.saves)])
+        return not self.freed <= last < FOREVER
+
 
 @dataclass(eq=False)
 class Save:
@@ -63,6 +70,7 @@ class Node:
     """What one node of the graph did in the forward pass."""
 
     name: str
+    subject: str  # its op, module and line, for messages
     start: int
     end: int = -1
     reads: list[tuple[Storage | None, int]] = field(default_factory=list)  # with their versions
@@ -71,25 +79,44 @@ class Node:
     strides: list[tuple[int, ...]] = field(default_factory=list)  # of the tensors returned
     inner: list[Storage] = field(default_factory=list)  # saved, but neither read nor a result
     made: list[Storage] = field(default_factory=list)
-    hazard: str | None = None  # why running it twice could show
-    saves: int = 0
+    saved: list[Storage | None] = field(default_factory=list)
     read_counters: list[int] = field(default_factory=list)  # as in `Save`
     result_counters: list[int] = field(default_factory=list)
+    hazard: str | None = None  # why running it twice could show
+    pinned: str | None = None  # why it may neither be replayed nor let go of what it saves
+    # If a replay can start from its inner storages, the reads that such a replay does without.
+    shortcut: tuple[int, ...] | None = None
     is_switched: bool = False  # whether it runs under other settings than the first node
     is_unordered: bool = False  # whether its results may round otherwise each time
+    is_elementwise: bool = False
+    # Whether its backward reads a tensor that was changed without autograd's knowledge.
+    is_overwritten: bool = False
+
+    @property
+    def refusal(self) -> str | None:
+        """Why it cannot be replayed."""
+        written = (self.reads[i][0] for i in self.writes if i not in (self.shortcut or ()))
+        if any(storage is None or storage.is_external for storage in written):
+            return "changes a tensor from outside the graph"
+        return self.pinned or self.hazard
 
 
 class Kernel(NamedTuple):
+    """What a kernel has to do, on any device."""
+
     name: str
-    cost: int  # time, in the bytes that memory could move meanwhile
-    is_heavy: bool  # a convolution, a matrix product or the like
-    is_random: bool
-    workspace: int
-    signature: Hashable | None  # from which a probe can run it
+    moved: int = 0  # bytes read and written; none for a view
+    flops: int = 0  # counted only for a heavy one
+    is_heavy: bool = False  # a convolution, a matrix product or the like
+    is_random: bool = False
+    is_half: bool = False  # whether it computes in half precision
+    workspace: int = 0
+    signature: Any = None  # from which a probe can run it
+    repeats: int = 1  # one tile may stand for many
 
 
 @dataclass(eq=False)
-class Step:
+class Trace:
     storages: list[Storage] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     working: list[str | None] = field(default_factory=list)  # for each time, the node at work
@@ -98,12 +125,10 @@ class Step:
     loss_input_bytes: int = 0  # of the results that a loss has yet to read, in float32 at least
     forward_end: int = FOREVER
     shared_casts: set[str] = field(default_factory=set)  # nodes that share a cast by autocast
-    # Nodes whose backward reads a tensor that was changed without autograd's knowledge.
-    overwritten: set[str] = field(default_factory=set)
-    granule: int = 1  # the allocator rounds sizes up to this
     notes: list[str] = field(default_factory=list)  # what had to be assumed
     stopped: str | None = None  # where and why the step could not be followed further
     has_failed: bool = False  # whether it stopped at an error, and not for want of a value
+    is_provisional: bool = False  # whether a probe that was due could not run
 
     @property
     def now(self) -> int:
@@ -116,16 +141,9 @@ class Step:
         held = totals(lives, len(self.kernels))
         return [size + kernel.workspace for size, kernel in zip(held, self.kernels, strict=True)]
 
-    @property
+    @cached_property
     def peak(self) -> int:
         return max(self.timeline, default=0)
-
-    def does_the_same(self, other: Step, name: str) -> bool:
-        """Whether the node `name` runs the same kernels here as in `other`."""
-        ours, theirs = self.nodes[name], other.nodes[name]
-        return (
-            self.kernels[ours.start : ours.end + 1] == other.kernels[theirs.start : theirs.end + 1]
-        )
 
     @cached_property
     def kept(self) -> dict[Key, Storage]:
@@ -137,6 +155,10 @@ class Step:
             return storage.is_input and bool(storage.saves)
         return storage.freed >= self.forward_end
 
+    def kernels_of(self, node: Node) -> list[Kernel]:
+        """Those of its forward."""
+        return self.kernels[node.start : node.end + 1]
+
 
 def totals(lives: Iterable[tuple[int, int, int]], length: int) -> list[int]:
     """For each time below `length`, the total size of the (first, last, size) that span it."""
@@ -144,5 +166,5 @@ def totals(lives: Iterable[tuple[int, int, int]], length: int) -> list[int]:
     for first, last, size in lives:
         if first <= last and first < length:
             changes[first] += size
-            changes[min(last + 1, length)] -= size
+            changes[last + 1 if last < length else length] -= size
     return list(accumulate(changes[:-1]))

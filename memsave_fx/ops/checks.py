@@ -18,6 +18,7 @@ from torch import Tensor
 from memsave_fx.compat import modes, private
 from memsave_fx.errors import MemsaveError
 from memsave_fx.ir.guards import sample_size
+from memsave_fx.ops.tensors import span
 
 _RUNS = _RUN_LENGTH = 256  # a fingerprint covers so many runs of so many elements
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -34,6 +35,7 @@ class Claim(NamedTuple):
 def sample(tensor: Tensor) -> Tensor:
     """A copy of a few evenly spread elements."""
     count, step, start = _spread(tensor.shape, tensor.stride())
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     return torch.as_strided_copy(tensor, count, step, tensor.storage_offset() + start)
 
 
@@ -54,8 +56,7 @@ def _spread(shape: torch.Size, stride: tuple[int, ...]) -> tuple[tuple[int], tup
 
 
 def _is_packed(shape: torch.Size, stride: tuple[int, ...]) -> bool:
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-    return span == shape.numel()
+    return span(shape, stride) == shape.numel()
 
 
 class Fingerprint:
@@ -168,6 +169,6 @@ def _complaint(claim: Claim) -> str:
         cause = "is recomputed from a tensor that was changed after the forward pass"
         fix = "Write to weights and inputs, also through `.data` or NumPy, only after backward"
     return (
-        f"{claim.subject} {cause}, so the gradients of this step are wrong: discard them. "
+        f"The {claim.subject} {cause}, so the gradients of this step are wrong: discard them. "
         f"{fix}, or name the module in `exclude`."
     )

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.errors import MemsaveError
+from memsave_fx.ops.tensors import is_dense, span
 
 Sizes = int | Sequence[int]
-
-_PLAIN = (Tensor, nn.Parameter, private.FakeTensor)
 
 
 def applies(*tensors: Tensor | None, inplace: bool = False) -> bool:
@@ -27,12 +28,6 @@ def applies(*tensors: Tensor | None, inplace: bool = False) -> bool:
         # Torch refuses a forbidden in-place op before it writes; an autograd function, after.
         and (not inplace or private.can_mutate(given[0]))
     )
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether `tensor` is no more than sizes and strides over a storage."""
-    is_special = tensor.is_nested or tensor.is_quantized
-    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not is_special
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -105,15 +100,41 @@ class Dropped:
 
     def substitute(self, grad: Tensor) -> Tensor:
         """A tensor of the same layout, on memory that is held anyway where there is enough."""
-        span = 1 + sum(
-            (size - 1) * step for size, step in zip(self._shape, self._stride, strict=True)
-        )
+        size = span(self._shape, self._stride)
         if not is_plain_backward(grad):
-            zeros = torch.zeros(span, dtype=self._dtype, device=grad.device)
+            zeros = torch.zeros(size, dtype=self._dtype, device=grad.device)
             return self._anchor.tie(zeros.as_strided(self._shape, self._stride))
         for storage in (grad.untyped_storage(), self._storage()):
-            if storage is not None and storage.nbytes() >= span * self._dtype.itemsize:
+            if storage is not None and storage.nbytes() >= size * self._dtype.itemsize:
                 return grad.new_empty(0, dtype=self._dtype).set_(
                     storage, 0, self._shape, self._stride
                 )
         return grad.new_empty_strided(self._shape, self._stride, dtype=self._dtype)
+
+
+@contextlib.contextmanager
+def noting_saves(on_save: Callable[[Tensor], None]) -> Iterator[None]:
+    """Hooks that keep what is saved, as autograd would, out of the sight of any other hooks."""
+    listener = [on_save]
+
+    def pack(tensor: Tensor) -> tuple[Tensor, int]:
+        listener[0](tensor)
+        return tensor if tensor.is_leaf else tensor.detach(), private.version(tensor)
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: unchanged(*saved)):
+            yield
+    finally:
+        # Autograd holds `pack`, and `on_save` may hold the graph: no collector sees that cycle.
+        listener.clear()
+
+
+def unchanged(tensor: Tensor, version: int) -> Tensor:
+    """Autograd makes this check itself, but not on a tensor that hooks have saved."""
+    if private.version(tensor) != version:
+        raise MemsaveError(
+            "A tensor needed for gradient computation has been modified by an inplace "
+            f"operation: {tensor.dtype} of shape {list(tensor.shape)}. Change it after "
+            'backward, change a copy, or, if eager allows it, pass skip="recompute".'
+        )
+    return tensor

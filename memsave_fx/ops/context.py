@@ -33,7 +33,7 @@ class Context:
             or torch.is_inference_mode_enabled()
             or private.transform_level() is not None
         )
-        return _Switched(self._switches()) if is_usual else self._entered_wholly()
+        return modes.Switched(self._switches()) if is_usual else self._entered_wholly()
 
     def _switches(self) -> list[modes.Switch]:
         """Worked out once for a backward pass, as reading every setting takes a while."""
@@ -52,7 +52,7 @@ class Context:
                 stack.enter_context(torch.inference_mode(False))
             if private.transform_level() is not None:
                 stack.enter_context(private.no_transforms())
-            stack.enter_context(_Switched(self._switches()))
+            stack.enter_context(modes.Switched(self._switches()))
             if self._device != private.default_device():
                 stack.enter_context(self._device or torch.device("cpu"))
             for stream in self._streams:
@@ -60,19 +60,6 @@ class Context:
             if self.draws:
                 stack.enter_context(self.draws)
             yield
-
-
-class _Switched:
-    def __init__(self, switches: list[modes.Switch]) -> None:
-        self._switches = switches
-
-    def __enter__(self) -> None:
-        for put, _, wanted in self._switches:
-            put(wanted)
-
-    def __exit__(self, *_: object) -> None:
-        for put, old, _wanted in self._switches:
-            put(old)
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:

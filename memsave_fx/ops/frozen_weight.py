@@ -15,7 +15,7 @@ def keep_weight(weight: Tensor, cast: Tensor, input: Tensor) -> tuple[Tensor, Fi
     """
     if cast is weight or is_copied(weight.nbytes, input.nbytes, COPIED_SHARE):
         return cast, None
-    return weight, Fingerprint(weight, input.nbytes, f"The cast of a weight of {weight.shape}")
+    return weight, Fingerprint(weight, input.nbytes, f"cast of a weight of {weight.shape}")
 
 
 def cast_again(saved: Tensor, fingerprint: Fingerprint | None, like: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ _TOLERANCE = 6e-2  # data that needs no gradient may itself have been replayed, 
 class Care(NamedTuple):
     """How a region guards its inputs."""
 
-    subject: str = "A region"  # with the user's line, for messages
+    subject: str = "region"  # with the user's line, for messages
     share: float = COPIED_SHARE
 
     def small(self, sizes: Iterable[int], made_bytes: int) -> list[int]:

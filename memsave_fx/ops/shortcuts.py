@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,3 +47,9 @@ def dropout_again(saved: Sequence[Tensor], input: Tensor, p: float = 0.5, **_: A
     # A GPU's kernel rounds the chance to float32 before it takes the inverse.
     chance = 1 - p if input.dtype == torch.float64 else ctypes.c_float(1 - p).value
     return torch.mul(input, mask.view(torch.bool), out=output).mul_(1 / chance)
+
+
+SHORTCUTS: dict[str, Callable[..., Tensor]] = {
+    "batch_norm": batch_norm_again,
+    "dropout": dropout_again,
+}

@@ -2,27 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memsave_fx.compat import private
 
+_PLAIN = (Tensor, nn.Parameter, private.FakeTensor)
+_ATOMS = frozenset((int, float, bool, str, type(None), slice, torch.Size, torch.dtype))
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+
+class Layout(NamedTuple):
+    """A tensor without its values."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Layout:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    @property
+    def nbytes(self) -> int:
+        return span(self.shape, self.stride) * self.dtype.itemsize
+
+
+def span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements of storage from a tensor's first to its last."""
+    steps = zip(shape, stride, strict=True)
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in steps)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether `tensor` is no more than sizes and strides over a storage."""
+    is_special = tensor.is_nested or tensor.is_quantized
+    return type(tensor) in _PLAIN and private.layout_of(tensor) is torch.strided and not is_special
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are the very numbers in its storage."""
+    return is_dense(tensor) and not tensor.dtype.is_complex and not tensor.is_neg()
+
+
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            if type(item) not in (int, float, bool):
-                yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif is_dataclass(value) and hasattr(value, "__dict__"):
-        yield from tensors_in(vars(value))
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif not isinstance(value, tuple | list):
+        return tensors_in(vars(value)) if is_dataclass(value) and hasattr(value, "__dict__") else []
+    found = []
+    for item in value:
+        if type(item) in _PLAIN:
+            found.append(item)
+        elif type(item) not in _ATOMS:
+            found += tensors_in(item)
+    return found
 
 
 def map_tensors(convert: Callable[[Tensor], Any], argument: Any) -> Any:
@@ -61,9 +101,9 @@ def copy_of(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_contiguous():
         return tensor.clone()
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    layout = tensor.shape, tensor.stride()
+    return tensor.as_strided((span(*layout),), (1,)).clone().as_strided(*layout)
 
 
 def storage_id(tensor: Tensor) -> int | None:
-    return private.storage_id(tensor) if tensor.layout == torch.strided else None
+    return private.storage_id(tensor) if private.layout_of(tensor) is torch.strided else None

@@ -1,1 +1,1 @@
-"""Passes from graph to graph: one file for each swap rule, and the pass that applies them."""
+"""The passes, which offer the planner other ways to run nodes: swaps, tiles and fused groups."""

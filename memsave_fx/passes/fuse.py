@@ -1,28 +1,31 @@
-"""Choosing the runs of cheap nodes that Inductor fuses."""
+"""The pass that offers runs of cheap nodes for Inductor to fuse."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
 from memsave_fx.analysis.dataflow import Op
 from memsave_fx.analysis.flow import has_rule
+from memsave_fx.analysis.traits import Trait, traits_of
+from memsave_fx.ir.graph import NUMBER
+from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.passes.survey import Survey, stays_outside
-from memsave_fx.passes.tile import Region
 
 _SMALLEST = 256  # elements. A group of smaller tensors is not worth the seconds that it compiles.
-_LEFT_TO_SWAPS = ("pool", "pad", "upsample", "embedding")  # which keep less, or are faster, alone
 
 
-def find_groups(survey: Survey, tiled: Sequence[Region]) -> list[Region]:
+def offer_groups(survey: Survey, tiled: Form) -> Form:
     taken = {name for region in tiled for name in region.nodes}
-    groups = (_group(survey, run) for run in _runs(survey, taken))
-    return [group for group in groups if group]
+    # A compiled kernel holds its numbers, so one that varies would be compiled at every step.
+    varying = (node for node in survey.nodes if node.meta.get(NUMBER))
+    taken.update(user.name for node in varying for user in node.users if not stays_outside(user))
+    return tuple(filter(None, (_group(survey, run) for run in _runs(survey, taken))))
 
 
 def _is_fusable(op: Op) -> bool:
-    if op.kernel.is_heavy or any(word in op.kernel.name for word in _LEFT_TO_SWAPS):
+    if op.kernel.is_heavy or Trait.UNFUSED in traits_of(op.func):
         return False
     return not op.inputs or has_rule(op) or op.func is torch.ops.aten.native_batch_norm.default
 
@@ -36,11 +39,11 @@ def _runs(survey: Survey, taken: set[str]) -> Iterator[range]:
             start = position + 1
 
 
-def _group(survey: Survey, run: range) -> Region | None:
+def _group(survey: Survey, run: range) -> Candidate | None:
     """The nodes of `run`, but for the views at either edge, which cost nothing outside."""
     work = [op for position in run for op in survey.ops[position] if not op.is_view]
     size = max((value.numel for op in work for value in op.inputs + op.results), default=0)
-    is_worth_it = len(work) > 1 or any("norm" in op.kernel.name for op in work)
+    is_worth_it = len(work) > 1 or any(Trait.NORM in traits_of(op.func) for op in work)
     computing = {op.position for op in work}
     if size < _SMALLEST or not is_worth_it or survey.is_changed_later(run, computing):
         return None
@@ -56,6 +59,8 @@ def _group(survey: Survey, run: range) -> Region | None:
         if position not in computing and all(u in trailing or u not in fed for u in node.users):
             trailing.add(node)
     for node in fed:  # a size is read inside, or else its tensor would have to come out
-        if not survey.step.nodes[node.name].results and trailing.isdisjoint(node.all_input_nodes):
+        if not survey.records[fed[node]].results and trailing.isdisjoint(node.all_input_nodes):
             trailing.discard(node)
-    return Region(tuple(node.name for node in fed if node not in trailing), None)
+    made = (value for op in work for value in op.results if value.last_read < run.stop)
+    names = tuple(node.name for node in fed if node not in trailing)
+    return Candidate(Kind.FUSE, names, (), sum(value.nbytes for value in made))

@@ -1,95 +1,92 @@
-"""The table of swap rules, and the pass that applies them."""
+"""The pass that offers swaps. It runs each replacement alone, to see what that keeps."""
 
 from __future__ import annotations
 
-import inspect
-import operator
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable
 from typing import Any
 
 from torch import fx
 
-from memsave_fx.ir.calls import Call, canonical
-from memsave_fx.ir.graph import OPAQUE, BoundGraph
+from memsave_fx.analysis.alone import stand_ins
+from memsave_fx.analysis.observe import Call, Traced
+from memsave_fx.analysis.recorder import Recorder
+from memsave_fx.ir.calls import canonical
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.graph import OPAQUE, Graph
+from memsave_fx.ir.plan import Candidate, Form, Kind, Swap
 from memsave_fx.ir.source import origin
-from memsave_fx.ir.trace import Step
+from memsave_fx.ops.common import noting_saves
+from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
-from memsave_fx.passes.rules import batch_norm, conv, dropout, linear, pad, pool, relu
-from memsave_fx.passes.rules.rule import Rule
+from memsave_fx.passes.rules import rule_for
 
-RULES = (
-    conv.RULE,
-    linear.RULE,
-    batch_norm.RULE,
-    relu.RULE,
-    dropout.RULE,
-    pool.MAX_RULE,
-    pool.AVERAGE_RULE,
-    pad.RULE,
-)
-_RULE_OF_OP = {op: rule for rule in RULES for op in rule.replacements}
+_Kept = tuple[set[int], bool, int]  # the positions of arguments, whether the result, other bytes
 
 
-@dataclass(frozen=True)
-class Offers:
-    """By node: the rule that could swap it, or why none may."""
-
-    rules: Mapping[str, Rule]
-    refusals: Mapping[str, str]
-
-
-def find_offers(module: BoundGraph, options: Options, eager: Step | None) -> Offers:
-    rules, refusals = {}, {}
-    for node in module.graph.nodes:
-        call = canonical(node)
-        rule = call and _RULE_OF_OP[call.op]
-        if OPAQUE in node.meta:
-            refusals[node.name] = f"is opaque: it {node.meta[OPAQUE]}"
-        elif options.excludes(origin(node).module):
-            refusals[node.name] = "is excluded"
+def offer_swaps(
+    traced: Traced, options: Options, device: Device
+) -> tuple[list[Swap], dict[str, str]]:
+    """The swaps, and by node the reason why one is not offered."""
+    trace, swaps, refusals, known = traced.trace, [], {}, dict[Hashable, _Kept]()
+    for node in traced.graph.body.nodes:
+        rule, record = rule_for(node), trace.nodes.get(node.name)
+        if refusal := _refusal(node, options):
+            refusals[node.name] = refusal
         elif not rule:
             continue
-        elif rule.name not in options.enabled:
-            refusals[node.name] = f"is not swapped, as the rule `{rule.name}` is off"
-        elif eager and node.name not in eager.nodes:
+        elif record is None or node.name not in traced.calls:
             refusals[node.name] = "was not reached by the analysis"
-        elif eager and node.name in eager.overwritten:
+        elif record.is_overwritten:
             refusals[node.name] = "reads in backward what is written through `.data`"
-        elif eager and rule.casts and node.name in eager.shared_casts:
+        elif rule.casts and node.name in trace.shared_casts:
             refusals[node.name] = "shares a cast with another op, so a swap would round differently"
-        else:
-            rules[node.name] = rule
-    return Offers(rules, refusals)
+        elif record.saved:
+            call = traced.calls[node.name]
+            tensors = tuple((value.layout, value.requires_grad) for value in call.tensors)
+            key = node.target, repr(call.arguments), tensors, call.settings
+            known[key] = positions, result, added = known.get(key) or _kept(node, call, device)
+            held = {record.reads[position][0] for position in positions}
+            held |= {record.results[0]} if result else set()
+            swaps.append(Swap(node.name, frozenset(filter(None, {*record.saved} - held)), added))
+    return swaps, refusals
 
 
-def looking_useful(module: BoundGraph, offers: Offers) -> set[str]:
-    """The offers that the structure of the graph alone suggests."""
+def _refusal(node: fx.Node, options: Options) -> str | None:
+    if OPAQUE in node.meta:
+        return f"is opaque: it {node.meta[OPAQUE]}"
+    if options.excludes(origin(node).module):
+        return "is excluded"
+    if (rule := rule_for(node)) and rule.name not in options.enabled:
+        return f"is not swapped, as the rule `{rule.name}` is off"
+    return None
+
+
+def _kept(node: fx.Node, call: Call, device: Device) -> _Kept:
+    rule, recorder, saved = rule_for(node), Recorder(device), set[Any]()
+    with stand_ins(call) as (args, kwargs), recorder:
+        spelled = canonical(node, args, kwargs)
+        assert rule and spelled
+        given = list(map(recorder.storage_of, tensors_in((args, kwargs))))
+        with noting_saves(lambda tensor: saved.add(recorder.storage_of(tensor))):
+            result = rule.replacements[spelled.op](**spelled.arguments)
+        made = set(map(recorder.storage_of, tensors_in(result)))
+        recorder.close()
+    positions = {position for position, storage in enumerate(given) if storage in saved}
+    others = saved - {*given, *made, None}
+    return positions, bool(saved & made), sum(storage.nbytes for storage in others)
+
+
+def suggest_swaps(graph: Graph, options: Options) -> Form:
+    """Those that the structure of the graph alone suggests, for when no inputs are known."""
 
     def is_frozen(argument: Any) -> bool:
         if not isinstance(argument, fx.Node) or argument.op != "get_attr":
             return argument is None
-        return not operator.attrgetter(str(argument.target))(module).requires_grad
+        return not graph.fetch(argument.target).requires_grad
 
-    calls = (canonical(node) for node in module.graph.nodes if node.name in offers.rules)
-    return {c.node.name for c in calls if c and _RULE_OF_OP[c.op].looks_useful(c, is_frozen)}
-
-
-def swap(module: BoundGraph, nodes: Collection[str]) -> BoundGraph:
-    """A copy of `module` in which `nodes` call their replacements, under the same names."""
-    if not nodes:
-        return module
-    graph = module.copy_graph()
-    for node in graph.nodes:
-        if node.name in nodes and (call := canonical(node)):
-            _replace(call)
-    graph.lint()
-    return module.with_graph(graph)
-
-
-def _replace(call: Call) -> None:
-    replacement = _RULE_OF_OP[call.op].replacements[call.op]
-    bound = inspect.signature(replacement).bind(**call.arguments)
-    node = call.node
-    node.op, node.target = "call_function", replacement
-    node.args, node.kwargs = bound.args, bound.kwargs
+    return tuple(
+        Candidate(Kind.SWAP, (node.name,))
+        for node in graph.body.nodes
+        if (call := canonical(node)) and (rule := rule_for(node))
+        if not _refusal(node, options) and rule.looks_useful(call, is_frozen)
+    )

@@ -1,85 +1,101 @@
-"""Choosing the runs of nodes to tile, and the size of their tiles."""
+"""The pass that offers runs of nodes to tile, each with the size of its tiles."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 
+from memsave_fx.analysis.alone import stand_ins
+from memsave_fx.analysis.calls import TracedCall, trace_module
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.flow import has_rule
 from memsave_fx.analysis.loop import BIG, Loop, find_loop, spared
+from memsave_fx.analysis.recorder import Recorder
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.passes.survey import Survey, stays_outside
-from memsave_fx.runtime.depthwise import is_one_channel
+from memsave_fx.runtime.faster import faster_way
 
 SMALLEST = 2**17  # no tensor of up to this many elements is tiled
-_CPU_TILE = 2**19  # elements, so that a tile's tensors stay in the cache
-_GPU_TILE = 2**24  # so that a kernel takes far longer than its launch
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
-@dataclass(frozen=True)
-class Region:
-    nodes: tuple[str, ...]
-    size: int | None  # of a tile, in elements of its largest tensor; None if Inductor fuses it
+class Tiler:
+    def __init__(self, survey: Survey, device: Device) -> None:
+        self._survey, self._device = survey, device
 
+    @cached_property
+    def _modules(self) -> dict[int, TracedCall]:
+        """By position, the opaque modules that make a large tensor and only run kernels."""
+        survey, found = self._survey, {}
+        for position, (node, record) in enumerate(zip(survey.nodes, survey.records, strict=True)):
+            call = survey.traced.calls.get(node.name)
+            is_large = any(math.prod(storage.shape) > SMALLEST for storage in record.made)
+            if call and is_large and node.op == "call_module" and position not in survey.untouched:
+                module = survey.traced.graph.fetch(node.target)
+                with stand_ins(call, module) as arguments, Recorder():  # which guesses at branches
+                    if traced := trace_module(module, *arguments):
+                        found[position] = traced
+        return found
 
-def find_regions(survey: Survey, tightness: int) -> list[Region]:
-    """The regions that cost little time; with `tightness`, also those of the largest tensors."""
-    search = _Search(survey, tightness)
-    for position, trace in survey.modules.items():
-        values = [value for op in trace.ops for value in op.results]
-        if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
-            loop = find_loop(trace.ops, 0, _tile_size(largest, 0, tightness))
-            if loop and _is_cheap_and_pays(loop, len(survey.nodes)):
-                search.claim(range(position, position + 1), loop, {position})
-    search.try_seeds(SMALLEST, search.cheap)
-    if tightness and (seeds := search.seeds(SMALLEST)):
-        floor = max(SMALLEST, seeds[0].numel >> tightness)
-        search.try_seeds(floor, partial(search.costly, floor))
-    return search.regions
-
-
-def _tile_size(largest: Value, weights: int, tightness: int) -> int:
-    """Each tile reads all the weights and makes a gradient for them, so it should not be tiny."""
-    ideal = _CPU_TILE if largest.device.type == "cpu" else _GPU_TILE
-    return max(ideal // 32, min(max(ideal, weights // 4), largest.numel // 8) // 4**tightness)
+    def offer(self, tightness: int) -> Form:
+        """The regions that cost little time; with `tightness`, also the largest tensors'."""
+        search = _Search(self._survey, self._device, tightness)
+        for position, call in self._modules.items():
+            values = [value for op in call.ops for value in op.results]
+            if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
+                loop = find_loop(call.ops, 0, search.tile_size(largest, 0))
+                if loop and search.is_cheap_and_pays(loop):
+                    search.claim(range(position, position + 1), loop, {position})
+        search.try_seeds(SMALLEST, search.cheap)
+        if tightness and (seeds := search.seeds(SMALLEST)):
+            floor = max(SMALLEST, seeds[0].numel >> tightness)
+            search.try_seeds(floor, partial(search.costly, floor))
+        return tuple(search.regions)
 
 
 def _is_slow_to_rerun(op: Op) -> bool:
-    """A convolution of one channel is faster twice in tiles than once whole."""
-    return op.kernel.is_heavy and not is_one_channel(op)
-
-
-def _is_compute_bound(op: Op) -> bool:
-    moved = sum(value.nbytes for value in (*op.inputs, *op.results))
-    return _is_slow_to_rerun(op) and op.kernel.cost > 4 * moved
-
-
-def _is_cheap_and_pays(loop: Loop, length: int) -> bool:
-    """Whether to tile `loop` with no budget, in a graph of `length` nodes."""
-    largest = max(value.nbytes for value in loop.made)
-    dropped = sum(value.nbytes for value in loop.inner if value.is_saved)
-    read = [value for value, axis in loop.inputs if axis]
-    if dropped < sum(value.nbytes for value in read if not value.root.is_saved):
-        return False
-    heavy = list(filter(_is_slow_to_rerun, loop.body))
-    # What the graph returns is built anyway, so it does not count.
-    passed_on = sum(value.nbytes for value, _ in loop.outputs if value.last_read < length - 1)
-    if passed_on > largest / 4:
-        return not heavy and dropped >= 4 * largest  # recomputing alone does as well for less
-    # A large tensor is made and reduced again. That is worth a rerun of the product that makes it.
-    if heavy and heavy[0] is next(iter(loop.body)) and sum(v.nbytes for v in read) <= largest / 2:
-        del heavy[0]
-    share = sum(op.kernel.cost for op in heavy) / sum(op.kernel.cost for op in loop.body)
-    return dropped >= largest / 2 and share <= 1 / 4
+    """A kernel that has a faster way in tiles takes less time twice there than once whole."""
+    return op.kernel.is_heavy and not faster_way(op)
 
 
 class _Search:
-    def __init__(self, survey: Survey, tightness: int) -> None:
-        self.regions: list[Region] = []
-        self._survey, self._tightness = survey, tightness
+    def __init__(self, survey: Survey, device: Device, tightness: int) -> None:
+        self.regions: list[Candidate] = []
+        self._survey, self._device, self._tightness = survey, device, tightness
         self._free = dict(survey.ops)
+
+    def tile_size(self, largest: Value, weights: int) -> int:
+        """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
+        ideal = self._device.tile
+        size = min(max(ideal, weights // 4), largest.numel // 8)
+        return max(ideal // 32, size // 4**self._tightness)
+
+    def _time(self, ops: Iterable[Op]) -> int:
+        return sum(self._device.time(op.kernel) for op in ops)
+
+    def _is_compute_bound(self, op: Op) -> bool:
+        moved = sum(value.nbytes for value in (*op.inputs, *op.results))
+        return _is_slow_to_rerun(op) and self._time([op]) > 4 * moved / self._device.bandwidth
+
+    def is_cheap_and_pays(self, loop: Loop) -> bool:
+        """Whether to tile `loop` with no budget."""
+        largest = max(value.nbytes for value in loop.made)
+        dropped = sum(value.nbytes for value in loop.inner if value.is_saved)
+        read = [value for value, axis in loop.inputs if axis]
+        if dropped < sum(value.nbytes for value in read if not value.root.is_saved):
+            return False
+        heavy, end = list(filter(_is_slow_to_rerun, loop.body)), len(self._survey.nodes) - 1
+        # What the graph returns is built anyway, so it does not count.
+        passed_on = sum(value.nbytes for value, _ in loop.outputs if value.last_read < end)
+        if passed_on > largest / 4:
+            return not heavy and dropped >= 4 * largest  # recomputing alone does as well for less
+        # A large tensor is made and reduced again, which is worth a rerun of the product behind it.
+        is_expanding = sum(value.nbytes for value in read) <= largest / 2
+        if heavy and heavy[0] is next(iter(loop.body)) and is_expanding:
+            del heavy[0]
+        return dropped >= largest / 2 and self._time(heavy) <= self._time(loop.body) / 4
 
     def seeds(self, floor: int) -> list[Value]:
         values = (value for ops in self._free.values() for op in ops for value in op.results)
@@ -99,11 +115,11 @@ class _Search:
 
     def cheap(self, seed: Value) -> Iterator[tuple[range, Loop, bool]]:
         for admits in (
-            lambda op: op is seed.op or not _is_compute_bound(op),
+            lambda op: op is seed.op or not self._is_compute_bound(op),
             lambda op: not op.kernel.is_heavy,
         ):
             for window, loop in self._loop(seed, BIG * seed.numel, admits):
-                yield window, loop, _is_cheap_and_pays(loop, len(self._survey.nodes))
+                yield window, loop, self.is_cheap_and_pays(loop)
 
     def costly(self, floor: int, seed: Value) -> Iterator[tuple[range, Loop, bool]]:
         def admits(op: Op) -> bool:
@@ -136,7 +152,7 @@ class _Search:
                 start = max((wall + 1 for wall in walls if wall <= at), default=window.start)
                 window = range(start, min((w for w in walls if w >= at), default=window.stop))
                 continue
-            loop = find_loop(ops, window[-1], _tile_size(seed, 0, self._tightness), seed)
+            loop = find_loop(ops, window[-1], self.tile_size(seed, 0), seed)
             if loop is None:
                 return
             first, *_, last = (op.position for op in (*loop.body, [*loop.body][-1]))
@@ -149,11 +165,12 @@ class _Search:
         if self._survey.is_changed_later(window, body):
             return False
         weights = sum(value.numel for value, axis in loop.inputs if axis is None)
-        size = _tile_size(max(loop.made, key=lambda value: value.numel), weights, self._tightness)
+        size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
         # In whole rows, so that a smaller input never gets a larger tile than was planned for.
         size = max(1, size // loop.row_size) * loop.row_size
         nodes = (self._survey.nodes[position] for position in window)
-        self.regions.append(Region(tuple(n.name for n in nodes if not stays_outside(n)), size))
+        names = tuple(node.name for node in nodes if not stays_outside(node))
+        self.regions.append(Candidate(Kind.TILE, names, (size,), sum(v.nbytes for v in loop.inner)))
         for position in window:
             self._free.pop(position, None)
         return True

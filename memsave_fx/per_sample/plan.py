@@ -15,20 +15,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.probe import measure_workspaces
 from memsave_fx.analysis.recorder import Recorder
-from memsave_fx.compat import modes
 from memsave_fx.compat.private import pytree
+from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import BudgetError, MemsaveError
 from memsave_fx.ir import source
-from memsave_fx.ir.budget import Budget, doubt
-from memsave_fx.ir.trace import Step
+from memsave_fx.ir.budget import SLACK, Budget, doubt
+from memsave_fx.ir.trace import Trace
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.per_sample.job import Job
+from memsave_fx.runtime import keys
 from memsave_fx.runtime.recent import Recent
 
 Work = Callable[[Job, int], Callable[[bool], object]]
 """Sets up one tile of so many samples, and returns what runs it, vectorised or not."""
 
-_SLACK = 12 * 1024  # for the scalars that kernels allocate unseen
 _CPU_ROOM, _GPU_ROOM = 24 * 2**20, 2**30  # what a tile may always take if there is no budget
 _plans = WeakIdKeyDictionary()  # by model
 
@@ -50,21 +50,20 @@ def _kind(job: Job) -> tuple[Any, ...]:
     """All that a plan depends on. A function goes by its code, as a lambda is new at each call."""
 
     def traits(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-        return value if isinstance(value, bool | int | str) else type(value)
+        is_exact = isinstance(value, Tensor | bool | int | str)
+        return keys.exact_kind_of(value) if is_exact else type(value)
 
     leaves, spec = pytree.tree_flatten(job.data)
     loss = getattr(job.loss_fn, "func", job.loss_fn)
     return (
         (spec, *map(traits, (*leaves, *job.model.parameters()))),
         tuple((type(module), module.training) for module in job.model.modules()),
-        (getattr(loss, "__code__", type(loss)), job.algorithm, modes.settings()),
+        (getattr(loss, "__code__", type(loss)), job.algorithm, keys.situation()),
     )
 
 
-def _watch(job: Job, work: Work, size: int, is_vectorised: bool) -> Step:
-    recorder = Recorder()
+def _watch(job: Job, work: Work, size: int, is_vectorised: bool) -> Trace:
+    recorder = Recorder(device_of(job.model.parameters()))
     with pretend((job.model, job.loss_fn), job.data) as data:
         run = work(replace(job, data=data), size)
         try:
@@ -82,12 +81,11 @@ def _plan(job: Job, budget: Budget | None, result_bytes: int, work: Work) -> Pla
     obstacle = _watch(job, work, min(2, job.batch), True).stopped
 
     @cache
-    def step(size: int) -> Step:
+    def step(size: int) -> Trace:
         return _watch(job, work, size, obstacle is None)
 
     def peak(size: int, probed: float) -> int:
-        measure_workspaces([step(size)], probed)
-        return result_bytes + step(size).peak + _SLACK
+        return result_bytes + measure_workspaces([step(size)], probed)[0].peak + SLACK
 
     if obstacle:
         unseen = " The budget is not enforced." if budget and step(1).stopped else ""

@@ -1,4 +1,4 @@
-"""One schedule for one limit: walk through the step, and evict whenever memory would overflow.
+"""Replays for one limit: walk through the step, and evict whenever memory would overflow.
 
 Every value that no kernel is using sits in a pool. An evicted value is replayed when backward, or
 another replay, needs it; it then joins the pool again, so checkpoints nest wherever that is
@@ -7,6 +7,7 @@ forced. As the whole step is known, an eviction reaches back to the value's last
 
 from __future__ import annotations
 
+import enum
 import heapq
 import random
 from collections import defaultdict
@@ -16,8 +17,21 @@ from typing import NamedTuple
 from memsave_fx.ir.trace import FOREVER, totals
 from memsave_fx.planner.problem import Op, Problem, Value
 
-Schedule = dict[int, list[Value]]
+Order = dict[int, list[Value]]
 """By index into the needs: the replays just before that need, each as the value that it reaches."""
+
+MAX_WORK = 5_000_000  # steps of all the walks for one graph together
+
+
+class Effort:
+    """Counts steps and not seconds, so that every rank comes to the same plan."""
+
+    def __init__(self) -> None:
+        self.left = MAX_WORK
+
+    @property
+    def is_spent(self) -> bool:
+        return self.left <= 0
 
 
 class Taste(NamedTuple):
@@ -26,6 +40,15 @@ class Taste(NamedTuple):
     run_length: float  # how much it counts to join a long run of evicted values
     distance: float  # how much it counts that the value is not needed soon
     seed: int = 0  # unless zero, every value's score is off by a factor, to try other choices
+
+
+class _Event(enum.IntEnum):
+    """What happens to a value, in the order in which things happen at one time."""
+
+    IDLE = enum.auto()  # the forward pass is done with it
+    SERVED = enum.auto()  # a need for it is over
+    RETIRED = enum.auto()  # no replay can want it any more
+    NEEDED = enum.auto()
 
 
 class _Overflow(Exception):
@@ -73,13 +96,16 @@ class Facts:
                 horizon[value] = max(horizon[value], *(horizon[v] for v in made))
         return {value for value, size in credit.items() if size > 1.05 * value.nbytes}, horizon
 
-    def _events(self) -> list[tuple[int, int, int, Value]]:
-        """(time, kind, index, value), where kind 0 unlocks, 1 retires, and 2 is a need."""
+    def _events(self) -> list[tuple[int, _Event, int, Value]]:
+        """Each has a time, and for a need its index."""
         problem = self.problem
-        events = [(v.idle_from, 0, -1, v) for v in problem.values if v.can_keep]
+        events = [(v.idle_from, _Event.IDLE, 0, v) for v in problem.values if v.can_keep]
         for index, need in enumerate(problem.needs):
-            events += [(need.start, 2, index, need.value), (need.end + 1, 0, index, need.value)]
-        events += [(t + 1, 1, 0, v) for v, t in self.horizon.items() if t >= 0]
+            events.append((need.start, _Event.NEEDED, index, need.value))
+            events.append((need.end + 1, _Event.SERVED, index, need.value))
+        events += [
+            (t + 1, _Event.RETIRED, 0, v) for v, t in self.horizon.items() if t >= 0 and v.nbytes
+        ]
         return sorted((e for e in events if e[0] < problem.length), key=lambda event: event[:3])
 
     def _needed(self) -> list[int]:
@@ -90,7 +116,7 @@ class Facts:
         return totals(lives, self.problem.length)
 
 
-class _Run:
+class _Chain:
     """Ops that await replay and feed each other, so that they will be replayed together."""
 
     __slots__ = ("cost", "due", "parent")
@@ -98,7 +124,7 @@ class _Run:
     def __init__(self, cost: float, due: int) -> None:
         self.cost, self.due, self.parent = cost, due, self
 
-    def root(self) -> _Run:
+    def root(self) -> _Chain:
         run = self
         while run.parent is not run:
             run.parent = run = run.parent.parent
@@ -106,9 +132,12 @@ class _Run:
 
 
 class _Walk:
-    def __init__(self, facts: Facts, limit: int, taste: Taste, max_cost: float) -> None:
+    def __init__(
+        self, facts: Facts, limit: int, taste: Taste, max_cost: float, effort: Effort
+    ) -> None:
+        self.effort = effort
         self.facts, self.limit, self.taste, self.allowance = facts, limit, taste, max_cost
-        self.schedule: Schedule = {}
+        self.order: Order = {}
         self.now = 0
         self.held = 0  # by resident values whose life in the forward pass is over
         self.resident = {value for value in facts.problem.values if value.can_keep}
@@ -116,7 +145,7 @@ class _Walk:
         self.locks: defaultdict[Value, int] = defaultdict(int, dict.fromkeys(self.resident, 1))
         self.served: defaultdict[Value, int] = defaultdict(int)
         # An op is pending once it is sure to be replayed; it then wants its sources.
-        self.pending: dict[Op, tuple[Value, _Run]] = {}
+        self.pending: dict[Op, tuple[Value, _Chain]] = {}
         self.wanted: defaultdict[Value, set[Op]] = defaultdict(set)
         self.heap: list[tuple[float, int, Value]] = []
         self.stamps: dict[Value, int] = {}
@@ -127,25 +156,25 @@ class _Walk:
             self.bias = {v: chance.lognormvariate(0, 0.7) for v in facts.problem.values}
             self.anchors = self.anchors | {v for v in facts.problem.values if chance.random() < 0.5}
 
-    def run(self) -> Schedule:
+    def run(self) -> Order:
         facts, problem = self.facts, self.facts.problem
         for time, kind, index, value in facts.events:
             if time > self.now:
                 self.make_room(max(facts.ceiling[self.now : time]))
                 self.now = time
-            if kind == 2:
+            if kind is _Event.NEEDED:
                 self.locks[value] += 1
                 if value not in self.resident:
-                    self.schedule[index] = self.replay(value)
+                    self.order[index] = self.replay(value)
                 self.served[value] += 1
-            elif kind == 0:
-                if index < 0:
+            elif kind is not _Event.RETIRED:
+                if kind is _Event.IDLE:
                     self.charge(value)
                 self.unlock(value)
             elif value in self.charged and not self.locks[value] and not self.wanted[value]:
                 self.drop(value)
         self.make_room(max(facts.ceiling[self.now : problem.length]))
-        return self.schedule
+        return self.order
 
     def charge(self, value: Value) -> None:
         self.resident.add(value)
@@ -181,7 +210,9 @@ class _Walk:
             due = min(due, self.pending[op][1].root().due)
         return due
 
-    def missing(self, value: Value, known: dict[Op, tuple[Value, _Run]]) -> dict[Op, Value] | None:
+    def missing(
+        self, value: Value, known: dict[Op, tuple[Value, _Chain]]
+    ) -> dict[Op, Value] | None:
         """The replays, beyond those `known`, that make `value`; None if it cannot be made."""
         found: dict[Op, Value] = {}
         stack = [value]
@@ -195,9 +226,10 @@ class _Walk:
             reach = found.get(op) or (known[op][0] if op in known else None)
             if reach is None or reach.rank < value.rank:
                 found[op] = value
+        self.effort.left -= len(found)
         return found
 
-    def neighbours(self, value: Value, added: dict[Op, Value]) -> set[_Run]:
+    def neighbours(self, value: Value, added: dict[Op, Value]) -> set[_Chain]:
         ops = {*self.wanted[value], value.op}
         for op in added:
             ops.update(v.op for v in self.facts.sources[op] if v not in self.resident)
@@ -218,7 +250,8 @@ class _Walk:
 
     def make_room(self, base: int) -> None:
         while self.held + base > self.limit:
-            if not self.heap:
+            self.effort.left -= 1
+            if not self.heap or self.effort.left < 0:
                 raise _Overflow
             _, stamp, value = heapq.heappop(self.heap)
             if self.stamps.get(value) != stamp or self.locks[value]:
@@ -236,7 +269,7 @@ class _Walk:
         due = self.due(value)
         if due < FOREVER:
             added = self.missing(value, self.pending) or {}
-            merged = _Run(0, due)
+            merged = _Chain(0, due)
             for run in self.neighbours(value, added):
                 run.parent = merged
                 merged.cost += run.cost
@@ -260,7 +293,7 @@ class _Walk:
         base = problem.before[self.now] + problem.outside[self.now]
         for op in order:
             reach = steps[op]
-            self.allowance -= reach.cost
+            self.allowance -= reach.cost - problem.device.replay
             if self.allowance < 0:
                 raise _Overflow
             copied = (op.inputs[position] for position in op.node.writes)
@@ -289,9 +322,11 @@ class _Walk:
 _LAST = 1e30
 
 
-def schedule(facts: Facts, limit: int, taste: Taste, max_cost: float) -> Schedule | None:
+def find_order(
+    facts: Facts, limit: int, taste: Taste, max_cost: float, effort: Effort
+) -> Order | None:
     """Replays that keep the step within about `limit` bytes, or None if it finds none."""
     try:
-        return _Walk(facts, limit, taste, max_cost).run()
+        return None if effort.is_spent else _Walk(facts, limit, taste, max_cost, effort).run()
     except _Overflow:
         return None

@@ -1,4 +1,4 @@
-"""What a schedule holds and when. It shares no code with the search that it checks."""
+"""What a schedule of replays holds, and when. It checks the search, so it does not trust it."""
 
 from __future__ import annotations
 
@@ -6,131 +6,173 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import add
 from typing import Any
 
 from memsave_fx.ir.guards import sample_size
+from memsave_fx.ir.plan import Footprint
 from memsave_fx.ir.trace import totals
 from memsave_fx.planner.problem import Need, Op, Problem, Value
 
+LOSS_TENSORS = 4  # the reserve for a loss outside the graph, in float32 copies of the outputs
+
+Life = tuple[int, int, int]  # first, last, bytes
+
 
 @dataclass(eq=False)
-class Replay:
+class Rerun:
+    """One replay of an op, as far as the value that it reaches."""
+
     op: Op
     reach: Value
-    sources: list[Replay | None] = field(default_factory=list)  # None: kept from the forward pass
+    sources: list[Rerun | None] = field(default_factory=list)  # None: kept from the forward pass
 
 
-@dataclass(frozen=True)
-class Plan:
-    replays: Sequence[Replay]
-    servers: Sequence[tuple[Need, Replay]]  # the needs that a replay serves
-    peak: int
-    own_peak: int  # without what the caller is taken to hold, the reserve and the checks
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Replays for one problem, with what they come to."""
+
+    problem: Problem
+    reruns: Sequence[Rerun]
+    served: Sequence[tuple[Need, Rerun]]
+    footprint: Footprint
     peak_time: int
-    cost: int
-    is_heavy: bool
-    retained_peak: int  # with `retain_graph=True`, under which nothing that is kept goes
+
+    @property
+    def peak(self) -> int:
+        return self.footprint.peak
+
+    @property
+    def time(self) -> int:
+        return self.footprint.time
 
 
-def simulate(problem: Problem, schedule: Mapping[int, Sequence[Value]]) -> Plan:
-    """Each read is of the latest copy of its value, and each copy lives until its last read."""
-    # Replays are slipped in before the kernel that needs them, on a finer clock.
-    slipped = [0] * problem.length
-    for index, reaches in schedule.items():
-        slipped[problem.needs[index].start] += len(reaches)
-    first_slot, slot = [], 0
-    for extra in slipped:
-        first_slot.append(slot)
-        slot += extra + 1
-    first_slot.append(slot)
+def simulate(problem: Problem, order: Mapping[int, Sequence[Value]]) -> Schedule:
+    """`order` has, by index into the needs, the values that replays reach just before that need.
 
-    levels, times = [], []
-    for time, extra in enumerate(slipped):
-        levels += [problem.before[time]] * extra + [problem.during[time] + problem.workspace[time]]
-        times += [time] * (extra + 1)
+    Each read is of the latest copy of its value, and each copy lives until its last read.
+    """
+    # Replays are slipped in before the tick that needs them, on a finer clock of slots.
+    slipped = [0] * len(problem.ticks)
+    for index, reaches in order.items():
+        slipped[problem.tick(problem.needs[index].start)] += len(reaches)
+    firsts = [0, *accumulate(count + 1 for count in slipped)]
 
-    latest: dict[Value, Replay] = {}
-    slots: dict[Replay, int] = {}
-    last_read: dict[tuple[Value, Replay | None], int] = {}
-    reads: Counter[tuple[Value, Replay | None]] = Counter()
+    def slot_of(time: int) -> int:
+        return firsts[problem.tick(time)]
 
-    def read(value: Value, until: int) -> Replay | None:
-        source = latest.get(value)
-        assert source is not None or value.can_keep, "a plan reads a value that is gone"
-        last_read[value, source] = max(until, last_read.get((value, source), 0))
-        reads[value, source] += 1
-        return source
+    extra = [0] * firsts[-1]  # what a replay allocates
+    latest: dict[Value, Rerun] = {}
+    slots: dict[Rerun, int] = {}
+    last_read: dict[tuple[Value, Rerun | None], int] = {}
+    reads: Counter[tuple[Value, Rerun | None]] = Counter()
 
-    servers, used = [], [0] * problem.length
+    def read(value: Value, until: int) -> Rerun | None:
+        key = value, latest.get(value)
+        assert key[1] is not None or value.can_keep, "a plan reads a value that is gone"
+        last_read[key] = max(until, last_read.get(key, 0))
+        reads[key] += 1
+        return key[1]
+
+    served, slot = [], 0
     for index, need in enumerate(problem.needs):
-        for reach in schedule.get(index, ()):
+        for reach in order.get(index, ()):
             assert reach.op is not None
-            replay = Replay(reach.op, reach)
-            slots[replay] = slot = first_slot[need.start] + used[need.start]
-            used[need.start] += 1
-            levels[slot] += reach.peak
-            replay.sources = [read(value, slot) if value else None for value in reach.op.inputs]
-            for value in reach.op.extra_inputs:
+            slot = max(slot + 1, slot_of(need.start))
+            slots[rerun := Rerun(reach.op, reach)] = slot
+            extra[slot] = reach.peak
+            rerun.sources = [read(value, slot) if value else None for value in reach.op.inputs]
+            for value in reach.op.memo:
                 read(value, slot)
-            latest.update((v, replay) for v in reach.op.values if v.rank <= reach.rank)
-        if source := read(need.value, first_slot[need.end + 1] - 1):
-            servers.append((need, source))
+            latest.update((v, rerun) for v in reach.op.values if v.rank <= reach.rank)
+        if source := read(need.value, slot_of(need.end + 1) - 1):
+            served.append((need, source))
 
-    for replay, slot in slots.items():
-        for position in replay.op.node.writes:  # in place only on a copy that nobody else reads
-            changed = replay.op.inputs[position]
-            if changed and reads[changed, replay.sources[position]] > 1:
-                levels[slot] += changed.nbytes
-    end, lives, retained = len(levels) - 1, [], []
+    for rerun, slot in slots.items():
+        for position in rerun.op.node.writes:  # in place only on a copy that nobody else reads
+            changed = rerun.op.inputs[position]
+            if changed and reads[changed, rerun.sources[position]] > 1:
+                extra[slot] += changed.nbytes
+    lives, retained = [], []
     for (value, source), last in last_read.items():
-        first = slots[source] + 1 if source else first_slot[min(value.idle_from, problem.length)]
-        lives.append((first, last, value.nbytes))
-        if not source and value.idle_from <= problem.turn + 1:
-            retained.append((last + 1, end, value.nbytes))
-    checks = totals(_checks(problem, slots, servers, first_slot), len(levels))
-    own = [a + b for a, b in zip(levels, totals(lives, len(levels)), strict=True)]
-    rows = zip(own, checks, times, strict=True)
-    timeline = [level + checked + problem.outside[time] for level, checked, time in rows]
-    peak = max(timeline)
-    extras = zip(timeline, totals(retained, len(levels)), times, strict=True)
-    return Plan(
-        list(slots),
-        servers,
-        peak,
-        max(own),
-        times[timeline.index(peak)],
-        sum(replay.reach.cost for replay in slots),
-        any(replay.reach.is_heavy for replay in slots),
-        max(level + kept + problem.retained[time] for level, kept, time in extras),
+        if value.nbytes:
+            lives.append(
+                (slots[source] + 1 if source else slot_of(value.idle_from), last, value.nbytes)
+            )
+            if not source and value.idle_from <= problem.turn + 1:
+                retained.append((last + 1, len(extra), value.nbytes))
+    planned = list(map(add, extra, totals(lives, len(extra))))
+    checks = totals(_checks(problem, slots, served, firsts), len(extra))
+    time = problem.cost + sum(rerun.reach.cost for rerun in slots)
+    footprint, peak_time = _measure(problem, slipped, planned, checks, totals(retained, len(extra)))
+    return Schedule(problem, list(slots), served, footprint._replace(time=time), peak_time)
+
+
+def _measure(
+    problem: Problem, slipped: list[int], planned: list[int], checks: list[int], kept: list[int]
+) -> tuple[Footprint, int]:
+    """The last three have a size for each slot. Also returns the time of the peak."""
+    rows = []
+    for tick, count in zip(problem.ticks, slipped, strict=True):
+        if count:
+            sizes = tick.before, *(tick.before + size - tick.during for size in tick[3:5])
+            rows += [(tick.time, *sizes, tick.outside)] * count
+        rows.append((tick.time, *tick[2:]))
+    times, fixed, retained, held, outside = zip(*rows, strict=True)
+    chosen = list(map(add, planned, checks))
+    levels, turn = list(map(add, fixed, chosen)), times.index(problem.turn)
+    timeline = list(map(add, levels, outside))
+    retained_levels = list(map(add, map(add, retained, chosen), kept))
+    trace, seen, outputs = problem.trace, set(), []
+    for storage in trace.outputs:
+        is_own = storage and not storage.is_external and storage not in seen
+        outputs.append(storage if is_own else None)
+        seen.add(storage)
+    footprint = Footprint(
+        peak=max(timeline),
+        own_peak=max(map(add, fixed, planned)),
+        retained_peak=max(map(add, retained_levels, outside)),
+        time=0,
+        forward=max(levels[: turn + 1]),
+        kept=levels[turn],
+        backward=max(levels[turn:]),
+        backward_held=max(map(add, held[turn:], chosen[turn:])),
+        backward_retained=max(retained_levels[turn:]),
+        gradients=problem.gradients,
+        outputs=tuple(s.nbytes if s else 0 for s in outputs),
+        saved_outputs=tuple(s.nbytes if s and s.freed >= problem.turn else 0 for s in outputs),
+        loss=LOSS_TENSORS * trace.loss_input_bytes,
     )
+    return footprint, times[timeline.index(footprint.peak)]
 
 
 def _checks(
     problem: Problem,
-    slots: Mapping[Replay, int],
-    servers: Sequence[tuple[Need, Replay]],
-    first_slot: Sequence[int],
-) -> list[tuple[int, int, int]]:
+    slots: Mapping[Rerun, int],
+    served: Sequence[tuple[Need, Rerun]],
+    firsts: Sequence[int],
+) -> list[Life]:
     """The lives of the copies, generator states, fingerprints and samples that replays keep."""
-    lives, copies, end = [], dict[Value | Op, tuple[int, int, int]](), first_slot[-1] - 1
+    lives, copies, end = list[Life](), dict[Any, Life](), firsts[-1] - 1
+    starts = {rerun.op: firsts[problem.tick(rerun.op.node.start)] for rerun in slots}
 
-    def add_check(replay: Replay, nbytes: int) -> None:
-        size = -(-nbytes // problem.granule) * problem.granule
+    def add_check(rerun: Rerun, nbytes: int) -> None:
+        size = problem.device.rounded(nbytes)
         # One is taken in each direction, and at the end both are gathered, twice on a GPU.
-        lives.extend([(first_slot[replay.op.time], end, size), (slots[replay], end, size)])
+        lives.extend([(starts[rerun.op], end, size), (slots[rerun], end, size)])
         lives.append((end, end, 4 * nbytes))
 
-    for replay, slot in slots.items():
-        op = replay.op
-        held: list[tuple[Any, int]] = [(op, op.random_bytes)]
-        copied = filter(None, map(op.inputs.__getitem__, op.copied))
-        held += ((value, value.storage.nbytes - value.nbytes) for value in copied)
+    for rerun, slot in slots.items():
+        op = rerun.op
+        held: list[tuple[Any, int]] = [(op, op.random_bytes)] if op.random_bytes else []
+        for value in filter(None, map(op.inputs.__getitem__, op.copied)):
+            held.append((value, value.storage.nbytes - value.nbytes))
         for key, nbytes in held:
-            first = min(first_slot[op.time], copies.get(key, (end,))[0])
-            copies[key] = first, slot, nbytes
+            copies[key] = min(starts[op], copies.get(key, (end,))[0]), slot, nbytes
         for _ in op.watched:
-            add_check(replay, 8)
-    for value, replay in {(need.value, replay) for need, replay in servers}:
+            add_check(rerun, 8)
+    for value, rerun in {(need.value, rerun) for need, rerun in served}:
         elements = max(1, math.prod(value.storage.shape))
-        add_check(replay, sample_size(elements) * min(8, -(-value.nbytes // elements)))
+        add_check(rerun, sample_size(elements) * min(8, -(-value.nbytes // elements)))
     return [*lives, *copies.values()]

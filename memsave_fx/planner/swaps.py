@@ -2,71 +2,86 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from memsave_fx.ir.trace import Key, Step
+from memsave_fx.ir.plan import Candidate, Form, Kind, Swap
+from memsave_fx.ir.trace import Storage, Trace
 
 
-@dataclass(frozen=True)
-class Group:
+class _Group(NamedTuple):
     """Swaps that free something only together."""
 
-    nodes: frozenset[str]
-    freed: frozenset[Key]
-    added: frozenset[Key]
+    swaps: dict[str, Swap]
+    freed: set[Storage]
 
-
-def paying_groups(eager: Step, swapped: Step, candidates: Collection[str]) -> list[Group]:
-    """`swapped` is the step with every one of `candidates` swapped."""
-    freed: defaultdict[str, set[Key]] = defaultdict(set)
-    added: defaultdict[str, set[Key]] = defaultdict(set)
-    for found, step, other in ((freed, eager, swapped), (added, swapped, eager)):
-        for key in step.kept.keys() - other.kept.keys():
-            for holder in step.kept[key].holders:
-                if holder in candidates:
-                    found[holder].add(key)
-
-    def pays(group: Group) -> bool:
+    def pays(self) -> bool:
         # The caller may go on holding an input, so letting go of one is worth no added byte.
-        gain = sum(eager.kept[key].nbytes for key in group.freed if not eager.kept[key].is_input)
-        cost = sum(swapped.kept[key].nbytes for key in group.added)
+        gain = sum(storage.nbytes for storage in self.freed if not storage.is_input)
+        cost = sum(swap.added for swap in self.swaps.values())
         return gain > cost or not cost
 
-    return list(filter(pays, _groups(eager, freed, added)))
+
+def freed_by(swaps: Sequence[Swap]) -> set[Storage]:
+    """The storages that go if all of `swaps` are made: those that every holder lets go of."""
+    releases = {swap.node: swap.releases for swap in swaps}
+    return {
+        storage
+        for swap in swaps
+        for storage in swap.releases
+        if (storage.is_input or not (storage.is_external or storage.has_unseen_holder))
+        and storage.nbytes
+        and not storage.is_output
+        and all(storage in releases.get(holder, ()) for holder in storage.holders)
+    }
 
 
-def _groups(eager: Step, freed: dict[str, set[Key]], added: dict[str, set[Key]]) -> Iterator[Group]:
-    remaining = dict(freed)
+def choose_swaps(eager: Trace, swaps: Sequence[Swap], trace_of: Callable[[Form], Trace]) -> Form:
+    """Takes the groups that pay, but never lets the peak rise above eager's."""
+    groups = [group for group in _groups(swaps) if group.pays()]
+    while groups:
+        saved = {
+            node: sum(storage.nbytes for storage in swap.releases & group.freed) - swap.added
+            for group in groups
+            for node, swap in group.swaps.items()
+        }
+        form = tuple(Candidate(Kind.SWAP, (n,), (), saved[n]) for n in eager.nodes if n in saved)
+        swapped = trace_of(form)
+        if (swapped.stopped, len(swapped.nodes)) != (eager.stopped, len(eager.nodes)):
+            break
+        if swapped.peak <= eager.peak:
+            return form
+        groups = _blameless(groups, swapped)
+    return ()
+
+
+def _groups(swaps: Sequence[Swap]) -> Iterator[_Group]:
+    freed = freed_by(swaps)
+    remaining = {swap.node: swap for swap in swaps if not freed.isdisjoint(swap.releases)}
     while remaining:
-        node, keys = remaining.popitem()
-        nodes, pending = {node}, list(keys)
+        group, pending = _Group({}, set()), [remaining.popitem()[1]]
         while pending:
-            for holder in eager.kept[pending.pop()].holders:
-                if holder in remaining:
-                    nodes.add(holder)
-                    pending += remaining.pop(holder)
-        yield Group(
-            frozenset(nodes),
-            frozenset().union(*(freed[node] for node in nodes)),
-            frozenset().union(*(added[node] for node in nodes)),
-        )
+            swap = pending.pop()
+            group.swaps[swap.node] = swap
+            for storage in swap.releases & freed:
+                group.freed.add(storage)
+                pending += [remaining.pop(n) for n in set(storage.holders) if n in remaining]
+        yield group
 
 
-def blameless(groups: list[Group], swapped: Step) -> list[Group]:
+def _blameless(groups: list[_Group], swapped: Trace) -> list[_Group]:
     """`groups` without those that lift the peak of `swapped` above eager's.
 
     A mask costs its bytes from the moment it is made, but the storage that it replaces goes only
     after its last use in the forward pass. The peak can lie between.
     """
     time = swapped.timeline.index(swapped.peak)
-    live = {s.key for s in swapped.storages if s.born <= time <= s.freed}
+    live = {storage.key for storage in swapped.storages if storage.born <= time <= storage.freed}
+    keeping = {key.node for key in live if key and key.output is None}
 
-    def is_to_blame(group: Group) -> bool:
-        return swapped.working[time] in group.nodes or bool(
-            group.added & live and group.freed & live
-        )
+    def is_to_blame(group: _Group) -> bool:
+        has_both = keeping & group.swaps.keys() and any(s.key in live for s in group.freed)
+        return swapped.working[time] in group.swaps or bool(has_both)
 
     remaining = [group for group in groups if not is_to_blame(group)]
     return remaining if len(remaining) < len(groups) else []

@@ -11,10 +11,17 @@ from tabulate import tabulate
 from torch import fx
 
 from memsave_fx.analysis.probe import measure_workspaces
-from memsave_fx.ir.trace import Step
+from memsave_fx.devices.speeds import GPUS
+from memsave_fx.emit.module import readable
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.trace import Trace
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.report.plot import Curve, check_path, draw
 
+_ESTIMATE = (
+    "This is an estimate for the {}: the plan goes by its speeds, but kernels and their workspace "
+    "are those of the device that the tensors are on."
+)
 _ROWS = 15
 _NO_DATA = ("code", "_curves")
 
@@ -104,23 +111,23 @@ class Report:
 
 
 def make_report(
-    eager: Step,
-    final: Step,
-    floor: Step,
+    traces: tuple[Trace, Trace, Trace],
     rows: Iterable[KeptStorage],
     notes: Iterable[str],
     budget: int | None,
-    graphs: Iterable[fx.GraphModule],
+    modules: Iterable[fx.GraphModule],
+    device: Device,
 ) -> Report:
-    measure_workspaces((eager, final, floor), limit=0)  # runs nothing, but uses what is known
+    """`traces` are of the step in eager, with memsave, and under `no_grad`."""
+    eager, final, floor = measure_workspaces(traces, limit=0)
     return Report(
         eager.peak,
         final.peak,
         floor.peak,
         tuple(sorted(rows, key=lambda row: -row.bytes)),
-        (*notes, *eager.notes),
+        (*notes, *eager.notes, *[_ESTIMATE.format(device.name)] * (device in GPUS)),
         eager.stopped or final.stopped,
         budget,
-        "\n\n".join(graph.code.strip() for graph in graphs),
-        (Curve.of(eager), Curve.of(final)),
+        "\n\n".join(map(readable, modules)),
+        (Curve.of(eager, device), Curve.of(final, device)),
     )

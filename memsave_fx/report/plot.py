@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from memsave_fx.errors import MemsaveError, OptionError
-from memsave_fx.ir.trace import Step
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.trace import Trace
 from memsave_fx.ir.units import format_bytes
 
 
 class Curve(NamedTuple):
-    times: list[int]  # in the units of a kernel's cost
+    times: list[int]  # in nanoseconds
     levels: list[int]
 
     @classmethod
-    def of(cls, step: Step) -> Curve:
-        return cls([0, *accumulate(kernel.cost for kernel in step.kernels)], [0, *step.timeline])
+    def of(cls, trace: Trace, device: Device) -> Curve:
+        return cls([0, *accumulate(map(device.time, trace.kernels))], [0, *trace.timeline])
 
 
 def check_path(path: str | os.PathLike[str] | None) -> None:

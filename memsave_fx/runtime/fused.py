@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from memsave_fx.analysis.calls import Trace
+from memsave_fx.analysis.calls import TracedCall
 from memsave_fx.analysis.dataflow import Value
-from memsave_fx.analysis.kernels import Layout
 from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
 from memsave_fx.errors import MemsaveError
@@ -30,7 +29,7 @@ class FusedGraph(TracedGraph):
         super().__init__(graph, care)
         self._mode = mode
 
-    def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
+    def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
         leaves = pytree.tree_leaves(trace.output)
         outputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))
         # Compiled outputs are new tensors, so in eager none may share memory or lie with gaps.
@@ -41,14 +40,16 @@ class FusedGraph(TracedGraph):
 
 
 class _Fusion:
-    def __init__(self, trace: Trace, outputs: list[Value], care: Care, mode: str | None) -> None:
+    def __init__(
+        self, trace: TracedCall, outputs: list[Value], care: Care, mode: str | None
+    ) -> None:
         self.trace, self.outputs, self.inputs = trace, outputs, [*trace.inputs, *trace.others]
         self.differentiable = [value for value in outputs if value.requires_grad]
         self.largest = largest = max(value.nbytes for op in trace.ops for value in op.results)
         self.care, self.small = care, care.small((v.nbytes for v in self.inputs), largest)
         # Backward also gets the small inputs as they are by then, and the outputs' gradients.
         given = *self.inputs, *(self.inputs[i] for i in self.small), *self.differentiable
-        layouts = [Layout(torch.Size(v.shape), v.stride, v.dtype, v.device) for v in given]
+        layouts = [value.layout for value in given]
         halves = partition(to_graph(self._joint, layouts), len(self.inputs), len(outputs))
         self.forward, self.backward = (compiled(graph, mode) for graph in halves[:2])
         self.kept_inputs, self.masks = halves.kept_inputs, halves.masks

@@ -12,11 +12,12 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from memsave_fx.analysis.cost import adjusted, describe_kernel
-from memsave_fx.analysis.kernels import Layout, Signature
+from memsave_fx.analysis.kernels import Signature
+from memsave_fx.analysis.traits import Trait, traits_of
 from memsave_fx.compat import modes, private
 from memsave_fx.errors import MemsaveError
 from memsave_fx.ir.trace import Kernel
-from memsave_fx.ops.tensors import tensors_in
+from memsave_fx.ops.tensors import Layout, tensors_in
 from memsave_fx.runtime.partition import results_of
 from memsave_fx.runtime.recent import Recent
 from memsave_fx.runtime.reductions import IN_TWO_STAGES
@@ -94,7 +95,7 @@ class Compiled:
             node: like.new_empty_strided(shape, stride, dtype=dtype, device=device)
             for node, (shape, stride, dtype, device) in self._made.items()
         }
-        with adjusted(lambda _: self._description):
+        with adjusted(lambda kernel: self._description):
             like.new_empty(0)
         return [node and made[node] for node in self._results]
 
@@ -103,8 +104,8 @@ class Compiled:
         """The workspace is a guess, for when no probe has run."""
         result_bytes = sum(layout.nbytes for layout in self._made.values())
         # A tile may be a view with gaps, of which a kernel reads only the elements.
-        cost = result_bytes + sum(i.shape.numel() * i.dtype.itemsize for i in self._layouts)
-        heavy, largest, workspace = False, 0, 0
+        moved = result_bytes + sum(i.shape.numel() * i.dtype.itemsize for i in self._layouts)
+        heavy, largest, workspace = list[Kernel](), 0, 0
         for node in self._module.graph.nodes:
             if node.op != "call_function" or node.target is operator.getitem:
                 continue
@@ -112,14 +113,16 @@ class Compiled:
             own = sum(tensor.nbytes for tensor in tensors_in((args, node.meta["val"])))
             if not private.is_aten(node.target):
                 continue
-            kernel = describe_kernel(node.target, args, kwargs, node.meta["val"], None)
+            kernel = describe_kernel(node.target, args, kwargs, node.meta["val"])
             if kernel.is_heavy:  # which reads and writes whole tensors between Inductor's own
-                heavy, cost = True, cost + kernel.cost
+                heavy.append(kernel)
                 workspace += 2 * sum(tensor.nbytes for tensor in tensors_in(node.meta["val"]))
-            elif kernel.name in ("sum", "mean", "amax", "var_mean"):  # which takes another pass
-                largest, cost = max(largest, own), cost + own // 2
+            elif Trait.REDUCTION in traits_of(node.target):  # which takes another pass
+                largest, moved = max(largest, own), moved + own // 2
         signature = Signature(self, self._layouts, (), result_bytes)
-        return Kernel("inductor", cost, heavy, False, workspace + largest, signature)
+        moved, flops = moved + sum(k.moved for k in heavy), sum(k.flops for k in heavy)
+        is_half, workspace = any(kernel.is_half for kernel in heavy), workspace + largest
+        return Kernel("inductor", moved, flops, bool(heavy), False, is_half, workspace, signature)
 
 
 def in_layout(tensor: Tensor, layout: Layout) -> Tensor:

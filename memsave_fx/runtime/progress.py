@@ -8,19 +8,25 @@ import threading
 import time
 from collections.abc import Iterator
 
+_line = threading.Lock()
+
 
 @contextlib.contextmanager
-def doing(work: str) -> Iterator[None]:
-    if not sys.stderr.isatty():
+def doing(work: str, after: float = 0) -> Iterator[None]:
+    """Shows nothing for the first `after` seconds, or while other work has the line."""
+    if not (sys.stderr and sys.stderr.isatty() and _line.acquire(blocking=False)):
         yield
         return
     start, done = time.monotonic(), threading.Event()
 
     def show() -> None:
-        while not done.is_set():
+        if after and done.wait(after):
+            return
+        while True:
             seconds = time.monotonic() - start
             print(f"\r\x1b[K{work}... {seconds:.0f} s", end="", file=sys.stderr, flush=True)
-            done.wait(1)
+            if done.wait(1):
+                break
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
     ticker = threading.Thread(target=show)
@@ -30,3 +36,4 @@ def doing(work: str) -> Iterator[None]:
     finally:
         done.set()
         ticker.join()
+        _line.release()

@@ -1,7 +1,7 @@
 """The callables that stand in a graph for a tiled region.
 
 Each looks at the kernels that its code runs for the very inputs that it is given. If they show no
-loop, it runs the code as it is. So a plan that has gone stale can cost memory, but not a gradient.
+loop, it runs the code as it is. So a plan that has gone stale cannot cost a gradient.
 """
 
 from __future__ import annotations
@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from memsave_fx.analysis.calls import CONSTANTS, Trace, trace_function, trace_module
+from memsave_fx.analysis.calls import CONSTANTS, TracedCall, trace_function, trace_module
+from memsave_fx.analysis.loop import find_loop
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.private import pytree
-from memsave_fx.ops.common import is_dense
 from memsave_fx.ops.guard import Care
+from memsave_fx.ops.tensors import is_dense
+from memsave_fx.runtime import keys
 from memsave_fx.runtime.recent import Recent
-from memsave_fx.runtime.tiles import Compiler
+from memsave_fx.runtime.tiles import Compiler, TileLoop
 
 
 class TracedGraph(nn.Module):
@@ -31,14 +33,14 @@ class TracedGraph(nn.Module):
         self._whole = _Code(graph)
         self._ways = Recent[Callable[[Any], Any] | None](16)
 
-    def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
+    def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
         """A function of the tuple of inputs; or None, to run the nodes as they are."""
         raise NotImplementedError
 
     def __call__(self, *inputs: Any) -> Any:
-        leaves, spec = pytree.tree_flatten(inputs)
-        if all(type(leaf) in CONSTANTS or _is_plain(leaf) for leaf in leaves):
-            key = spec, modes.settings(), private.default_device(), *map(_traits, leaves)
+        leaves, spec = (inputs, None) if all(map(_is_leaf, inputs)) else pytree.tree_flatten(inputs)
+        if spec is None or all(map(_is_leaf, leaves)):
+            key = spec, modes.settings(), private.default_device(), *map(keys.exact_kind_of, leaves)
             if run := self._ways.get(key, lambda: self._way_for(inputs)):
                 return run(inputs)
         return self._whole(*inputs)
@@ -58,9 +60,15 @@ class TiledGraph(TracedGraph):
         super().__init__(graph, care)
         self.size, self._compiler = size, compiler
 
-    def prepare(self, trace: Trace) -> Callable[[Any], Any] | None:
-        schedule = trace.schedule(self.size, self._compiler, self.care)
-        return None if schedule is None else partial(trace.run, schedule)
+    def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
+        return _in_tiles(trace, self.size, self._compiler, self.care)
+
+
+def _in_tiles(
+    trace: TracedCall, size: int, compiler: Compiler | None, care: Care
+) -> Callable[[Any], Any] | None:
+    loop = find_loop(trace.ops, 0, size)
+    return partial(trace.run, TileLoop(loop, size, compiler, care).run) if loop else None
 
 
 class _Code:
@@ -73,14 +81,8 @@ class _Code:
         return self.module.forward(*inputs)
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_dense(value)
-
-
-def _traits(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-    return type(value), repr(value)  # which tells 0.0 from -0.0
+def _is_leaf(value: Any) -> bool:
+    return is_dense(value) if isinstance(value, Tensor) else type(value) in CONSTANTS
 
 
 class TiledModule(nn.Module):
@@ -92,8 +94,8 @@ class TiledModule(nn.Module):
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         trace = trace_module(module, args, kwargs) if torch.is_grad_enabled() else None
-        if trace and (schedule := trace.schedule(self.size, None, self.care)):
-            return trace.run(schedule, (args, kwargs))
+        if run := trace and _in_tiles(trace, self.size, None, self.care):
+            return run((args, kwargs))
         return module(*args, **kwargs)
 
     def extra_repr(self) -> str:

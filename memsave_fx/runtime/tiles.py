@@ -12,14 +12,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from memsave_fx.analysis.cost import adjusted
 from memsave_fx.analysis.dataflow import Op, Value
-from memsave_fx.analysis.flow import Axis, Flow, call, call_on_tile
+from memsave_fx.analysis.flow import RESHAPES, VIEWS, Axis, Flow
 from memsave_fx.analysis.loop import Loop
 from memsave_fx.compat import modes, private
 from memsave_fx.ops.context import Context
 from memsave_fx.ops.guard import Care, Guard, WithValues, saving_instead
 from memsave_fx.ops.tensors import tensors_in
-from memsave_fx.runtime.branchless import Where, is_branchy
-from memsave_fx.runtime.depthwise import is_one_channel
+from memsave_fx.runtime.faster import Hollow, faster_way
 
 aten = torch.ops.aten
 # By what their backward reads. It need not wait for the result of such an op.
@@ -36,9 +35,10 @@ class _Instruction(NamedTuple):
     operands: list[Hashable]  # values of the body, and ports
     done: list[Hashable]  # what can go once it has run
     is_unread: bool
+    faster: Callable[..., Tensor] | None
 
 
-class Schedule:
+class TileLoop:
     """A loop with its tiles."""
 
     def __init__(
@@ -50,7 +50,6 @@ class Schedule:
         self.largest = largest = max((value.nbytes for value in loop.made), default=0)
         self.small = self.care.small((value.nbytes for value, _ in loop.inputs), largest)
         self._compiled = dict[Hashable, Callable[..., Any]]()
-        self._branchy = set() if compiler else set(filter(is_branchy, loop.body))
         read: set[Hashable] = {value for value, _ in loop.outputs}
         wanted: set[Value] = set()  # by backward, or for the making of what it wants
         for op, flow in reversed(loop.body.items()):
@@ -62,22 +61,21 @@ class Schedule:
             if not is_unread or packet in _READ_INPUTS:
                 wanted.update(op.inputs)
             wanted.update(value for value in op.inputs if value.dtype == torch.bool)
-            self._instructions.insert(
-                0, _Instruction(op, flow, operands, [*{*operands, *op.results} - read], is_unread)
-            )
+            done, faster = [*{*operands, *op.results} - read], faster_way(op, bool(compiler))
+            self._instructions.insert(0, _Instruction(op, flow, operands, done, is_unread, faster))
             read.update(operands)
 
     @cached_property
-    def _after_head(self) -> Schedule:
+    def _after_head(self) -> TileLoop:
         """With no weight to read for each tile, they can be smaller."""
         body = {op: flow for op, flow in self.loop.body.items() if op not in self.loop.head}
-        return Schedule(Loop((), body, (), self.loop.end), self._size // 8, self._compiler)
+        return TileLoop(Loop((), body, (), self.loop.end), self._size // 8, self._compiler)
 
     def results(self, tensors: dict[Value, Tensor], may_split: bool = True) -> dict[Value, Tensor]:
         """The outputs of the loop, without autograd."""
         if may_split and self.loop.head:
             for op in self.loop.head:
-                whole = call(op, op.filled([tensors[value] for value in op.inputs]))
+                whole = _call(op, op.filled([tensors[value] for value in op.inputs]))
                 tensors[op.results[0]] = whole.detach()
             return tensors | self._after_head.results(tensors, may_split=False)
         inputs, found = [tensors[value] for value, _ in self.loop.inputs], dict[Value, Any]()
@@ -106,15 +104,18 @@ class Schedule:
 
     def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Tensor]:
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
-        for op, flow, keys, done, is_unread in self._instructions:
+        for op, flow, keys, done, is_unread, faster in self._instructions:
             operands = [tensors[key] for key in keys]
-            if op in self._branchy:
-                result = Where.apply(*operands, for_grad and is_unread)
-            elif for_grad and (is_unread or not op.records_grad):
-                with _Hollow(op, flow, tile) if op.records_grad else torch.no_grad():
-                    result = call_on_tile(op, flow, operands, tile)
+            if faster and (op.records_grad or not for_grad):
+                result = faster(op, for_grad and is_unread, *op.filled(operands))
+            elif for_grad and not op.records_grad:
+                with torch.no_grad():
+                    result = _call_on_tile(op, flow, operands, tile)
+            elif for_grad and is_unread and (axis := flow.results[0]):
+                with Hollow(op, axis.shape(op.results[0].shape, tile)):
+                    result = _call_on_tile(op, flow, operands, tile)
             else:
-                result = call_on_tile(op, flow, operands, tile)
+                result = _call_on_tile(op, flow, operands, tile)
             if isinstance(result, Tensor):
                 tensors[op.results[0]] = result
             else:
@@ -163,7 +164,7 @@ class Schedule:
             yield from self.tiles
             return
         yield self.tiles[0]
-        with adjusted(lambda kernel: kernel._replace(cost=kernel.cost * (len(self.tiles) - 2))):
+        with adjusted(lambda kernel: kernel._replace(repeats=len(self.tiles) - 2)):
             yield self.tiles[1]
         yield self.tiles[-1]
 
@@ -173,7 +174,7 @@ def run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], end: int, later: 
     pending = later | set(ops)
     for op in ops:
         with torch.set_grad_enabled(op.records_grad):
-            result = call(op, op.filled([tensors[value] for value in op.inputs]))
+            result = _call(op, op.filled([tensors[value] for value in op.inputs]))
         tensors.update(zip(op.results, tensors_in(result), strict=True))
         del result
         pending.remove(op)
@@ -182,23 +183,27 @@ def run_whole(ops: Sequence[Op], tensors: dict[Value, Tensor], end: int, later: 
                 del tensors[value]
 
 
-class _Hollow(private.ThreadMode):
-    """Lets autograd record an op whose result nobody reads, without running its kernel."""
+def _call_on_tile(op: Op, flow: Flow, operands: Sequence[Tensor], tile: range) -> Any:
+    """Runs `op`, with the sizes among its arguments changed to those of the tile."""
+    packet, axis = op.func.overloadpacket, flow.results[0]
+    if axis and op.func in RESHAPES:
+        return operands[0].reshape(axis.shape(op.results[0].shape, tile))
+    if axis and packet is aten.expand:
+        return operands[0].expand(axis.shape(op.results[0].shape, tile))
+    if axis and (source := flow.inputs[0]) and source.rows != axis.rows:
+        own, skipped = axis.within(tile), max(0, axis.rows.start - max(tile[0], source.rows[0]))
+        return operands[0].narrow(axis.dim, skipped, len(own))
+    args = op.filled(operands)
+    if packet is aten.native_group_norm:
+        args[0], args[3] = args[0].contiguous(), len(args[0])
+    return _call(op, args)
 
-    def __init__(self, op: Op, flow: Flow, tile: range) -> None:
-        super().__init__()
-        assert flow.results[0] is not None
-        self._op, self._shape = op, flow.results[0].shape(op.results[0].shape, tile)
-        if is_one_channel(op):
-            self._shape[:2] = self._shape[1::-1]
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is self._op.func:
-            result = self._op.results[0]
-            return args[0].new_empty(self._shape, dtype=result.dtype, device=result.device)
-        return func(*args, **(kwargs or {}))
+def _call(op: Op, args: list[Any]) -> Any:
+    if op.func in VIEWS:
+        return args[0].reshape(op.results[0].shape)  # the layout may not be the traced one
+    result = op.func(*args, **op.kwargs)
+    return result.to(op.results[0].dtype) if op.overwrites else result
 
 
 def _piece(whole: Tensor, axis: Axis | None, tile: range) -> Tensor:
@@ -225,41 +230,41 @@ def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tens
 
 class _Tiled(private.Function):
     @staticmethod
-    def forward(ctx: Any, schedule: Schedule, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = zip(schedule.loop.inputs, inputs, strict=True)
-        found = schedule.results({value: tensor for (value, _), tensor in given})
-        outputs = [value for value, _ in schedule.loop.outputs]
+    def forward(ctx: Any, tiled: TileLoop, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = zip(tiled.loop.inputs, inputs, strict=True)
+        found = tiled.results({value: tensor for (value, _), tensor in given})
+        outputs = [value for value, _ in tiled.loop.outputs]
         ctx.mark_non_differentiable(*(found[v] for v in outputs if not v.requires_grad))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
-        ctx.schedule, ctx.context = schedule, Context(inputs)
-        ctx.guard = Guard(inputs, schedule.small, schedule.largest, schedule.care.subject)
+        ctx.tiled, ctx.context = tiled, Context(inputs)
+        ctx.guard = Guard(inputs, tiled.small, tiled.largest, tiled.care.subject)
         return tuple(found[value] for value in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        schedule, inputs, needs = ctx.schedule, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        tiled, inputs, needs = ctx.tiled, ctx.saved_tensors, ctx.needs_input_grad[1:]
         copied, old = list(ctx.guard.copies), ctx.guard.as_they_were(inputs)
         is_batched = any(grad is not None and private.is_batched(grad) for grad in grads)
         if (create_graph := torch.is_grad_enabled()) or is_batched:
             # One tile, on aliases, so that an input made from another is not differentiated twice.
-            everything = range(schedule.tiles[0].start, schedule.tiles[-1].stop)
+            everything = range(tiled.tiles[0].start, tiled.tiles[-1].stop)
             with ctx.context.entered(), torch.enable_grad():
                 aliases = list(map(WithValues.apply, inputs, map(Tensor.detach, old)))
                 with saving_instead((aliases[i], inputs[i]) for i in copied):
-                    roots = _edges(schedule.run_tile(aliases, everything, for_grad=True))
+                    roots = _edges(tiled.run_tile(aliases, everything, for_grad=True))
             return None, *_differentiate(roots, aliases, needs, grads, create_graph)
 
-        ports, totals = schedule.loop.outputs, list[Any]([None] * len(inputs))
+        ports, totals = tiled.loop.outputs, list[Any]([None] * len(inputs))
         with ctx.context.entered():
-            for tile in schedule.each_tile(inputs):
+            for tile in tiled.each_tile(inputs):
                 shares = [
                     None if grad is None else _piece(grad, axis, tile)
                     for grad, (_, axis) in zip(grads, ports, strict=True)
                 ]
-                live = {i: _piece(inputs[i], schedule.loop.inputs[i][1], tile) for i in copied}
-                found = schedule.backward(schedule.pieces(old, tile), live, needs, shares, tile)
-                for index, port in enumerate(schedule.loop.inputs):
+                live = {i: _piece(inputs[i], tiled.loop.inputs[i][1], tile) for i in copied}
+                found = tiled.backward(tiled.pieces(old, tile), live, needs, shares, tile)
+                for index, port in enumerate(tiled.loop.inputs):
                     if (grad := found.pop(0)) is not None:
                         totals[index] = _gather(totals[index], grad, port, tile)
                 del shares, grad

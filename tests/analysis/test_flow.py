@@ -10,8 +10,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from memsave_fx.analysis.calls import trace_function
-from memsave_fx.analysis.loop import loops_through
-from memsave_fx.runtime.tiles import Schedule
+from memsave_fx.analysis.loop import find_loop, loops_through
+from memsave_fx.runtime.tiles import TileLoop
 from tests.helpers import fresh, loss_of
 
 NAMES = """
@@ -51,8 +51,8 @@ def check_loops(function, inputs):
     expected, trace, tiled = results(function, inputs), trace_function(function, inputs), set()
     seeds = [v for op in trace.ops for v in op.results if not v.base][:3] if trace else []
     for loop in (loop for seed in seeds for loop in loops_through(trace.ops, 0, seed)):
-        schedule = Schedule(loop, max(1, loop.size // 5))
-        found = results(lambda *inputs, s=schedule: trace.run(s, inputs), inputs)
+        schedule = TileLoop(loop, max(1, loop.size // 5))
+        found = results(lambda *inputs, s=schedule: trace.run(s.run, inputs), inputs)
         torch.testing.assert_close(found, expected, equal_nan=True)
         tiled.update(op.func.overloadpacket.__name__ for op in loop.body)
     return tiled
@@ -156,7 +156,7 @@ def test_tiles_are_summed_in_float32():
     """In bfloat16, a running sum of ones would stop at 256."""
     x, scale = (torch.ones(shape, dtype=torch.bfloat16) for shape in ((600, 1), (1,)))
     trace = trace_function(lambda x, scale: (x * scale).sum(), [x, scale.requires_grad_()])
-    schedule = trace.schedule(1)
-    total = trace.run(schedule, [x, scale])
+    schedule = TileLoop(find_loop(trace.ops, 0, 1), 1)
+    total = trace.run(schedule.run, [x, scale])
     total.backward()
     assert len(schedule.tiles) == total == scale.grad == 600

@@ -3,15 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import nn
 
 import memsave_fx
 from memsave_fx.analysis import probe
-from memsave_fx.analysis.observe import observe
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait, traits_of
 from memsave_fx.compat import modes, private
-from tests.helpers import Net, assert_same, image, saved_bytes
+from tests.helpers import Net, assert_same, image, saved_bytes, trace_of
 
 aten = torch.ops.aten
 
@@ -45,15 +44,15 @@ def test_kernels_that_check_values_or_sizes_are_not_run(probed):
 
 def test_kernel_that_is_not_run_is_taken_to_copy_everything(probed):
     x = image(64, 64)
-    step = observe(fx.symbolic_trace(lambda x: x.logcumsumexp(0)), [x])
-    probe.measure_workspaces([step], 2**30)
+    step = trace_of(lambda x: x.logcumsumexp(0), x)
+    (step,) = probe.measure_workspaces([step], 2**30)
     assert workspace(step, "logcumsumexp") == 2 * x.nbytes
 
 
 def test_random_kernel_leaves_the_generator_alone(probed):
-    step = observe(fx.symbolic_trace(lambda x: F.dropout(x)), [image(64, 64)])
+    step = trace_of(lambda x: F.dropout(x), image(64, 64))
     state = torch.get_rng_state()
-    probe.measure_workspaces([step], 2**30)
+    (step,) = probe.measure_workspaces([step], 2**30)
     assert aten.bernoulli_.float in probed
     assert_same(torch.get_rng_state(), state)
 
@@ -63,18 +62,18 @@ def test_running_out_of_memory_is_told_and_not_remembered(probed, monkeypatch):
         raise torch.OutOfMemoryError
 
     x = image(64, 64)
-    first, second = (observe(fx.symbolic_trace(lambda x: x.cumsum(0)), [x]) for _ in range(2))
+    first, second = (trace_of(lambda x: x.cumsum(0), x) for _ in range(2))
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="ran out of memory"):
         patch.setattr(probe, "_probe", fail)
-        probe.measure_workspaces([first], 2**30)
-    probe.measure_workspaces([second], 2**30)
+        (first,) = probe.measure_workspaces([first], 2**30)
+    (second,) = probe.measure_workspaces([second], 2**30)
     assert workspace(second, "cumsum") < workspace(first, "cumsum") == 2 * x.nbytes
 
 
 def test_nothing_is_run_while_a_cuda_graph_is_captured(probed, monkeypatch):
     monkeypatch.setattr(modes, "is_capturing", lambda: True)
-    step = observe(fx.symbolic_trace(lambda x: x.cumsum(0)), [image(64, 64)])
-    probe.measure_workspaces([step], 2**30)
+    step = trace_of(lambda x: x.cumsum(0), image(64, 64))
+    (step,) = probe.measure_workspaces([step], 2**30)
     assert not probed
     assert workspace(step, "cumsum") > 0
 
@@ -83,7 +82,7 @@ def test_nothing_is_run_while_a_cuda_graph_is_captured(probed, monkeypatch):
 def test_what_an_lstm_saves_is_bounded(sizes):
     steps, batch, inputs, hidden = sizes
     model, x = nn.Sequential(nn.LSTM(inputs, hidden)), image(steps, batch, inputs)
-    kept = observe(fx.symbolic_trace(model), [x]).kept.values()
+    kept = trace_of(model, x).kept.values()
     real = saved_bytes(lambda: model(x), x, *model.parameters())
     assert real <= sum(storage.nbytes for storage in kept) < 2 * real
 

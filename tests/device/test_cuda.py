@@ -6,14 +6,13 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import memsave_fx
 from memsave_fx.analysis import probe
-from memsave_fx.analysis.observe import observe
 from memsave_fx.meter import peak_bytes
-from tests.helpers import Net, assert_same, step, step_peak
+from tests.helpers import Net, assert_same, step, step_peak, trace_of
 from tests.test_surroundings import LEANEST, linear, norm, stack
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -97,23 +96,23 @@ def test_budget_holds_with_the_algorithms_that_cudnn_searches_for(rewrite, nothi
 
 def test_workspace_is_the_peak_of_a_kernel(nothing_probed):
     x = torch.randn(64, 8192, device="cuda")
-    observed = observe(fx.symbolic_trace(lambda x: x.sort()), [x])
-    probe.measure_workspaces([observed], 2**30)
+    observed = trace_of(lambda x: x.sort(), x)
+    (observed,) = probe.measure_workspaces([observed], 2**30)
     assert observed.peak == pytest.approx(peak_bytes(x.sort, "cuda"), rel=0.02)
 
 
 def test_probe_that_runs_out_of_memory_is_tried_again(nothing_probed):
     x = torch.randn(2**13, 2**13, device="cuda")
-    observed = observe(fx.symbolic_trace(lambda x: x.cumsum(0)), [x])
+    observed = trace_of(lambda x: x.cumsum(0), x)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-6)
     try:
         with pytest.warns(UserWarning, match="ran out of memory"):
-            probe.measure_workspaces([observed], 2**32)
+            (observed,) = probe.measure_workspaces([observed], 2**32)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert not probe._measured
-    probe.measure_workspaces([observed], 2**32)
+    (observed,) = probe.measure_workspaces([observed], 2**32)
     assert probe._measured
 
 

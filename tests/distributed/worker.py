@@ -156,7 +156,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "memsave left")
     run = Runner.run
-    Runner.run = lambda self, program, x: graphs.append(program.module) or run(self, program, x)
+    Runner.run = lambda self, plan, x: graphs.append(self.module(plan)) or run(self, plan, x)
     dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
     for case in cases:
         globals()[case]()

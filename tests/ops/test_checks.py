@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memsave_fx import MemsaveError
 from memsave_fx.devices import draws
 from memsave_fx.ops import checks
-from memsave_fx.runtime import tape
+from memsave_fx.runtime import replay, tape
 from tests.helpers import Net, assert_same, image, step
 from tests.test_surroundings import (
     LEANEST,
@@ -24,15 +24,15 @@ from tests.test_surroundings import (
     stack,
 )
 
-CAUGHT = r"`{}`.* at .*test_\w+\.py:\d+ gave other values.*discard"
+CAUGHT = r"The {}.* at .*test_\w+\.py:\d+ gave other values.*discard"
 
 
 def test_catches_a_replay_that_stops_before_its_noise_is_filled(way, monkeypatch):
     def stopping_early(self, call, inputs, stop):
-        prepare(self, call, inputs, 1 if "rrelu" in call.wiring.subject else stop)
+        prepare(self, call, inputs, 1 if "rrelu" in call.taped.subject else stop)
 
-    prepare = tape._Replay.__init__
-    monkeypatch.setattr(tape._Replay, "__init__", stopping_early)
+    prepare = replay.Replay.__init__
+    monkeypatch.setattr(replay.Replay, "__init__", stopping_early)
     body = lambda m, x: sum(torch.rrelu(x * n, training=True).sum() for n in range(1, 7))
     model, x = Net(body), image(1024, 32)
     loss = way(model, x, **LEANEST)(x)

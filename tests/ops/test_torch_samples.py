@@ -11,8 +11,10 @@ from torch.testing._internal.common_modules import module_db
 
 import memsave_fx
 from memsave_fx import ops
+from memsave_fx.emit.module import emit
+from memsave_fx.ir.plan import Candidate, Kind, Plan
 from memsave_fx.options import Options
-from memsave_fx.passes.swap import RULES, find_offers, swap
+from memsave_fx.passes.rules import RULES, rule_for
 from tests.helpers import Net, assert_same, fresh, loss_of, step, swaps_in
 
 REPLACEMENTS = {op: new for rule in RULES for op, new in rule.replacements.items()}
@@ -84,9 +86,9 @@ def test_module_trains_as_in_eager_with_every_swap_forced(info, training):
         inputs = fresh((*called.args, *called.kwargs.values()))
         eager = copy.deepcopy(model)
         lean = memsave_fx.rewrite(model, inputs)
-        captured = lean._rewriter.prepare(memsave_fx.api.Arguments(inputs, {}))[0].module
-        offers = find_offers(captured, Options(), None)
-        forced = swap(captured, offers.rules)
+        graph = lean._rewriter.prepare(memsave_fx.api.Arguments(inputs, {}))[0].graph
+        swaps = (Candidate(Kind.SWAP, (n.name,)) for n in graph.body.nodes if rule_for(n))
+        forced = emit(graph, Plan(tuple(swaps)), Options())
         swapped.append(bool(swaps_in(forced.graph)))
         for run in (lean, forced):
             assert_same(step(run, model, inputs), step(eager, eager, inputs))

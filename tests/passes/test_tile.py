@@ -14,8 +14,7 @@ import memsave_fx
 from examples.activation import FractionalSELU
 from examples.gp_kernel import WideCNN
 from memsave_fx.meter import peak_bytes
-from memsave_fx.runtime.branchless import is_branchy
-from memsave_fx.runtime.depthwise import is_one_channel
+from memsave_fx.runtime.faster import faster_way
 from tests.helpers import Net, assert_same, frozen, image, step, step_peak
 
 
@@ -61,7 +60,7 @@ def test_float32_activation_has_eagers_first_and_second_derivatives(rewrite, loo
 
     model, x = activated(FractionalSELU).float(), image(50, 8, 48, 48)
     lean = check(rewrite, model, x, tolerance=1e-4)
-    assert any(map(is_branchy, loops[0].loop.body))
+    assert any(faster_way(op) for op in loops[0].loop.body if op.kernel.name == "where")
     assert_near(derivatives(lean), derivatives(model), 1e-4)
 
 
@@ -158,7 +157,7 @@ def test_blur_takes_samples_as_channels(rewrite, loops, geometry):
     body = lambda m, x: m.last(m.first((x * x.transpose(0, 1)).view(-1, 1, 28, 28)).tanh()).mean()
     model, x = Net(body, first=blur(), last=blur()), image(31, 1, 28, 28)
     check(rewrite, model, x, tolerance=1e-4, budget="min")
-    assert any(map(is_one_channel, loops[0].loop.body))
+    assert any(faster_way(op) for op in loops[0].loop.body if op.kernel.name == "convolution")
 
 
 def test_sizes_may_change(way, loops):
@@ -286,6 +285,9 @@ def test_minimum_with_batch_norm_and_dropout_between_the_tiles(way, loops):
 # What autograd allows
 
 
+ONLY_TILES = {"budget": "min", "only": "tile"}
+
+
 def formula(self, x):
     for _ in range(5):
         x = (x * self.scale + self.shift).sin()
@@ -299,7 +301,7 @@ def broadcasting(body=formula):
 
 
 def test_broadcast_operands_and_an_uneven_last_tile(way, loops):
-    check(way, *broadcasting(), budget="min")
+    check(way, *broadcasting(), **ONLY_TILES)
     assert len({len(tile) for tile in loops[0].tiles}) == 2
 
 
@@ -321,7 +323,7 @@ def test_double_backward_retained_graphs_and_batched_gradients(way, loops):
         grads = torch.autograd.grad(output.square().sum(), leaves, create_graph=True)
         return first, batched, torch.autograd.grad(sum(g.square().mean() for g in grads), leaves)
 
-    assert_near(results(way(model, x, budget="min")), results(model), 1e-7)
+    assert_near(results(way(model, x, **ONLY_TILES)), results(model), 1e-7)
     assert loops
 
 
@@ -337,7 +339,7 @@ def test_input_that_the_graph_changes_later_is_not_relied_on(way):
 
 def test_input_changed_before_backward_is_an_error(way, loops):
     model, x = broadcasting()
-    output = way(model, x, budget="min")(x)
+    output = way(model, x, **ONLY_TILES)(x)
     with torch.no_grad():
         model.shift.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from memsave_fx.analysis.observe import observe
+from memsave_fx.devices.speeds import CPU
+from memsave_fx.planner.evict import Effort
 from memsave_fx.planner.ladder import Ladder
-from memsave_fx.planner.problem import Part, Problem
+from memsave_fx.planner.problem import Problem, Surroundings
 from memsave_fx.planner.simulate import simulate
-from tests.helpers import image
+from tests.helpers import image, trace_of
 
 
 class Graph(nn.Module):
@@ -35,7 +36,7 @@ class Graph(nn.Module):
 
 
 def problem_of(seed):
-    return Problem([Part(observe(torch.fx.symbolic_trace(Graph(seed)), [image(4096, 16)]))])
+    return Problem(trace_of(Graph(seed), image(4096, 16)), CPU, True, Surroundings())
 
 
 def every_plan(problem):
@@ -59,11 +60,11 @@ def every_plan(problem):
 @pytest.mark.parametrize("seed", range(12))
 def test_is_near_the_best_plan_that_replays_nothing_twice(seed):
     problem = problem_of(seed)
-    ladder, plans = Ladder(problem), list(every_plan(problem))
+    ladder, plans = Ladder(problem, Effort()), list(every_plan(problem))
     assert [*ladder.rungs()][-1].peak <= 1.001 * min(plan.peak for plan in plans) < ladder.top.peak
     gaps = [
-        next(rung for rung in ladder.rungs() if rung.peak <= budget).cost
-        - min(plan.cost for plan in plans if plan.peak <= budget)
+        next(rung for rung in ladder.rungs() if rung.peak <= budget).time
+        - min(plan.time for plan in plans if plan.peak <= budget)
         for budget in {int(1.001 * plan.peak) for plan in plans}
     ]
     # One layer is about 4% of these steps.
@@ -73,10 +74,12 @@ def test_is_near_the_best_plan_that_replays_nothing_twice(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_rungs_descend_and_repeat(seed):
-    first, second = ([plan.peak for plan in Ladder(problem_of(seed)).rungs()] for _ in range(2))
+    first, second = (
+        [plan.peak for plan in Ladder(problem_of(seed), Effort()).rungs()] for _ in range(2)
+    )
     assert first == second == sorted(set(first), reverse=True)
 
 
 def test_empty_schedule_is_the_observed_step():
     problem = problem_of(0)
-    assert simulate(problem, {}).peak == problem.parts[0].step.peak
+    assert simulate(problem, {}).peak == problem.trace.peak

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from memsave_fx.runtime.branchless import Where
+from memsave_fx.runtime.faster import Where
 
 ODD = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-45, 3e38, -1.5])
 

@@ -1,0 +1,64 @@
+"""The loss and the backward pass that the analysis assumes after a forward pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import modes, private
+from memsave_fx.ops.tensors import tensors_in
+
+
+class _UnknownLoss(private.Function):
+    """Sends a dense gradient to every output."""
+
+    @staticmethod
+    def forward(ctx: Any, *outputs: Tensor) -> Tensor:
+        ctx.layouts = [(t.shape, t.dtype, t.device) for t in outputs]
+        return outputs[0].new_empty((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.empty(s, dtype=dtype, device=device) for s, dtype, device in ctx.layouts)
+
+
+def unknown_loss(roots: list[Tensor]) -> Tensor:
+    """A scalar whose backward allocates what the analysis takes any loss to."""
+    with torch.enable_grad():
+        return _UnknownLoss.apply(*roots)
+
+
+def loss_input_bytes(roots: list[Tensor]) -> int:
+    return sum(root.numel() * max(4, root.element_size()) for root in roots if root.dim())
+
+
+def roots_of(results: Any) -> list[Tensor]:
+    """The results from which backward starts: all but those that a scalar among them is made of."""
+    roots = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+    scalars = [root.grad_fn for root in roots if root.dim() == 0]
+    upstream = _ancestors(scalars) if len(scalars) < len(roots) else set()
+    return [root for root in roots if root.dim() == 0 or root.grad_fn not in upstream]
+
+
+def _ancestors(pending: list[Any]) -> set[Any]:
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += (edge for edge, _ in node.next_functions)
+    return seen
+
+
+def backward_from(loss: Tensor) -> list[Tensor]:
+    """Returns the leaves that got a gradient."""
+    leaves = [node.variable for node in _ancestors([loss.grad_fn]) if hasattr(node, "variable")]
+    # A real tensor that slipped in must not get a fake gradient. But a reentrant checkpoint
+    # refuses `inputs`, so they are named only when that is needed.
+    if fakes := [leaf for leaf in leaves if private.is_fake(leaf)]:
+        # On this thread, which holds the lock for planning and the context of the analysis.
+        with modes.no_autocast(), torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward(loss, inputs=None if len(fakes) == len(leaves) else fakes)
+    return fakes

@@ -1,0 +1,59 @@
+"""The speeds of the devices that plans are made for. Only their ratios matter."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from memsave_fx.errors import OptionError
+from memsave_fx.ir.device import Device
+
+# A tile should stay in the cache.
+CPU = Device("CPU", 10, 160, 160, launch=2000, replay=10_000, cache=2**22, granule=1, tile=2**19)
+
+
+def _gpu(name: str, bandwidth: int, teraflops: int, half_teraflops: int) -> Device:
+    # A tile should take far longer than its launch. Most of a replay's Python overlaps kernels.
+    speeds = bandwidth, 1000 * teraflops, 1000 * half_teraflops
+    return Device(name, *speeds, launch=2000, replay=4000, cache=0, granule=512, tile=2**24)
+
+
+# Rounded peak figures, with TF32 where a card has it. None has been measured.
+GPUS = (
+    _gpu("H200", 4800, 495, 990),
+    _gpu("H100", 3350, 495, 990),
+    _gpu("A100", 2000, 156, 312),
+    _gpu("A10", 600, 62, 125),
+    _gpu("L40S", 860, 183, 362),
+    _gpu("L4", 300, 60, 121),
+    _gpu("V100", 900, 16, 125),
+    _gpu("T4", 320, 8, 65),
+    _gpu("RTX 4090", 1010, 83, 165),
+    _gpu("RTX 3090", 940, 36, 71),
+)
+_TYPICAL_GPU = _gpu("GPU", 2000, 156, 312)
+
+
+def _find(name: str) -> Device | None:
+    """Such as "h100", "rtx4090", "4090" or "NVIDIA A100-SXM4-80GB"."""
+    words = re.findall(r"[a-z0-9]+", name.lower().replace("rtx", " "))
+    return next((gpu for gpu in GPUS if gpu.name.lower().split()[-1] in words), None)
+
+
+def gpu_named(name: object) -> Device:
+    if gpu := isinstance(name, str) and _find(name):
+        return gpu
+    known = ", ".join(gpu.name for gpu in GPUS)
+    raise OptionError(f"Unknown `gpu`: {name!r}. The known ones are: {known}.")
+
+
+def device_of(tensors: Iterable[Tensor]) -> Device:
+    """A device other than a CUDA one is taken to be like a CPU."""
+    gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    if gpu is None:
+        return CPU
+    name = torch.cuda.get_device_name(gpu) if torch.cuda.is_available() else ""
+    return (_find(name) or _TYPICAL_GPU)._replace(name=f"{name} ({gpu.type})".strip())

@@ -1,0 +1,107 @@
+"""Applying candidates to a graph."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from memsave_fx.emit.regions import outline
+from memsave_fx.ir.calls import canonical
+from memsave_fx.ir.graph import COMMENT, Graph
+from memsave_fx.ir.plan import Candidate, Form, Kind
+from memsave_fx.ir.units import format_bytes
+from memsave_fx.ops.attention import attention_weights
+from memsave_fx.ops.layout import channels_last, with_strides
+from memsave_fx.ops.statistics import normalise_batch, update_statistics
+from memsave_fx.options import Options
+from memsave_fx.passes.rules import rule_for
+
+_ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+def apply(graph: Graph, form: Form, options: Options) -> Graph:
+    """A copy of `graph` in this form. A node that is edited keeps its name."""
+    if not form:
+        return graph
+    graph = graph.copy()
+    regions = [candidate for candidate in form if candidate.kind in (Kind.TILE, Kind.FUSE)]
+    in_regions = {name for region in regions for name in region.nodes}
+    nodes: dict[str, fx.Node] = {}
+    for candidate in form:
+        if (name := candidate.nodes[0]) not in nodes:  # it may be one that an earlier edit made
+            nodes = {node.name: node for node in graph.body.nodes}
+        if candidate.kind in _EDITS and not (candidate.kind is Kind.SWAP and name in in_regions):
+            with graph.body.inserting_before(nodes[name]):
+                _EDITS[candidate.kind](nodes[name], candidate)
+    outline(graph, regions, options)
+    return graph
+
+
+def _call(beside: fx.Node, target: Callable[..., object], *args: object) -> fx.Node:
+    node = beside.graph.create_node("call_function", target, args)  # type: ignore[arg-type]
+    node.meta = dict(beside.meta)
+    return node
+
+
+def _swap(node: fx.Node, candidate: Candidate) -> None:
+    call, rule = canonical(node), rule_for(node)
+    assert call and rule
+    bound = inspect.signature(rule.replacements[call.op]).bind(**call.arguments)
+    node.op, node.target = "call_function", rule.replacements[call.op]
+    node.args, node.kwargs = bound.args, bound.kwargs
+    saving = f", which saves {format_bytes(candidate.nbytes)}" if candidate.nbytes > 0 else ""
+    node.meta[COMMENT] = f"keeps {rule.keeps}{saving}"
+
+
+def _split_attention(node: fx.Node, _: Candidate) -> None:
+    given = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
+    rest = given.get("attn_mask"), given.get("is_causal", False), given.get("scale")
+    weights = _call(node, attention_weights, given["query"], given["key"], *rest)
+    dropped = _call(node, F.dropout, weights, given["dropout_p"])
+    node.target, node.args, node.kwargs = torch.matmul, (dropped, given["value"]), {}
+
+
+def _channels_last(node: fx.Node, _: Candidate) -> None:
+    call = canonical(node)
+    assert call
+    input = call.arguments["input"]
+    node.replace_input_with(input, _call(node, channels_last, input))
+
+
+def _reshape(node: fx.Node, _: Candidate) -> None:
+    node.target = str(node.target).replace("view", "reshape")
+
+
+def _restore_strides(node: fx.Node, candidate: Candidate) -> None:
+    with node.graph.inserting_before(output := node.graph.output_node()):
+        output.replace_input_with(node, _call(node, with_strides, node, candidate.numbers))
+
+
+def _defer_statistics(node: fx.Node, _: Candidate) -> None:
+    call = canonical(node)
+    assert call
+    given = call.arguments
+    eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
+    parts = _call(
+        node, normalise_batch, given["input"], given.get("weight"), given.get("bias"), eps
+    )
+    statistics = [_call(node, operator.getitem, parts, index) for index in (1, 2, 3)]
+    with node.graph.inserting_before(node.graph.output_node()):
+        running = given["running_mean"], given["running_var"]
+        _call(node, update_statistics, *running, *statistics, momentum, eps)
+    node.op, node.target, node.args, node.kwargs = "call_function", operator.getitem, (parts, 0), {}
+
+
+_EDITS = {
+    Kind.SWAP: _swap,
+    Kind.SPLIT_ATTENTION: _split_attention,
+    Kind.CHANNELS_LAST: _channels_last,
+    Kind.RESHAPE: _reshape,
+    Kind.RESTORE_STRIDES: _restore_strides,
+    Kind.DEFER_STATISTICS: _defer_statistics,
+}

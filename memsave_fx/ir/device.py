@@ -1,0 +1,38 @@
+"""What a plan needs to know of a device. Time comes from sizes and speeds, so plans repeat."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from memsave_fx.ir.trace import Kernel
+
+_RANDOM_PASSES = 8  # drawing numbers takes as long as so many passes over them
+
+
+class Device(NamedTuple):
+    """Times are in nanoseconds."""
+
+    name: str
+    bandwidth: float  # bytes in a nanosecond, which is GB/s
+    flops: float  # operations in a nanosecond, in float32
+    half_flops: float
+    launch: int  # to start a kernel
+    replay: int  # the Python that a replay adds, in both directions
+    cache: int  # a kernel that touches no more bytes than this runs about twice as fast
+    granule: int  # the allocator rounds sizes up to this
+    tile: int  # the elements in a tile that suits it
+
+    def time(self, kernel: Kernel) -> int:
+        if not kernel.moved:
+            return kernel.repeats * self.launch // 4
+        busy = kernel.moved / self.bandwidth
+        if kernel.is_heavy:
+            busy += kernel.flops / (self.half_flops if kernel.is_half else self.flops)
+        elif kernel.is_random:
+            busy *= _RANDOM_PASSES
+        elif kernel.moved <= self.cache:
+            busy /= 2
+        return kernel.repeats * (self.launch + int(busy))
+
+    def rounded(self, nbytes: int) -> int:
+        return -(-nbytes // self.granule) * self.granule

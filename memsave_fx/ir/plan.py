@@ -1,0 +1,158 @@
+"""Candidates, which passes offer, and plans, which the planner makes of them and JSON can hold."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from memsave_fx.ir.trace import Storage
+
+
+class Kind(enum.StrEnum):
+    """What a candidate does. The first five only respell nodes, to prepare for the others."""
+
+    SPLIT_ATTENTION = enum.auto()
+    CHANNELS_LAST = enum.auto()
+    RESHAPE = enum.auto()  # in place of a view, which the new layout may not allow
+    RESTORE_STRIDES = enum.auto()
+    DEFER_STATISTICS = enum.auto()
+    SWAP = enum.auto()
+    TILE = enum.auto()
+    FUSE = enum.auto()
+
+
+class Candidate(NamedTuple):
+    """Another way to run some nodes."""
+
+    kind: Kind
+    nodes: tuple[str, ...]
+    numbers: tuple[int, ...] = ()  # the strides to restore, or the elements in a tile
+    nbytes: int = 0  # that these nodes no longer keep, or that no longer exist whole
+
+
+Form = tuple[Candidate, ...]
+"""The candidates that are applied to a graph, in order."""
+
+
+def only_respells(form: Form) -> bool:
+    return not any(c.kind in (Kind.SWAP, Kind.TILE, Kind.FUSE) for c in form)
+
+
+class Swap(NamedTuple):
+    """A swap, with the storages that its node would let go of and the bytes it would keep."""
+
+    node: str
+    releases: frozenset[Storage]
+    added: int
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """All that the passes offer for one spelling of a graph."""
+
+    respellings: Form = ()
+    swaps: Sequence[Swap] = ()
+    regions: Callable[[int], Form] = lambda level: ()  # by how tightly they are tiled
+    refusals: Mapping[str, str] = field(default_factory=dict)  # why a node is not swapped
+    is_fused: bool = False
+    obstacle: str | None = None  # why there can be no replays and no regions
+    notes: tuple[str, ...] = ()
+
+
+class Source(NamedTuple):
+    """The replay that makes a tensor again."""
+
+    site: int
+    replay: int
+    is_inner: bool  # whether it is a tensor that the site saves, and not one that it returns
+    port: int  # which of those
+    skew: int  # how far the reader's version is ahead of the port's, as through `.data`
+    can_keep: bool  # false if the graph goes on to overwrite the tensor
+    tolerance: float | None = None  # for the check of a sample; None for no check
+
+
+class Replay(NamedTuple):
+    """One more run of a site."""
+
+    sources: tuple[Source | None, ...]  # for each tensor; None for one that is kept
+    stop: int | None  # it has made all that is wanted once it has saved so many tensors
+
+
+class Site(NamedTuple):
+    """A node that is replayed, or lets go of what it saves, or both.
+
+    Its tensors are those among its arguments, and then those of its module.
+    """
+
+    node: str
+    replays: tuple[Replay, ...]
+    releases: tuple[Source | None, ...]  # for each tensor that it saves; None for one that is kept
+    results: tuple[int, ...]  # the ports that some source names
+    inner: tuple[int, ...]
+    writes: tuple[int, ...]
+    unused: tuple[int, ...]
+    # The user may write to these unseen. Replays read a copy, or check a fingerprint.
+    copied: tuple[int, ...]
+    watched: tuple[int, ...]
+    memo: tuple[int, ...] | None  # the saved tensors from which a shortcut starts
+    is_random: bool
+    is_switched: bool  # whether it runs under other settings than the graph starts with
+    needs_grad: bool  # whether autograd must record a replay, for it to do the same
+    made_bytes: int
+    released_bytes: int
+
+
+class Footprint(NamedTuple):
+    """What a graph takes under a plan, in bytes."""
+
+    peak: int  # with what the caller is taken to hold, the reserve for the loss, and the checks
+    own_peak: int  # without those
+    retained_peak: int  # as `peak`, under `retain_graph=True`
+    time: int  # of the whole step, in nanoseconds
+    # For a step of several graphs:
+    forward: int
+    kept: int  # when forward is over
+    backward: int
+    backward_held: int  # if the caller holds all the outputs
+    backward_retained: int
+    gradients: int  # when backward is over
+    outputs: tuple[int, ...]  # 0 for one that the graph does not make
+    saved_outputs: tuple[int, ...]  # the part of each that `kept` counts
+    loss: int  # the reserve for a loss that reads the outputs
+    keeps_inputs: bool = False  # even those that eager lets go of
+
+
+class Plan(NamedTuple):
+    candidates: Form = ()
+    sites: tuple[Site, ...] = ()
+    footprint: Footprint | None = None  # None if the graph could not be planned
+    eager: Footprint | None = None  # for one of several graphs under a budget
+    budget: int | None = None  # in bytes, if the plan is for a whole step
+    notes: tuple[str, ...] = ()
+    warning: str | None = None
+    is_provisional: bool = False  # whether another try might give a better one
+
+    @classmethod
+    def from_json(cls, data: Sequence[Any]) -> Plan:
+        """`data` is what `json.loads` makes of `json.dumps(plan)`."""
+        plan = cls(*_tuples(data))
+        return plan._replace(
+            candidates=tuple(Candidate(Kind(row[0]), *row[1:]) for row in plan.candidates),
+            sites=tuple(_site(Site(*row)) for row in plan.sites),
+            footprint=plan.footprint and Footprint(*plan.footprint),
+            eager=plan.eager and Footprint(*plan.eager),
+        )
+
+
+def _tuples(data: Any) -> Any:
+    return tuple([_tuples(item) if type(item) is list else item for item in data])
+
+
+def _site(site: Site) -> Site:
+    def sources(rows: Sequence[Any]) -> tuple[Source | None, ...]:
+        return tuple(row and Source(*row) for row in rows)
+
+    replays = tuple(Replay(sources(rows), stop) for rows, stop in site.replays)
+    return site._replace(replays=replays, releases=sources(site.releases))

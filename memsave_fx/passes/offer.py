@@ -1,0 +1,57 @@
+"""Running the passes. Each offers candidates, and none decides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from memsave_fx.analysis.observe import Traced
+from memsave_fx.compat import private
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.plan import Candidates, Form
+from memsave_fx.options import Options
+from memsave_fx.passes.fuse import offer_groups
+from memsave_fx.passes.respell import defer_statistics, split_attention, to_channels_last
+from memsave_fx.passes.survey import Survey
+from memsave_fx.passes.swap import offer_swaps
+from memsave_fx.passes.tile import Tiler
+from memsave_fx.runtime.inductor import check_toolchain
+
+
+def offer(
+    trace_of: Callable[[Form], Traced], options: Options, device: Device
+) -> Iterator[Candidates]:
+    """For each spelling of the graph, the fastest first. The last is without Inductor."""
+    eager, obstacle, notes = trace_of(()), _hooks_in_the_way(), tuple[str, ...]()
+    attention = split_attention(eager, options)
+
+    def candidates(respellings: Form, is_fused: bool) -> Candidates:
+        traced = trace_of(respellings)
+        survey = cache(lambda: Survey(traced, options))
+        tiler = cache(lambda: Tiler(survey(), device))
+
+        @cache
+        def regions(level: int) -> Form:
+            tiles = tiler().offer(level - 1) if level and "tile" in options.enabled else ()
+            return tiles + (offer_groups(survey(), tiles) if is_fused else ())
+
+        swaps, refusals = offer_swaps(traced, options, device)
+        return Candidates(respellings, swaps, regions, refusals, is_fused, obstacle, notes)
+
+    if options.compiler == "inductor" and (reason := eager.trace.stopped or obstacle):
+        notes = (f"A graph runs without Inductor. {reason}",)
+    elif options.compiler == "inductor":
+        if any(v.device.type == "cpu" and v.shape for op in eager.ops for v in op.inputs):
+            check_toolchain()
+        # A change of layout takes copies, which may lift the peak.
+        for layout in dict.fromkeys((to_channels_last(eager, options, trace_of), ())):
+            yield candidates(layout + defer_statistics(eager, options) + attention, is_fused=True)
+    yield candidates(attention, is_fused=False)
+
+
+def _hooks_in_the_way() -> str | None:
+    if private.why_hooks_are_forbidden() is not None:
+        return "Saved-tensor hooks, which replays need, are disabled."
+    if private.saved_tensor_hooks() is None:
+        return None
+    return "A checkpoint or saved-tensor hooks round the model decide what it keeps."

@@ -1,0 +1,121 @@
+"""The passes that offer other spellings of nodes, which let the later ones do more."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from memsave_fx.analysis.observe import Traced
+from memsave_fx.frontend.functions import autograd_function
+from memsave_fx.ir.calls import canonical
+from memsave_fx.ir.plan import Candidate, Form, Kind
+from memsave_fx.ir.source import origin
+from memsave_fx.ir.trace import Storage, Trace
+from memsave_fx.options import Options
+
+_READ_STRIDES = ("stride", "contiguous", "as_strided", "view_as_complex")
+
+
+def _nodes(traced: Traced, options: Options) -> list[fx.Node]:
+    nodes = (node for node in traced.graph.body.nodes if node.name in traced.trace.nodes)
+    return [node for node in nodes if not options.excludes(origin(node).module)]
+
+
+def split_attention(traced: Traced, options: Options) -> Form:
+    """Brings the dropout inside attention into the graph, where rules and plans can reach it.
+
+    A CPU has no fused kernel for attention with dropout. It keeps the weights three times over:
+    after the softmax, as a float mask, and after the dropout.
+    """
+
+    def is_unfused_with_dropout(node: fx.Node) -> bool:
+        record = traced.trace.nodes[node.name]
+        kernels = {kernel.name for kernel in traced.trace.kernels_of(record)}
+        dtypes = {storage and storage.dtype for storage in (record.reads[0][0], *record.results)}
+        return (
+            {"_safe_softmax", "bernoulli_"} <= kernels  # a GPU's dropout has another kernel
+            and dtypes in ({"float32"}, {"float64"})  # half precision is computed in float32
+            and not node.kwargs.get("enable_gqa")
+        )
+
+    return tuple(
+        Candidate(Kind.SPLIT_ATTENTION, (node.name,))
+        for node in (_nodes(traced, options) if "dropout" in options.enabled else ())
+        if node.target is F.scaled_dot_product_attention and is_unfused_with_dropout(node)
+    )
+
+
+def defer_statistics(traced: Traced, options: Options) -> Form:
+    """Moves the update of batch norm's running statistics to the end of the graph.
+
+    What is left changes nothing, so Inductor may fuse it and a plan may replay it.
+    """
+    graph, records = traced.graph, traced.trace.nodes
+    opaque = (graph.fetch(node.target) for node in graph.body.nodes if node.op == "call_module")
+    if any([*module.buffers()] for module in opaque):
+        return ()  # an opaque module may read the statistics unseen
+    readers = Counter(storage for record in records.values() for storage, _ in record.reads)
+
+    def is_deferrable(node: fx.Node) -> bool:
+        call, record = canonical(node), records[node.name]
+        if not call or call.op != "batch_norm" or call.arguments.get("training") is not True:
+            return False
+        written = [record.reads[index][0] for index in record.writes]
+        is_plain = all(s and readers[s] == 1 and s.dtype in ("float32", "float64") for s in written)
+        return len(written) == 2 and is_plain
+
+    nodes = filter(is_deferrable, _nodes(traced, options))
+    return tuple(Candidate(Kind.DEFER_STATISTICS, (node.name,)) for node in nodes)
+
+
+def to_channels_last(traced: Traced, options: Options, trace_of: Callable[[Form], Traced]) -> Form:
+    """Runs a CPU's convolutions channels-last, as Inductor would, unless that could show."""
+    form, moved, eager = list[Candidate](), set[fx.Node](), traced.trace
+    for node in traced.graph.body.nodes:
+        call = canonical(node)
+        if call and call.op == "conv2d" and not options.excludes(origin(node).module):
+            form.append(Candidate(Kind.CHANNELS_LAST, (node.name,)))
+            moved.add(node)
+        elif not moved.isdisjoint(node.all_input_nodes):
+            moved.add(node)
+            is_view = node.op == "call_method" and node.target in ("view", "view_as")
+            if is_view and not any(isinstance(a, torch.dtype) for a in node.args):
+                form.append(Candidate(Kind.RESHAPE, (node.name,)))
+    trace = trace_of(tuple(form)).trace
+    if trace.stopped or _changed_views(trace, eager) != _changed_views(eager, eager):
+        return ()
+
+    def differs(node: fx.Node) -> bool:
+        return node in moved and trace.nodes[node.name].strides != eager.nodes[node.name].strides
+
+    output = traced.graph.body.output_node()
+    readers = (node for node in moved - {output} if any(map(differs, node.all_input_nodes)))
+    if any(_may_notice(node, eager) for node in readers):
+        return ()
+    for node in filter(differs, output.all_input_nodes):
+        record = eager.nodes[node.name]
+        if len(record.strides) > 1 or eager.outputs.count(record.results[0]) > 1:
+            return ()
+        form.append(Candidate(Kind.RESTORE_STRIDES, (node.name,), record.strides[0]))
+    return tuple(form)
+
+
+def _may_notice(node: fx.Node, trace: Trace) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    reads_strides = name != "contiguous" and any(word in name for word in _READ_STRIDES)
+    is_unknown = node.op == "call_module" or node.target is autograd_function
+    return reads_strides or is_unknown or bool(trace.nodes[node.name].hazard)
+
+
+def _changed_views(trace: Trace, names: Trace) -> set[frozenset[str]]:
+    """For each storage that is changed in place, the nodes of `names` that give a view of it."""
+    views: defaultdict[Storage, set[str]] = defaultdict(set)
+    for name in names.nodes:
+        for storage in trace.nodes[name].results:
+            if storage and storage.version:
+                views[storage].add(name)
+    return set(map(frozenset, views.values()))

@@ -1,0 +1,121 @@
+"""The one key of a call: all that a plan depends on."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from memsave_fx.analysis.effects import is_known_code
+from memsave_fx.analysis.fake import is_activation
+from memsave_fx.compat import modes, private
+from memsave_fx.ir.graph import NUMBER, Graph
+from memsave_fx.ir.source import origin
+from memsave_fx.ops.tensors import is_dense, storage_id
+
+
+def situation() -> Hashable:
+    """What a call depends on besides its arguments."""
+    is_hooked = private.saved_tensor_hooks() is not None
+    return modes.settings(), private.default_device(), torch.get_num_threads(), is_hooked
+
+
+def kind_of(value: Any) -> Any:
+    """All about an input but its sizes."""
+    if not isinstance(value, Tensor):
+        return type(value)
+    kind = value.dtype, value.device, value.requires_grad, is_activation(value)
+    if not is_dense(value):
+        return kind
+    if value.dtype == torch.float64 and value.is_cpu and not value.dim():
+        # One of Dynamo's floats, such as dropout's `p`.
+        number = None if private.is_fake(value) else value.item()
+        return kind, number == 0, number == 1
+    if value.is_contiguous():
+        return kind, value.dim()
+    return kind, tuple(sorted(range(value.dim()), key=value.stride))
+
+
+def sizes_of(inputs: Sequence[Any]) -> tuple[int, ...]:
+    sizes: list[int] = []
+    for value in inputs:
+        if isinstance(value, Tensor) and not value.is_nested:
+            sizes += value.shape
+        elif type(value) is int:
+            sizes.append(value)
+    return tuple(sizes)
+
+
+def exact_kind_of(value: Any) -> Any:
+    """With sizes and values, for code that is prepared for the very inputs that it gets."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    return type(value), repr(value)  # which tells 0.0 from -0.0
+
+
+def structure(body: fx.Graph) -> list[tuple[Any, ...]]:
+    """The nodes of a graph, without the values of the numbers that only scale a tensor."""
+    rows = []
+    for node in body.nodes:
+        args: Any = node.args
+        if NUMBER not in node.meta and getattr(node.target, "__name__", "") in _ARITHMETIC:
+            args = [type(item).__name__ if type(item) in (int, float) else item for item in args]
+        rows.append(
+            (node.name, node.op, node.target, repr((args, node.kwargs)), origin(node).module)
+        )
+    return rows
+
+
+_ARITHMETIC = {f"{way}{name}" for name in ("add", "sub", "mul", "truediv") for way in ("", "i")}
+
+
+class _Unknown(Exception):
+    """The graph has something that another process might define otherwise."""
+
+
+def stored_key(graph: Graph, inputs: Sequence[Any], *settings: Any) -> str | None:
+    """The key as text that means the same in every process; None if there is no such text."""
+    storages: dict[int | None, int] = {}
+
+    def value(item: Any) -> Any:
+        if isinstance(item, fx.GraphModule):
+            return nodes(Graph(item, item.graph))
+        if not isinstance(item, Tensor) or not is_dense(item):
+            raise _Unknown
+        alias = storages.setdefault(storage_id(item), len(storages))
+        return kind_of(item), exact_kind_of(item), item.untyped_storage().nbytes(), alias
+
+    def nodes(graph: Graph) -> list[Any]:
+        rows = []
+        for node, (name, op, target, *rest) in zip(
+            graph.body.nodes, structure(graph.body), strict=True
+        ):
+            is_custom = getattr(target, "__module__", "").startswith("torch._ops.")
+            is_custom &= not private.is_aten(getattr(target, "default", target))
+            if (
+                op == "call_module"
+                or is_custom
+                or (op.startswith("call") and not is_known_code(node))
+            ):
+                raise _Unknown
+            if op == "call_function":
+                target = [
+                    getattr(target, n, "") for n in ("__module__", "__qualname__", "__name__")
+                ]
+            fetched = value(graph.fetch(target)) if op == "get_attr" else node.meta.get(NUMBER)
+            rows.append((name, op, target, fetched, *rest))
+        return rows
+
+    try:
+        pairs = zip(graph.body.find_nodes(op="placeholder"), inputs, strict=True)
+        given = [
+            value(item) if type(item) is not int else node.meta.get(NUMBER) or item
+            for node, item in pairs
+        ]
+        machine = platform.machine(), torch.backends.cpu.get_cpu_capability()
+        return repr((nodes(graph), given, machine, settings))
+    except _Unknown:
+        return None
