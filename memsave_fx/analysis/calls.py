@@ -48,7 +48,7 @@ class _StandIns(Recorder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.mode = private.FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode = private.new_fake_mode()
         self._flow = self.dataflow = Dataflow(self.storage_of)
         self._read: dict[Value, Tensor] = {}
 

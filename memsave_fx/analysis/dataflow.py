@@ -42,9 +42,8 @@ class Value:
     def root(self) -> Value:
         return self.base or self
 
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.numel = math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -178,7 +177,7 @@ class Dataflow:
     def _emit(self, func: Any, *args: Any, **kwargs: Any) -> Value:
         """Adds an op that never ran, and returns its first result."""
         inputs, mode = [a for a in args if type(a) is Value], private.active_fake_mode()
-        with private.no_dispatch_modes(), mode or private.FakeTensorMode() as mode:
+        with private.no_dispatch_modes(), mode or private.new_fake_mode() as mode:
             fakes = iter([private.fake_empty(mode, *value.layout) for value in inputs])
             result, kernel = run_kernel(func, tuple(_fill(args, fakes)), kwargs)
         self._ops.append(self._op(func, [*args], kwargs, inputs, kernel, [*tensors_in(result)]))

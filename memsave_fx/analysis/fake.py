@@ -29,7 +29,7 @@ class _Fakes:
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
-        self.mode = private.FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode = private.new_fake_mode()
         self._made: dict[int, Tensor] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
 

@@ -83,8 +83,7 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
             raise _Unusual
         described = _describe((*args, *kwargs.values()), tensors)
     except _Unusual:
-        is_set = func is torch.ops.aten.set_.source_Storage_storage_offset
-        result = _without_cache(func, args) if is_set else func(*args, **kwargs)
+        result = func(*args, **kwargs)
         return result, describe_kernel(func, args, kwargs, result)
     # Torch works out the values of scalars that depend only on constants, which no answer holds.
     has_values = any(tensor.constant is not None for tensor in tensors)
@@ -163,13 +162,3 @@ def _allocate(layouts: list[Layout | None], is_tuple: bool, func: Any, args: Any
     mode = private.active_fake_mode() or tensors_in(args)[0].fake_mode  # type: ignore[attr-defined]
     results = tuple([layout and private.fake_empty(mode, *layout) for layout in layouts])
     return results if is_tuple else results[0]
-
-
-def _without_cache(func: Any, args: tuple[Any, ...]) -> Any:
-    """Torch's own cache of fake kernels would hold on to a storage that is an argument."""
-    mode = args[0].fake_mode
-    enabled, mode.cache_enabled = mode.cache_enabled, False
-    try:
-        return func(*args)
-    finally:
-        mode.cache_enabled = enabled

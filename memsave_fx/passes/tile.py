@@ -18,6 +18,7 @@ from memsave_fx.passes.survey import Survey, stays_outside
 from memsave_fx.runtime.faster import faster_way
 
 SMALLEST = 2**17  # no tensor of up to this many elements is tiled
+_PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
@@ -55,6 +56,10 @@ class Tiler:
         return tuple(search.regions)
 
 
+def _size(ops: Iterable[Op]) -> int:
+    return sum(1 + len(op.inputs) for op in ops)
+
+
 def _is_slow_to_rerun(op: Op) -> bool:
     """A kernel that has a faster way in tiles takes less time twice there than once whole."""
     return op.kernel.is_heavy and not faster_way(op)
@@ -65,6 +70,8 @@ class _Search:
         self.regions: list[Candidate] = []
         self._survey, self._device, self._tightness = survey, device, tightness
         self._free = dict(survey.ops)
+        # Each seed may look at the whole graph, so the largest ones get a fixed amount of work.
+        self._work = _MIN_WORK + _PASSES * sum(_size(ops) for ops in survey.ops.values())
 
     def tile_size(self, largest: Value, weights: int) -> int:
         """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
@@ -107,6 +114,8 @@ class _Search:
     ) -> None:
         tried: set[Op | None] = set()
         for seed in self.seeds(floor):
+            if self._work < 0:
+                return
             if seed.op and seed.op not in tried and seed.op.position in self._free:
                 for window, loop, pays in grow(seed):
                     tried.update(op for op in loop.body if not op.kernel.is_heavy)
@@ -148,6 +157,7 @@ class _Search:
         window = range(reach(-1) + 1, reach(1))
         while at in window:
             ops = [op for position in window for op in self._free[position]]
+            self._work -= _size(ops)
             if walls := [op.position for op in ops if op.writes_before(window.start)]:
                 start = max((wall + 1 for wall in walls if wall <= at), default=window.start)
                 window = range(start, min((w for w in walls if w >= at), default=window.stop))
