@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -9,6 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.helpers")
 
+from memsave_fx import runner
 from memsave_fx.compat.private import is_fake
 from memsave_fx.planner import choose
 from memsave_fx.planner.evict import Facts
@@ -45,6 +47,30 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(Runner, "run", recording)
     return ran
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The result of every run of the compiler."""
+    results, plan_graph = [], runner.plan_graph
+
+    def recording(*args):
+        results.append(plan_graph(*args))
+        return results[-1]
+
+    monkeypatch.setattr(runner, "plan_graph", recording)
+    return results
+
+
+@pytest.fixture
+def log():
+    lines, logger, handler = [], logging.getLogger("memsave_fx"), logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield lines
+    logger.setLevel(logging.NOTSET)
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

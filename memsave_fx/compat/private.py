@@ -225,7 +225,10 @@ def schema(op: Any) -> torch.FunctionSchema:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 def new_fake_mode() -> FakeTensorMode:

@@ -74,26 +74,26 @@ def map_tensors(convert: Callable[[Tensor], Any], argument: Any) -> Any:
 
 def without_tensors(value: Any, found: list[Tensor]) -> Any:
     """`value` with a mark for each tensor, which goes to `found` in the order of `tensors_in`."""
-    if type(value) is tuple:
-        return tuple([without_tensors(item, found) for item in value])
-    if isinstance(value, list):
-        return [without_tensors(item, found) for item in value]
-    if isinstance(value, dict):
-        return {key: without_tensors(item, found) for key, item in value.items()}
     if isinstance(value, Tensor):
         found.append(value)
         return Tensor
+    if type(value) is tuple or isinstance(value, list):
+        items = [item if type(item) in _ATOMS else without_tensors(item, found) for item in value]
+        return tuple(items) if type(value) is tuple else items
+    if isinstance(value, dict):
+        return {key: without_tensors(item, found) for key, item in value.items()}
     return value
 
 
 def with_tensors(value: Any, supply: Iterator[Any]) -> Any:
     """Undoes `without_tensors`, with the tensors of `supply`."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([with_tensors(item, supply) for item in value])
+    if value is Tensor:
+        return next(supply)
+    if (kind := type(value)) is tuple or kind is list:
+        return kind([i if type(i) in _ATOMS else with_tensors(i, supply) for i in value])
     if kind is dict:
         return {key: with_tensors(item, supply) for key, item in value.items()}
-    return next(supply) if value is Tensor else value
+    return value
 
 
 def copy_of(tensor: Tensor) -> Tensor:
