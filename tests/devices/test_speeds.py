@@ -12,7 +12,7 @@ def test_a_model_gets_the_plan_that_suits_the_card():
 
     def body(m, x):
         for layer in m.layers:
-            x = sum(range(12), layer(x).sin())
+            x = sum(range(24), layer(x).sin())
         return x.sum()
 
     with torch.device("meta"):
