@@ -4,6 +4,7 @@ from memsave_fx import ops
 from memsave_fx.api import explain, rewrite
 from memsave_fx.errors import BudgetError, CaptureError, MemsaveError
 from memsave_fx.per_sample import per_sample_grads, per_sample_stats
+from memsave_fx.whole_step import step
 
 __all__ = [
     "BudgetError",
@@ -14,4 +15,5 @@ __all__ = [
     "per_sample_grads",
     "per_sample_stats",
     "rewrite",
+    "step",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from memsave_fx.rehearsal import explain_compiled
 from memsave_fx.report import Report
 from memsave_fx.report.graph import report_on
 from memsave_fx.runner import Runner
+from memsave_fx.whole_step import Step, explain_step
+
+_CAPTURES = ("backend", "rewrite", "step")
 
 
 def rewrite(
@@ -64,12 +68,18 @@ def explain(
     Args:
         loss_fn: Takes the model's output and returns the loss. By default the loss is the output's
             `loss` if it has one; otherwise every output gets a gradient.
-        capture: The way in to explain: `"backend"` or `"rewrite"`.
+        capture: The way in to explain: `"backend"`, `"rewrite"`, or `"step"`, which is implied
+            for a function that `step` has wrapped.
         gpu: A card to plan for, such as `"H100"`, which need not be present.
     """
+    if capture not in _CAPTURES:
+        raise OptionError(
+            f"Unknown `capture`: {capture!r}. The valid ones are: {', '.join(_CAPTURES)}."
+        )
+    if isinstance(step := getattr(model, "__func__", model), Step):
+        model = step.function if step is model else MethodType(step.function, model.__self__)  # type: ignore[attr-defined]
+        capture, options = "step", step.options.to_dict() | options
     parsed, device = Options.parse(options), None if gpu is None else gpu_named(gpu)
-    if capture not in ("backend", "rewrite"):
-        raise OptionError(f"Unknown `capture`: {capture!r}. The valid ones are: backend, rewrite.")
     if loss_fn is not None and not callable(loss_fn):
         raise OptionError(f"`loss_fn` must be a function of the model's output, not {loss_fn!r}.")
     if capture == "rewrite" or isinstance(private.uncompiled(model), nn.Module):
@@ -78,6 +88,10 @@ def explain(
     elif not callable(model := private.uncompiled(model)):
         raise OptionError(f"Expected a module or a function, not {type(model).__name__}.")
     args, kwargs = _call(model, example_args, example_kwargs)
+    if capture == "step":
+        if loss_fn is not None:
+            raise OptionError("A step returns its own loss, so leave `loss_fn` out.")
+        return explain_step(model, args, kwargs, parsed, device)
     with torch.enable_grad():
         if capture == "backend":
             return explain_compiled(model, args, kwargs, loss_fn or own_loss, parsed, device)

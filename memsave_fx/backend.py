@@ -5,21 +5,43 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memsave_fx.branching import divert_formulas
 from memsave_fx.compat import private
 from memsave_fx.errors import OptionError
 from memsave_fx.frontend.dynamo import Caller, adopt, find_caller
 from memsave_fx.frontend.sharding import is_sharded, sharding_of
 from memsave_fx.ir.budget import Budget
-from memsave_fx.ir.plan import Plan
-from memsave_fx.ir.source import origin
+from memsave_fx.ir.plan import Kind, Plan
+from memsave_fx.ir.source import Line, best_line, origin, user_line
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
+from memsave_fx.planner.choose import Role
 from memsave_fx.runner import Plans, Runner, records_gradients
-from memsave_fx.runtime.scope import Scope, SharedBudget
+from memsave_fx.runtime import reach
+from memsave_fx.runtime.scope import MANY_CALLS, UNSEEN, Scope, SharedBudget
+from memsave_fx.step_scope import StepScope, running
+
+_NO_INDUCTOR = (
+    "runs this step without Inductor. The step is not one graph, so its budget is held by "
+    "following every kernel, and Inductor's kernels cannot be followed."
+)
+_OUT_OF_REACH = (
+    "memsave cannot reach about {size} that this step keeps for backward, over a quarter of its "
+    "peak. It is saved outside the graphs that Dynamo captured, from {line} on. {fix}"
+)
+_USE_STEP = (
+    "To plan the whole step, put the model and its loss in one function:\n"
+    '    train = memsave_fx.step(lambda x, y: loss_fn(model(x), y), budget="50%")\n'
+    "    loss = train(x, y)  # runs backward too"
+)
+
 
 _budgets = WeakIdKeyDictionary()  # by compiled model or function, then by options
 
@@ -30,37 +52,115 @@ class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self._module, self.graph, self.options = module, adopt(module), options
         self._ends_in_break = private.ends_in_graph_break(module)
+        self._ends_in_branch = private.ends_in_branch(module)
+        self._break = best_line(starmap(Line, private.break_stack(module)))
         self._runners: dict[Options, Runner] = {}
-        self._seen = WeakIdKeyDictionary()
+        self._seen, self._surveyed = WeakIdKeyDictionary(), WeakSet[SharedBudget]()
 
     def __call__(self, *inputs: Any) -> Any:
         if not records_gradients() and not self.graph.enables_gradients:
             return self._module.forward(*inputs)
-        caller, budget = find_caller(), self.options.budget
+        caller = find_caller()
         call = caller.call()
         call.graphs += 1
         is_whole = caller.is_direct and call.graphs == 1 and not self._ends_in_break
         is_whole &= not is_sharded(caller.model)
-        runner = self._runner_for(caller)
-        plans = runner.plans_for(inputs, is_whole, caller.path)
-        run = partial(self.run, runner, plans, inputs, caller)
-        if plans.plans[0].eager is None or budget is None:
-            return run(plans.plans[0])
-        if call.scope is None or not call.scope.is_open:
-            shared = self.shared_budget(caller.compiled(), budget)
-            call.scope = Scope(shared, call.argument_storages, partial(sharding_of, caller.model))
-        return call.scope.run(plans, inputs, run)
+        if not is_whole and "tile" in self.options.enabled:
+            divert_formulas(caller, self._ends_in_branch, self.options, CompiledGraph)
+        if (step := running.get()) and step.options is self.options:
+            return self._run_in(step, is_whole and step.is_untouched, inputs, caller)
+        if self.options.budget:
+            return self._run_within(self.shared_budget(caller), is_whole, inputs, caller)
+        plans, run = self._planned(Role.MODEL if is_whole else Role.PART, inputs, caller)
+        return run(plans.plans[0])
+
+    def tiles(self, inputs: Sequence[Any]) -> bool:
+        """Whether it would have a tiled region with no budget."""
+        if not records_gradients():
+            return False
+        options = replace(self.options, budget=None, compiler="eager", inductor_mode=None)
+        plans, _ = self._planned(Role.PART, inputs, find_caller(), options)
+        return any(candidate.kind is Kind.TILE for candidate in plans.plans[0].candidates)
+
+    def _planned(
+        self, role: Role, inputs: Sequence[Any], caller: Caller, options: Options | None = None
+    ) -> tuple[Plans, Callable[[Plan], Any]]:
+        runner, step = self._runner_for(caller, options or self.options), running.get()
+        with private.no_mode(step.tape if step else None):
+            plans = runner.plans_for(inputs, role, caller.path)
+        return plans, partial(self.run, runner, plans, inputs, caller)
+
+    def _run_within(self, shared: SharedBudget, is_whole: bool, inputs: Any, caller: Caller) -> Any:
+        call = caller.call()
+        if call.scope and call.scope.is_open:
+            plans, run = self._planned(Role.PART, inputs, caller)
+            return (
+                call.scope.run(plans, inputs, run) if plans.plans[0].eager else run(plans.plans[0])
+            )
+        if (earlier := shared.waiting()) and not earlier.scope:
+            shared.has_many_calls = True
+            shared.warn(MANY_CALLS)
+        is_whole &= not shared.has_many_calls
+        plans, run = self._planned(Role.MODEL if is_whole else Role.PART, inputs, caller)
+        if plans.plans[0].eager is None or (earlier and not earlier.scope):
+            output = run(plans.plans[0])
+        else:
+            reserves = partial(sharding_of, caller.model)
+            call.scope = earlier.scope if earlier else Scope(shared, reserves)
+            call.scope.add_call(call.argument_storages)
+            output = call.scope.run(plans, inputs, run)
+        if not earlier and (is_whole or call.scope):
+            shared.wait_for(output, call.scope)
+        return output
+
+    def _run_in(self, step: StepScope, is_whole: bool, inputs: Any, caller: Caller) -> Any:
+        options = self.options
+        if is_whole:
+            plans, run = self._planned(Role.STEP, inputs, caller)
+            if (plan := plans.plans[0]).footprint:
+                return step.run_whole(plan, partial(run, plan), inputs)
+        if step.is_higher_order:
+            options = replace(options, enabled=options.enabled & {"recompute"})
+        if options.budget and options.compiler == "inductor":
+            step.experience.warn("inductor", _NO_INDUCTOR)
+            options = replace(options, compiler="eager", inductor_mode=None)
+        role = Role.EVICTED if options.budget else Role.PART
+        plans, run = self._planned(role, inputs, caller, options)
+        step.add_part(plans.plans[0])
+        return run(plans.plans[0])
+
+    def _on_survey(self, shared: SharedBudget, fix: str, formulas: list[Any], found: Any) -> None:
+        if formulas:  # the next step will be another
+            return
+        self._surveyed.add(shared)
+        if found:
+            size, line = format_bytes(found[0]), found[1] or "the model's call"
+            shared.warn(_OUT_OF_REACH.format(size=size, line=line, fix=fix), UNSEEN)
 
     # `explain` overrides the next three.
 
     def run(
         self, runner: Runner, plans: Plans, inputs: Sequence[Any], caller: Caller, plan: Plan
     ) -> Any:
-        return runner.run(plan, inputs)
+        first, output = private.next_sequence_number(), runner.run(plan, inputs)
+        line, step = self._break or user_line(caller.entry), running.get()
+        reach.runs.append(reach.Run(first, private.next_sequence_number(), plan.footprint, line))
+        if (
+            not (step and step.tape)
+            and (shared := self.shared_budget(caller)) not in self._surveyed
+        ):
+            fix = "A budget would cover it too." if step else _USE_STEP
+            reach.survey_backward(
+                output, partial(self._on_survey, shared, fix, caller.call().found)
+            )
+        return output
 
-    def shared_budget(self, compiled: Any, budget: Budget) -> SharedBudget:
+    def shared_budget(self, caller: Caller) -> SharedBudget:
+        compiled = caller.compiled()
         budgets = _budgets.setdefault(self if compiled is None else compiled, {})
-        return budgets.setdefault(self.options, SharedBudget(budget))
+        if self.options not in budgets:
+            budgets[self.options] = SharedBudget(self.options.budget or Budget())
+        return budgets[self.options]
 
     def make_runner(self, options: Options) -> Runner:
         return Runner(self.graph, options)
@@ -70,18 +170,16 @@ class CompiledGraph:
             self._runners[options] = self.make_runner(options)
         return self._runners[options]
 
-    def _runner_for(self, caller: Caller) -> Runner:
+    def _runner_for(self, caller: Caller, options: Options) -> Runner:
         """The runner whose `exclude` is spelled in the paths of this graph, for this caller."""
-        options = self.options
         if not options.exclude or caller.model is None or caller.innermost is None:
             return self._runner(options)
-        if caller.innermost not in self._seen:
-            if caller.is_compiled_model:
-                options = options.for_model(caller.model)
+        if options not in (seen := self._seen.setdefault(caller.innermost, {})):
+            wide = options.for_model(caller.model) if caller.is_compiled_model else options
             prefix, paths = caller.path(), {origin(n).module for n in self.graph.body.nodes}
-            local = (path for path in paths if options.excludes(f"{prefix}.{path}".strip(".")))
-            self._seen[caller.innermost] = self._runner(replace(options, exclude=(*sorted(local),)))
-        return self._seen[caller.innermost]
+            local = (path for path in paths if wide.excludes(f"{prefix}.{path}".strip(".")))
+            seen[options] = self._runner(replace(options, exclude=(*sorted(local),)))
+        return seen[options]
 
 
 def memsave(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import BRANCHES, Recorder
@@ -30,8 +30,11 @@ from memsave_fx.report import KeptStorage, Report, make_report
 from memsave_fx.report.graph import kept_storages
 from memsave_fx.runner import Plans, Runner
 from memsave_fx.runtime.scope import SharedBudget
+from memsave_fx.step_scope import Experience, StepScope
 
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
+_EVICTED = "the step lets go of it when the budget runs short"
+_EVICTED_INSIDE = "Of what the graphs keep, {size} is recomputed as the budget runs short."
 
 
 class _Rehearsal(Recorder):
@@ -42,18 +45,31 @@ class _Rehearsal(Recorder):
         self.branch = None
         self.runs: list[tuple[Plans, Plan, BoundModule, str]] = []  # each with its module's path
         self._outside: dict[Storage, source.Origin] = {}
+        self._evicted: dict[Storage, str] = {}  # with the kernel that makes it again
 
     def on_allocation(self, storage: Storage) -> None:
         if self.node is None and storage.born < self.step.forward_end:
             line = source.line_of_stack(sys._getframe(1), Recorder.run.__code__)
             self._outside[storage] = source.Origin(find_caller().path(), line)
 
+    def on_evict(self, tensor: Tensor, kernel: str) -> None:
+        if (storage := self.storage_of(tensor)) and storage.born < self.step.forward_end:
+            self._evicted[storage] = kernel
+
     def rows_outside(self) -> list[KeptStorage]:
-        return [
-            KeptStorage(s.nbytes, s.shape, s.dtype, path, str(line or ""), "", "kept", _OUTSIDE)
-            for s, (path, line) in self._outside.items()
-            if s.born < self.step.forward_end <= s.freed and s.shape
-        ]
+        rows, end = [], self.step.forward_end
+        for s, (path, line) in self._outside.items():
+            op = self._evicted.get(s, "")
+            fate = ("recomputed", _EVICTED) if op else ("kept", _OUTSIDE)
+            if op or (s.born < end <= s.freed and s.shape):
+                rows.append(
+                    KeptStorage(s.nbytes, s.shape, s.dtype, path, str(line or ""), op, *fate)
+                )
+        return rows
+
+    def notes_on_evictions(self) -> list[str]:
+        size = sum(s.nbytes for s in self._evicted if s not in self._outside)
+        return [_EVICTED_INSIDE.format(size=format_bytes(size))] if size else []
 
 
 class _Stage:
@@ -85,8 +101,8 @@ class _StagedGraph(CompiledGraph):
         finally:
             rehearsal.begin(None)
 
-    def shared_budget(self, compiled: Any, budget: Budget) -> SharedBudget:
-        self._stage.shared = self._stage.shared or SharedBudget(budget)
+    def shared_budget(self, caller: Caller) -> SharedBudget:
+        self._stage.shared = self._stage.shared or SharedBudget(self.options.budget or Budget())
         return self._stage.shared
 
     def make_runner(self, options: Options) -> Runner:
@@ -124,6 +140,7 @@ def explain_compiled(
     loss_fn: Callable[[Any], Any],
     options: Options,
     device: Device | None,
+    is_step: bool = False,
 ) -> Report:
     device = device or _device_of(model, args, kwargs)
     eager, hooks = rehearse_eager(model, args, kwargs, loss_fn, device)
@@ -131,27 +148,46 @@ def explain_compiled(
         floor, _ = rehearse_eager(model, args, kwargs, loss_fn, device)
 
     stage, limits_hit = _Stage(options, device), private.recompile_limits_hit()
-    gaps = list(coverage.known_gaps(model))
+    gaps, experience = list(coverage.known_gaps(model, is_step)), Experience(options)
+    scopes: list[StepScope] = []
+
+    def forward() -> Any:
+        if not is_step:
+            return loss_fn(compiled(*fakes[0], **fakes[1]))
+        scopes.append(scope := StepScope(experience, fakes))
+        if scope.tape:
+            scope.tape.on_evict = stage.rehearsal.on_evict
+        with scope.forward():
+            loss = loss_fn(compiled(*fakes[0], **fakes[1]))
+        scope.leave_backward(loss)
+        return loss
+
     with (
         pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
         private.compiled_once(model, stage.backend) as compiled,
     ):
-        stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
+        stage.rehearsal.run(forward)
         # With graph breaks the first step is not typical: Dynamo holds what passes between the
         # graphs while it compiles them, and the budget is not shared out yet.
-        if stage.shared or len(stage.rehearsal.runs) > 1:
+        if (
+            (stage.shared and stage.shared.limit)
+            or len(stage.rehearsal.runs) > 1
+            or (scopes and scopes[0].peak)
+        ):
             stage.rehearsal = _Rehearsal(device)
-            stage.rehearsal.run(lambda: loss_fn(compiled(*fakes[0], **fakes[1])))
+            stage.rehearsal.run(forward)
 
     lean, rows = stage.rehearsal, list[KeptStorage]()
     outside, notes = lean.rows_outside(), [] if lean.runs else [coverage.NO_GRAPH]
-    if lean.runs and (size := sum(row.bytes for row in outside)) > 0.05 * lean.step.peak:
+    if is_step and options.budget:  # which covers what is not captured too
+        notes = lean.notes_on_evictions()
+    elif lean.runs and (size := sum(row.bytes for row in outside)) > 0.05 * lean.step.peak:
         notes.append(
             f"Dynamo captured only part of the model: the rest keeps {format_bytes(size)}."
         )
     notes += [coverage.BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
     notes += [coverage.RECOMPILES] * (private.recompile_limits_hit() > limits_hit)
-    budget = (stage.shared and stage.shared.limit) or None
+    budget = (stage.shared and stage.shared.limit) or (scopes[-1].limit if scopes else None)
     for plans, plan, _, path in lean.runs:
         assert plans.planned
         rows += kept_storages(plans.planned, plan, path)

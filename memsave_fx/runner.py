@@ -24,7 +24,7 @@ from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.pipeline import Planned, plan_graph
-from memsave_fx.planner.choose import Goal
+from memsave_fx.planner.choose import Goal, Role
 from memsave_fx.report.graph import report_on
 from memsave_fx.runtime import cache, keys
 from memsave_fx.runtime.progress import doing
@@ -62,13 +62,13 @@ class Runner:
         self._warned: set[str] = set()
 
     def plans_for(
-        self, inputs: Sequence[Any], is_whole: bool = True, prefix: Callable[[], str] = str
+        self, inputs: Sequence[Any], role: Role = Role.MODEL, prefix: Callable[[], str] = str
     ) -> Plans:
         """`prefix` gives the path of the module from which the paths in the graph start."""
         varying = [inputs[position] for position in self._varying]
-        kind = keys.situation(), is_whole, *map(keys.kind_of, varying)
+        kind = keys.situation(), role, *map(keys.kind_of, varying)
         key = kind, self._planned_sizes(kind, keys.sizes_of(varying))
-        return self.known.get(key, lambda: self._load_or_plan(inputs, is_whole, prefix))
+        return self.known.get(key, lambda: self._load_or_plan(inputs, role, prefix))
 
     def _planned_sizes(self, kind: Hashable, sizes: tuple[int, ...]) -> tuple[int, ...]:
         """Every plan is right at any size, so sizes need only be near enough for it to be good."""
@@ -85,13 +85,11 @@ class Runner:
                     return planned
         return sizes
 
-    def _load_or_plan(
-        self, inputs: Sequence[Any], is_whole: bool, prefix: Callable[[], str]
-    ) -> Plans:
+    def _load_or_plan(self, inputs: Sequence[Any], role: Role, prefix: Callable[[], str]) -> Plans:
         graph, options, start = self.graph, self.options, time.perf_counter()
         name = f"a graph of {len(graph.body.nodes):,} nodes"
         device = self._device or device_of((*tensors_in(inputs), *graph.attributes()))
-        goal = Goal(options.budget, device, is_whole)
+        goal = Goal(options.budget, device, role)
         key = keys.stored_key(graph, inputs, goal, keys.situation(), options.to_dict())
         if key and not self._explains and (stored := cache.load(key)):
             _log.info("Loaded the plan for %s in %.2f s", name, time.perf_counter() - start)
@@ -99,7 +97,11 @@ class Runner:
         with doing(f"memsave is planning {name}", _QUIET_SECONDS):
             planned = plan_graph(graph, inputs, options, goal)
         first = planned.plans[0]
-        if options.budget and len(graph.body.nodes) > observe.MAX_NODES:
+        if (
+            options.budget
+            and role in (Role.MODEL, Role.PART)
+            and len(graph.body.nodes) > observe.MAX_NODES
+        ):
             raise MemsaveError(planned.traces[()].trace.stopped)
         _log.info("Planned %s for %s in %.2f s", name, device.name, time.perf_counter() - start)
         for note in filter(None, (*first.notes, first.warning)):

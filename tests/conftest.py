@@ -13,11 +13,13 @@ pytest.register_assert_rewrite("tests.helpers")
 from memsave_fx import runner
 from memsave_fx.compat.private import is_fake
 from memsave_fx.planner import choose
+from memsave_fx.planner.allowance import Allowance
 from memsave_fx.planner.evict import Facts
 from memsave_fx.planner.simulate import simulate
 from memsave_fx.runner import Runner
+from memsave_fx.runtime import evicting
 from memsave_fx.runtime.tiles import TileLoop
-from tests.helpers import WayIn
+from tests.helpers import Evicting, WayIn
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -71,6 +73,27 @@ def log():
     yield lines
     logger.setLevel(logging.NOTSET)
     logger.removeHandler(handler)
+
+
+@pytest.fixture
+def remade(monkeypatch):
+    """The name of every kernel that the evicting tape has replayed."""
+    names, rerun = [], evicting.EvictingTape._rerun
+
+    def recording(self, making, /, *args, **kwargs):
+        names.append(making.forecast.kernel.name)
+        return rerun(self, making, *args, **kwargs)
+
+    monkeypatch.setattr(evicting.EvictingTape, "_rerun", recording)
+    return names
+
+
+@pytest.fixture
+def evict_everything(remade, monkeypatch):
+    """A way in that evicts all that it can at every kernel, however small."""
+    monkeypatch.setattr(evicting, "_TINY", 0)
+    monkeypatch.setattr(Allowance, "limit", 0)
+    return Evicting(remade)
 
 
 @pytest.fixture

@@ -168,3 +168,21 @@ class WayIn:
             assert_same(step(lean, model, inputs, context), step(eager, eager, inputs, context))
         assert self.swaps >= set(swaps)
         return lean
+
+
+class Evicting:
+    """A way in by which Dynamo captures nothing, so that the evicting tape does all."""
+
+    name = "evicting"
+
+    def __init__(self, recomputed):
+        self.graphs = self.recomputed = recomputed
+
+    def __call__(self, model, *inputs, **options):
+        @torch.compiler.disable
+        def with_loss(*inputs):
+            output = model(*inputs)
+            return loss_of(output) + torch.zeros((), requires_grad=True), output
+
+        run = memsave_fx.step(with_loss, backward=False, **options)
+        return lambda *inputs: run(*inputs)[1]

@@ -95,10 +95,18 @@ def spread(samples, count):
     return samples[:: 1 + len(samples) // count]
 
 
+@pytest.fixture(params=["planned", "evicting"])
+def replaying(request):
+    if request.param == "evicting":
+        return request.getfixturevalue("evict_everything")
+    request.getfixturevalue("replay_everything")
+    return request.getfixturevalue("rewrite")
+
+
 @pytest.mark.parametrize(
     "info", cases(op for op in op_db if op.supports_autograd and op.formatted_name not in UNFIT)
 )
-def test_op(rewrite, replay_everything, info):
+def test_op(replaying, info):
     if torch.float32 not in info.supported_backward_dtypes("cpu"):
         pytest.skip("has no float32 gradient")
     # Random ops come wrapped in a call that seeds the generator.
@@ -107,15 +115,15 @@ def test_op(rewrite, replay_everything, info):
     home = nn.functional if name != info.name else torch
     call = getattr(home, name, info.op) if is_seeded else info.op
     samples = spread(info.sample_inputs("cpu", torch.float32, requires_grad=True), 6)
-    replayed = [check(rewrite, call, (s.input, *s.args), s.kwargs) for s in samples]
+    replayed = [check(replaying, call, (s.input, *s.args), s.kwargs) for s in samples]
     assert any(replayed) or info.formatted_name not in QUICK
 
 
 @pytest.mark.parametrize("info", cases(m for m in module_db if not m.is_lazy))
-def test_module(rewrite, replay_everything, info):
+def test_module(replaying, info):
     replayed = []
     for sample in spread(info.module_inputs_func(info, "cpu", torch.float32, True, True), 3):
         made, called = sample.constructor_input, sample.forward_input
         layer = info.module_cls(*made.args, **made.kwargs).float().train()
-        replayed.append(check(rewrite, layer, called.args, called.kwargs))
+        replayed.append(check(replaying, layer, called.args, called.kwargs))
     assert any(replayed) or info.formatted_name not in QUICK

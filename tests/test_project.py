@@ -84,6 +84,14 @@ def test_tiling_examples(example, name, arguments, share):
     assert int(peaks["memsave"]) < share * int(peaks["eager"])
 
 
+@pytest.mark.slow
+def test_out_of_memory_example():
+    printed = python(ROOT / "examples/out_of_memory.py", "--device=cpu")
+    assert "can't allocate memory" in printed
+    first, second = map(float, re.findall(r"loss (\S+)", printed))
+    assert second < first
+
+
 def test_per_sample_example(example):
     printed = example("per_sample", "--batch=8")
     assert [float(error) < 1e-4 for error in re.findall(r"error (\S+)", printed)] == [True] * 4

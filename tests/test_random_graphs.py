@@ -185,3 +185,36 @@ def test_weights_written_before_backward_give_eagers_gradients_or_an_error(way):
 
     check()
     assert sum(replayed) > len(replayed) / 4
+
+
+def test_evicting_everything_gives_eagers_results(evict_everything):
+    @seeded(40)
+    @given(programs)
+    def check(program):
+        model, x = RandomNet(program), image(4, C, 18, 18)
+        expected = eager_step(copy.deepcopy(model), x)
+        assert_same(step(evict_everything(model, budget="min"), model, [x]), expected)
+
+    check()
+    assert len(set(evict_everything.recomputed)) > 20
+
+
+def test_evicting_holds_any_budget_from_the_minimum_up(remade):
+    replayed = []
+
+    @seeded(15)
+    @given(programs, programs, st.sampled_from([0, 0, 0.1, 0.3, 0.6]))
+    def check(first, second, share):
+        model, x = RandomNet(first + second), image(16, C, 18, 18)
+        eager_step(copy.deepcopy(model), x)
+        loss, most = torch.compiler.disable(lambda: model(x).sum()), step_peak(model, model, x)
+        with pytest.raises(memsave_fx.BudgetError) as refusal:
+            memsave_fx.step(loss, budget=1)()
+        least = refusal.value.minimum
+        remade.clear()
+        budget = least + int(share * max(0, most - least))
+        assert peak_bytes(memsave_fx.step(loss, budget=budget)) <= budget
+        replayed.append(bool(remade))
+
+    check()
+    assert sum(replayed) > len(replayed) / 2

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from memsave_fx.analysis.cost import wastes_lanes
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.lowering import ELEMENTWISE_LOSSES, is_elementwise
 
@@ -17,6 +18,7 @@ aten = torch.ops.aten
 VIEWS = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
 RESHAPES = VIEWS | {aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim}
 RESHAPES.add(aten.squeeze.dims)
+_INDEXES = (torch.int32, torch.int64)
 
 
 class Axis(NamedTuple):
@@ -179,6 +181,15 @@ def _batched(op: Op) -> Iterator[_Link]:
     return _of_first(op, () if op.argument("training") else (0,))
 
 
+def _convolution(op: Op) -> Iterator[_Link]:
+    """Along the batch, and along each dimension in which it looks at one element at a time."""
+    sizes = op.inputs[1].shape[2:]
+    steps, pads = ((op.argument(name) * len(sizes)) for name in ("stride", "padding"))
+    same = (d for d, size in enumerate(sizes) if (size, steps[d], pads[d]) == (1, 1, 0))
+    is_usual = not op.argument("transposed") and not wastes_lanes(op.inputs[1])
+    return _of_first(op, (0, *(dim + 2 for dim in same if is_usual)))
+
+
 def _nll_loss(op: Op) -> Iterator[_Link]:
     if op.argument("reduction") == 0:
         for dim in range(len(op.inputs[1].shape)):
@@ -190,6 +201,65 @@ def _embedding(op: Op) -> Iterator[_Link]:
         yield from (_Link([None, dim], [dim]) for dim in range(len(op.inputs[1].shape)))
 
 
+def _indexed(op: Op) -> Iterator[_Link]:
+    """`x[:, rows]`, by tensors of integers that stand side by side."""
+    places = [dim for dim, index in enumerate(op.args[1]) if index is not None]
+    (source, *indices), result = op.inputs, op.results[0]
+    if places[-1] - places[0] >= len(places) or any(i.dtype not in _INDEXES for i in indices):
+        return
+    first, rank = places[0], max(len(index.shape) for index in indices)
+    for dim, size in enumerate(result.shape):
+        if not first <= dim < first + rank:
+            own = dim if dim < first else dim + len(source.shape) - len(result.shape)
+            yield _Link([own] + [None] * len(indices), [dim])
+            continue
+        dims = ((index.shape, dim - first - rank + len(index.shape)) for index in indices)
+        yield _Link([None, *(d if d >= 0 and s[d] == size else None for s, d in dims)], [dim])
+
+
+def _selected(op: Op) -> Iterator[_Link]:
+    for dim in range(len(op.inputs[0].shape)) if op.inputs[1].shape else ():
+        yield _Link([None, 0] if dim in _named_dims(op) else [dim, None], [dim])
+
+
+def _gather(op: Op) -> Iterator[_Link]:
+    yield from _along(op)
+    if op.inputs[1].shape and not op.argument("sparse_grad"):
+        yield from (_Link([None, dim], [dim]) for dim in _named_dims(op))
+
+
+def _starts_from_zero(op: Op) -> bool:
+    """Whether the tiles' own sums into the first input of `op` add up to its result."""
+    maker = op.inputs[0].op
+    packet = maker and maker.func.overloadpacket
+    is_zero = packet in (aten.zeros, aten.zeros_like) or (
+        packet is aten.full and not maker.argument("fill_value")  # type: ignore[union-attr]
+    )
+    return is_zero and op.results[0].dtype.itemsize >= 4 and all(v.shape for v in op.inputs)
+
+
+def _scatter_add(op: Op) -> Iterator[_Link]:
+    yield from _along(op)
+    if _starts_from_zero(op) and op.inputs[1].shape == op.inputs[2].shape:
+        yield from (_Link([None, dim, dim], [None], is_sum=True) for dim in _named_dims(op))
+
+
+def _index_add(op: Op) -> Iterator[_Link]:
+    for dim in range(len(op.inputs[0].shape)):
+        if dim not in _named_dims(op):
+            yield _Link([dim, None, dim], [dim])
+        elif _starts_from_zero(op):
+            yield _Link([None, 0, dim], [None], is_sum=True)
+
+
+def _index_put(op: Op) -> Iterator[_Link]:
+    if len(op.args[1]) == 1 == len(op.inputs) - 2 and op.argument("accumulate"):
+        target, index, values = op.inputs
+        is_by_row = index.dtype in _INDEXES and values.shape == (*index.shape, *target.shape[1:])
+        if is_by_row and _starts_from_zero(op):
+            yield _Link([None, 0, 0], [None], is_sum=True)
+
+
 def _each(names: str, rule: Callable[[Op], Iterable[_Link]]) -> dict[Any, Any]:
     return {getattr(aten, name): rule for name in names.split()}
 
@@ -198,14 +268,21 @@ _RULES = {
     **dict.fromkeys(ELEMENTWISE_LOSSES, _broadcast),  # which a trace has only unreduced
     **_each("expand", _broadcast),
     **_each("permute transpose t", _permute),
-    **_each("slice select split split_with_sizes unbind cat gather flip glu", _along),
+    **_each("slice select split split_with_sizes unbind cat flip glu scatter", _along),
+    **_each("index", _indexed),
+    **_each("index_select", _selected),
+    **_each("gather", _gather),
+    **_each("scatter_add", _scatter_add),
+    **_each("index_add", _index_add),
+    **_each("index_put", _index_put),
     **_each("_softmax _safe_softmax _log_softmax logsumexp cumsum", _along),
     **_each("amax amin max min argmax argmin any all var std var_mean", _along),
     **_each("linalg_vector_norm", _along),
     **_each("sum", _sum),
     **_each("stack", _stack),
     **_each("mm addmm bmm baddbmm", _product),
-    **_each("convolution native_group_norm native_batch_norm cudnn_batch_norm", _batched),
+    **_each("convolution", _convolution),
+    **_each("native_group_norm native_batch_norm cudnn_batch_norm", _batched),
     **_each("native_layer_norm", _leading(lambda op: len(op.argument("normalized_shape")))),
     **_each("constant_pad_nd", _leading(lambda op: len(op.argument("pad")) // 2)),
     **_each("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d", _leading(lambda _: 2)),

@@ -15,7 +15,7 @@ from memsave_fx.analysis.traits import Trait, named_arguments, traits_of
 from memsave_fx.compat import private
 from memsave_fx.compat.private import FakeTensor
 from memsave_fx.ir.trace import Kernel
-from memsave_fx.ops.tensors import Layout, tensors_in
+from memsave_fx.ops.tensors import Layout, is_plain, tensors_in
 
 _SCALARS = {bool, int, float, str, type(None)}
 _SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -58,21 +58,32 @@ def _build(item: Any, make: Callable[[Layout], Any]) -> Any:
     return make(item) if type(item) is Layout else item.value
 
 
-def _describe(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
-    """As in `Signature`. The tensors among `values` go to `tensors`."""
+def _describe(values: Sequence[Any], tensors: list[Any] | None) -> tuple[Any, ...]:
+    """As in `Signature`. With a list for them, the tensors among `values` must be fake."""
     described: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is FakeTensor and private.is_plain_fake(value):
+        if tensors is not None and kind is FakeTensor and private.is_plain_fake(value):
             tensors.append(value)
             described.append(private.fake_layout(Layout, value))
         elif kind in _SCALARS:
             described.append(tuple.__new__(_Scalar, (kind, value)))
         elif isinstance(value, tuple | list):
             described.append(_describe(value, tensors))
+        elif tensors is None and isinstance(value, Tensor) and is_plain(value):
+            described.append(Layout.of(value))
         else:
             raise _Unusual
     return tuple(described)
+
+
+def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature | None:
+    """Of a call on real tensors. None if the op is not aten's, or an argument is unusual."""
+    try:
+        described = _describe((*args, *kwargs.values()), None)
+    except _Unusual:
+        return None
+    return Signature(func, described, tuple(kwargs)) if private.is_aten(func) else None
 
 
 def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:

@@ -94,15 +94,23 @@ def find_loop(ops: Sequence[Op], end: int, size: int, seed: Value | None = None)
     """
     values = (value for op in ops for value in op.results if not value.base)
     seeds = [seed] if seed else sorted(values, key=lambda value: -value.numel)
-    loops: list[Loop] = []
+    if seed and seed.op and seed.op.kernel.is_heavy:  # which may allow only a coarse axis
+        seeds += [op.results[0] for op in seed.users if op in ops and not op.is_view][:1]
+
+    def worth(loop: Loop) -> float:
+        """A few large tiles leave a peak that no plan can lower, so they count for less."""
+        return spared(loop, size) * (1 - max(size, loop.row_size) / loop.size) ** 2
+
+    best: Loop | None = None
     for _ in range(_MAX_SEEDS):
         if not seeds:
             break
         first, *seeds = seeds
-        loops += (loop for loop in loops_through(ops, end, first) if len(loop.tiles(size)) > 1)
-        best = max(loops, key=lambda loop: spared(loop, size), default=None)
-        seeds = [v for v in seeds if v.numel >= BIG * first.numel and not (best and v in best.made)]
-    return max(loops, key=lambda loop: spared(loop, size), default=None)
+        loops = (loop for loop in loops_through(ops, end, first) if len(loop.tiles(size)) > 1)
+        best = max(filter(None, (best, *loops)), key=worth, default=None)
+        done = best.made if best and best.row_size <= 2 * size else ()
+        seeds = [v for v in seeds if v.numel >= BIG * first.numel and v not in done]
+    return best
 
 
 def spared(loop: Loop, size: int) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memsave_fx.analysis.saves import walk
 from memsave_fx.compat import modes, private
 from memsave_fx.ops.tensors import tensors_in
 
@@ -38,23 +39,13 @@ def roots_of(results: Any) -> list[Tensor]:
     """The results from which backward starts: all but those that a scalar among them is made of."""
     roots = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
     scalars = [root.grad_fn for root in roots if root.dim() == 0]
-    upstream = _ancestors(scalars) if len(scalars) < len(roots) else set()
+    upstream = set(walk(scalars)) if len(scalars) < len(roots) else set()
     return [root for root in roots if root.dim() == 0 or root.grad_fn not in upstream]
-
-
-def _ancestors(pending: list[Any]) -> set[Any]:
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += (edge for edge, _ in node.next_functions)
-    return seen
 
 
 def backward_from(loss: Tensor) -> list[Tensor]:
     """Returns the leaves that got a gradient."""
-    leaves = [node.variable for node in _ancestors([loss.grad_fn]) if hasattr(node, "variable")]
+    leaves = [node.variable for node in walk([loss.grad_fn]) if hasattr(node, "variable")]
     # A real tensor that slipped in must not get a fake gradient. But a reentrant checkpoint
     # refuses `inputs`, so they are named only when that is needed.
     if fakes := [leaf for leaf in leaves if private.is_fake(leaf)]:

@@ -34,12 +34,13 @@ def is_elementwise(func: Any) -> bool:
 
 @functools.cache
 def out_of_place(func: Any) -> Any:
-    """The elementwise op that gives what `func` writes over its first argument, if there is one."""
+    """The op that gives what `func` writes over its first argument, if there is one."""
     name, _, overload = func.__name__.partition(".")
     if not name.endswith("_") or name.startswith("_") or torch.Tag.inplace_view in func.tags:
         return None
     twin = getattr(getattr(aten, name[:-1], None), overload, None)
-    return twin if twin is not None and is_elementwise(twin) else None
+    is_scatter = name in ("scatter_", "scatter_add_", "index_add_", "index_put_")
+    return twin if twin is not None and (is_scatter or is_elementwise(twin)) else None
 
 
 def lower(emit: Emit, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -111,9 +112,18 @@ def _new(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     return emit(aten.full.default, given["size"], value, **kind)
 
 
+def _eye(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
+    """As a comparison of indices, of which a tile makes only its own rows."""
+    sizes, device = (given["n"], given.get("m", given["n"])), given["device"]
+    rows, columns = (emit(aten.arange.default, size, device=device) for size in sizes)
+    ones = emit(aten.eq.Tensor, emit(aten.unsqueeze.default, rows, 1), columns)
+    return _cast(emit, ones, given["dtype"] or torch.get_default_dtype())
+
+
 _RULES: dict[Any, Callable[[Emit, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys((aten.sum, aten.mean), _sum_or_mean),
     **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
     **dict.fromkeys((aten.nll_loss_forward, aten.nll_loss2d_forward), _nll_loss),
     **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full), _new),
+    aten.eye: _eye,
 }

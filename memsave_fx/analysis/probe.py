@@ -46,17 +46,17 @@ def measure_workspaces(traces: Iterable[Trace], limit: float) -> list[Trace]:
     A kernel that may not be probed, or fails, is taken to copy all that it reads and makes.
     With a limit of zero nothing runs, and only what is known replaces the guesses.
     """
-    limit, situation = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit, _situation()
+    limit, now = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit, situation()
     measured = []
     for trace in traces:
-        keys = {k: (k.signature, situation) for k in dict.fromkeys(trace.kernels) if k.signature}
+        keys = {k: (k.signature, now) for k in dict.fromkeys(trace.kernels) if k.signature}
         missing = [kernel for kernel, key in keys.items() if key not in _measured and limit]
         unsafe = [kernel for kernel in missing if not _is_safe(kernel)]
         due = [kernel for kernel in missing if _is_safe(kernel) and _fits(kernel, limit)]
         if due and not modes.is_capturing():  # or the probes would be part of the CUDA graph
             _probe_all(due)
         failed = [kernel for kernel in due if keys[kernel] not in _measured]
-        sizes = {kernel: _cautious(kernel) for kernel in (*unsafe, *failed)}
+        sizes = {kernel: cautious_workspace(kernel) for kernel in (*unsafe, *failed)}
         sizes |= {kernel: _measured[key] for kernel, key in keys.items() if key in _measured}
         exact = {k: k._replace(workspace=n) for k, n in sizes.items() if n != k.workspace}
         kernels = [exact.get(kernel, kernel) for kernel in trace.kernels]
@@ -64,7 +64,7 @@ def measure_workspaces(traces: Iterable[Trace], limit: float) -> list[Trace]:
     return measured
 
 
-def _situation() -> Hashable:
+def situation() -> Hashable:
     """What a workspace depends on besides the call."""
     return modes.kernel_settings(), torch.get_num_threads()
 
@@ -75,7 +75,7 @@ def _is_safe(kernel: Kernel) -> bool:
     return not private.is_aten(func) or Trait.SAFE_ON_ZEROS in traits_of(func)
 
 
-def _cautious(kernel: Kernel) -> int:
+def cautious_workspace(kernel: Kernel) -> int:
     signature = kernel.signature
     operands = sum(layout.shape.numel() * layout.dtype.itemsize for layout in signature.layouts())
     return max(kernel.workspace, operands + signature.result_bytes) if operands else 0
@@ -94,10 +94,10 @@ def _fits(kernel: Kernel, limit: float) -> bool:
 
 @modes.no_garbage_collection()  # or whatever it freed would pass for workspace
 def _probe_all(kernels: list[Kernel]) -> None:
-    situation = _situation()
+    now = situation()
 
     def probe(signature: Any, gpus: list[torch.device]) -> None:
-        key = signature, situation
+        key = signature, now
         try:
             _measured[key] = max(_probe(signature, gpus), _measured.get(key, 0))
         except torch.OutOfMemoryError:  # which is not remembered, as memory may come free

@@ -21,6 +21,9 @@ from memsave_fx.ops.tensors import tensors_in
 
 
 class Trait(enum.Flag):
+    def __contains__(self, other: Trait) -> bool:
+        return self._value_ & other._value_ == other._value_  # without the base's slow checks
+
     ATEN = enum.auto()  # of any other op nothing is known
     VIEW = enum.auto()  # it changes only how a storage is seen
     ATTENTION = enum.auto()
@@ -30,6 +33,7 @@ class Trait(enum.Flag):
     ELEMENTWISE = enum.auto()
     SCRATCH = enum.auto()  # parts of its results after the first may be left unset
     UNSET = enum.auto()  # its result is left unset
+    FILLS = enum.auto()  # it writes its first argument without reading it
     COPY = enum.auto()  # its result depends on its first argument alone
     UNORDERED = enum.auto()  # it may add in no fixed order
     CUTS_HISTORY = enum.auto()  # no gradient flows through it
@@ -93,14 +97,15 @@ _MOVES = """
 _REDUCTIONS = """
     sum mean amax amin max min argmax argmin any all var std var_mean std_mean prod logsumexp norm
 """
-_FILLS = "bernoulli uniform normal rand_like randn_like native_dropout rrelu_with_noise"
+_DRAWS = "bernoulli uniform normal rand_like randn_like native_dropout rrelu_with_noise"
+_FILLING = "copy_ fill_ zero_ bernoulli_ uniform_ normal_ exponential_ random_"
 
 _TABLE = (
     (Trait.HEAVY | Trait.SAFE_ON_ZEROS, _PRODUCTS),
     (Trait.HEAVY | Trait.SAFE_ON_ZEROS | Trait.SCRATCH | Trait.ATTENTION, _ATTENTION),
     (Trait.HEAVY | Trait.SCRATCH, _RECURRENT + _OTHER_HEAVY),
     (Trait.ELEMENTWISE | Trait.SAFE_ON_ZEROS, _UNTAGGED_ELEMENTWISE),
-    (Trait.SAFE_ON_ZEROS, _LAYERS + _LOSSES + _MOVES + _FILLS),
+    (Trait.SAFE_ON_ZEROS, _LAYERS + _LOSSES + _MOVES + _DRAWS),
     (Trait.SAFE_ON_ZEROS | Trait.NORM, _NORMS),
     (Trait.SAFE_ON_ZEROS | Trait.UNFUSED, _RESAMPLING),
     (Trait.SAFE_ON_ZEROS | Trait.REDUCTION, _REDUCTIONS),
@@ -128,6 +133,8 @@ def traits_of(func: Any) -> Trait:
     for traits, names in _TABLE:
         if name in names.split():
             found |= traits
+    if func.overloadpacket.__name__ in _FILLING.split():
+        found |= Trait.FILLS
     if torch.Tag.pointwise in func.tags:
         found |= Trait.ELEMENTWISE | Trait.SAFE_ON_ZEROS
     if torch.Tag.nondeterministic_seeded in func.tags and "backward" not in func.__name__:

@@ -6,8 +6,11 @@ import contextlib
 import copy
 import inspect
 import itertools
+import operator
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -73,12 +76,17 @@ ADAPTIVE_AVG_POOL_BACKWARD = {
 }
 
 
-def never_compiled(function: F) -> F:
+def never_compiled(function: F, below: str = "SKIP") -> F:
     """For code that autograd calls. Dynamo would trace it, if backward runs in compiled code."""
     frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, skip)
+    actions = frames._FrameAction.SKIP, getattr(frames._FrameAction, below)
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
     return function
+
+
+def passed_through(function: F) -> F:
+    """Dynamo leaves `function` alone, but compiles what it calls."""
+    return never_compiled(function, below="DEFAULT")
 
 
 class Function(torch.autograd.Function):
@@ -111,6 +119,28 @@ class ThreadMode(TorchDispatchMode):
 
     def __exit__(self, *_: object) -> None:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def no_mode(mode: ThreadMode | None) -> Iterator[None]:
+    """Leaves `mode` for a block, if it is the innermost one."""
+    count = dispatch_mode_count()
+    if mode is None or not count or torch._C._get_dispatch_stack_at(count - 1) is not mode:
+        yield
+        return
+    mode.__exit__()
+    try:
+        yield
+    finally:
+        mode.__enter__()
+
+
+@contextlib.contextmanager
+def as_outside_kernels() -> Iterator[None]:
+    """For a mode that makes tensors to keep. In its dispatch, views would share no version."""
+    versions = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    with torch.inference_mode(False), torch.no_grad(), versions:
+        yield
 
 
 def current_stream_id() -> int:
@@ -198,6 +228,54 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_names(node: Any) -> set[str]:
+    return {name.removeprefix("_raw_saved_") for name in _saved_names(type(node))}  # type: ignore[arg-type]
+
+
+def result_layout(node: Any, index: int) -> tuple[list[int], torch.dtype]:
+    """Of a result of the op that made `node`."""
+    found = node._input_metadata[index]
+    return [] if found.is_nested_tensor else found.shape, found.dtype
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def backward_roots() -> list[Any]:
+    """The nodes from which the backward passes in progress began, on whichever thread."""
+    code, roots = torch.autograd.graph._engine_run_backward.__code__, list[Any]()
+    for top in sys._current_frames().values():
+        frames = (frame for frame, _ in traceback.walk_stack(top) if frame.f_code is code)
+        roots += (root for frame in frames for root in frame.f_locals.get("t_outputs", ()))
+    return [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+
+
+def saved_by(node: Any) -> Iterator[tuple[str, Any, Tensor]]:
+    """What `node` still has and no hooks have taken: a name, the record and the tensor."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        try:
+            found = getattr(node, name)
+        except RuntimeError:  # backward has freed them
+            continue
+        for saved in found if type(found) is tuple else (found,):
+            if saved is not None and saved.unpack_hook is None and saved.data is not None:
+                yield name, saved, saved.data
+
+
+def is_unchanged(node: Any, name: str) -> bool:
+    """Whether autograd is known to accept the version of what `node` saved under `name`."""
+    try:
+        return getattr(node, name.removeprefix("_raw"), None) is not None
+    except RuntimeError:
+        return False
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -214,6 +292,19 @@ def is_transform_target(target: object) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def tensors_on(tensor: Tensor) -> int:
+    """How many tensors lie on the storage of `tensor`, in Python or in C++."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+@cache
+def may_write_unseen(op: Any) -> bool:
+    """Whether `op` is not aten's, and may change its arguments, perhaps after it has returned."""
+    is_custom = type(op) is torch._ops.OpOverload and op.namespace != "aten"
+    return is_custom and (op.namespace == "c10d" or op._schema.is_mutable)
 
 
 def is_aten(op: object) -> bool:
@@ -425,6 +516,14 @@ def call_with_forward(
         put_back()
 
 
+def divert_calls(module: nn.Module, to: Callable[..., Any] | None) -> bool:
+    """By the means of `module.compile()`, unless they are in use. None ends it."""
+    if to is None:
+        return bool(vars(module).pop("_compiled_call_impl", None))
+    return vars(module).setdefault("_compiled_call_impl", to) is to
+
+
+call_undiverted = operator.attrgetter("_call_impl")
 RANK_CHECK = "_check_input_dim"
 
 
@@ -496,6 +595,12 @@ def ends_in_branch(module: torch.fx.GraphModule) -> bool:
     return "generic_jump" in reason or "Data-dependent branching" in reason
 
 
+def break_stack(module: torch.fx.GraphModule) -> list[tuple[str, int]]:
+    """The files and lines at which Dynamo ended this graph, innermost first; none at a return."""
+    stack = getattr(getattr(module, "compile_subgraph_reason", None), "user_stack", [])
+    return [(f.filename, f.lineno) for f in reversed(stack)] * ends_in_graph_break(module)
+
+
 def recompile_limits_hit() -> int:
     reasons = torch._dynamo.utils.counters["unimplemented"]
     return sum(count for why, count in reasons.items() if "recompile limit" in why.lower())
@@ -532,12 +637,32 @@ def enters_compiled_code(frame: FrameType) -> bool:
     return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
 
 
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
+
+def _is_disabled(function: Any) -> bool:
+    """By `torch.compiler.disable`, which `torch.compile` would take off again."""
+    return getattr(function, "_torchdynamo_disable", False) is True
+
+
+def compiled_apart(function: Any, backend: Callable[..., Any], **options: Any) -> Any:
+    """`torch.compile` with a recompile limit of its own, in the releases that have one."""
+    if _is_disabled(function):
+        return function
+    isolated: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
+    return torch.compile(function, backend=backend, **options, **isolated)
+
+
+def capturing_more() -> contextlib.AbstractContextManager[None]:
+    """Lets Dynamo put a recurrent layer in a graph, as the one op that it is."""
+    return torch._dynamo.config.patch(allow_rnn=True)
+
+
 @contextlib.contextmanager
 def compiled_once(function: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Any]:
     """`torch.compile` for one use, which does not count towards the model's recompile limit."""
-    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-        isolated: dict[str, Any] = {"isolate_recompiles": True}
-        yield torch.compile(function, backend=backend, dynamic=False, **isolated)
+    if _CAN_ISOLATE or _is_disabled(function):
+        yield compiled_apart(function, backend, dynamic=False)
         return
     from torch._dynamo.convert_frame import input_codes
 

@@ -57,3 +57,7 @@ def device_of(tensors: Iterable[Tensor]) -> Device:
         return CPU
     name = torch.cuda.get_device_name(gpu) if torch.cuda.is_available() else ""
     return (_find(name) or _TYPICAL_GPU)._replace(name=f"{name} ({gpu.type})".strip())
+
+
+def granule_of(device: torch.device) -> int:
+    return (CPU if device.type != "cuda" else _TYPICAL_GPU).granule

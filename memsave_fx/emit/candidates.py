@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
+from memsave_fx.emit.recurrent import call_beside, split_recurrent
 from memsave_fx.emit.regions import outline
-from memsave_fx.ir.calls import canonical
+from memsave_fx.ir.calls import canonical, picked
 from memsave_fx.ir.graph import COMMENT, Graph
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.units import format_bytes
@@ -42,12 +42,6 @@ def apply(graph: Graph, form: Form, options: Options) -> Graph:
     return graph
 
 
-def _call(beside: fx.Node, target: Callable[..., object], *args: object) -> fx.Node:
-    node = beside.graph.create_node("call_function", target, args)  # type: ignore[arg-type]
-    node.meta = dict(beside.meta)
-    return node
-
-
 def _swap(node: fx.Node, candidate: Candidate) -> None:
     call, rule = canonical(node), rule_for(node)
     assert call and rule
@@ -61,16 +55,25 @@ def _swap(node: fx.Node, candidate: Candidate) -> None:
 def _split_attention(node: fx.Node, _: Candidate) -> None:
     given = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
     rest = given.get("attn_mask"), given.get("is_causal", False), given.get("scale")
-    weights = _call(node, attention_weights, given["query"], given["key"], *rest)
-    dropped = _call(node, F.dropout, weights, given["dropout_p"])
+    weights = call_beside(node, attention_weights, given["query"], given["key"], *rest)
+    dropped = call_beside(node, F.dropout, weights, given["dropout_p"])
     node.target, node.args, node.kwargs = torch.matmul, (dropped, given["value"]), {}
+
+
+def _unbind(node: fx.Node, candidate: Candidate) -> None:
+    users = list(node.users)
+    with node.graph.inserting_after(node):
+        slices = call_beside(node, torch.unbind, node, candidate.numbers[0])
+    slices.meta[COMMENT] = "spares backward a whole tensor for each slice"
+    for user in users:
+        user.args = slices, picked(user)[1]  # type: ignore[index]
 
 
 def _channels_last(node: fx.Node, _: Candidate) -> None:
     call = canonical(node)
     assert call
     input = call.arguments["input"]
-    node.replace_input_with(input, _call(node, channels_last, input))
+    node.replace_input_with(input, call_beside(node, channels_last, input))
 
 
 def _reshape(node: fx.Node, _: Candidate) -> None:
@@ -79,7 +82,7 @@ def _reshape(node: fx.Node, _: Candidate) -> None:
 
 def _restore_strides(node: fx.Node, candidate: Candidate) -> None:
     with node.graph.inserting_before(output := node.graph.output_node()):
-        output.replace_input_with(node, _call(node, with_strides, node, candidate.numbers))
+        output.replace_input_with(node, call_beside(node, with_strides, node, candidate.numbers))
 
 
 def _defer_statistics(node: fx.Node, _: Candidate) -> None:
@@ -87,18 +90,20 @@ def _defer_statistics(node: fx.Node, _: Candidate) -> None:
     assert call
     given = call.arguments
     eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
-    parts = _call(
+    parts = call_beside(
         node, normalise_batch, given["input"], given.get("weight"), given.get("bias"), eps
     )
-    statistics = [_call(node, operator.getitem, parts, index) for index in (1, 2, 3)]
+    statistics = [call_beside(node, operator.getitem, parts, index) for index in (1, 2, 3)]
     with node.graph.inserting_before(node.graph.output_node()):
         running = given["running_mean"], given["running_var"]
-        _call(node, update_statistics, *running, *statistics, momentum, eps)
+        call_beside(node, update_statistics, *running, *statistics, momentum, eps)
     node.op, node.target, node.args, node.kwargs = "call_function", operator.getitem, (parts, 0), {}
 
 
 _EDITS = {
     Kind.SWAP: _swap,
+    Kind.UNBIND: _unbind,
+    Kind.PIECES: split_recurrent,
     Kind.SPLIT_ATTENTION: _split_attention,
     Kind.CHANNELS_LAST: _channels_last,
     Kind.RESHAPE: _reshape,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from functools import cached_property
+from types import FrameType
 from typing import Any
 
 from torch import fx, nn
@@ -12,6 +14,7 @@ from memsave_fx.emit.candidates import apply
 from memsave_fx.emit.sites import add_sites
 from memsave_fx.ir.graph import COMMENT, MODEL, Graph
 from memsave_fx.ir.plan import Plan
+from memsave_fx.ir.source import Origin, frames, origin
 from memsave_fx.options import Options
 
 _ASSIGNMENT = re.compile(r"^(\w+) = .*", re.MULTILINE)
@@ -41,6 +44,13 @@ class BoundModule(fx.GraphModule):
         body.on_generate_code(lambda _: lambda parts: [_ASSIGNMENT.sub(comment, "".join(parts))])
         self.graph = body
 
+    @cached_property
+    def origins(self) -> dict[int, Origin]:
+        """By the line of its code."""
+        named = {node.name: origin(node) for node in self.graph.nodes}
+        lines = enumerate((line.split(" = ")[0].strip() for line in self.code.splitlines()), 1)
+        return {number: named[name] for number, name in lines if name in named}
+
     def __getattr__(self, name: str) -> Any:
         if MODEL not in vars(self) or name.startswith("__"):
             return super().__getattr__(name)
@@ -50,3 +60,14 @@ class BoundModule(fx.GraphModule):
 def readable(module: fx.GraphModule) -> str:
     """Its code, without the statements that only free a tensor."""
     return _DELETION.sub("", module.code).strip()
+
+
+def running_origin(frame: FrameType) -> Origin:
+    """Of the node that is running, if `frame` was called from a graph and no module since."""
+    for caller in frames(frame):
+        if private.called_module(caller) is not None:
+            break
+        module = caller.f_locals.get("self") if caller.f_code.co_name == "forward" else None
+        if isinstance(module, BoundModule):
+            return module.origins.get(caller.f_lineno, Origin())
+    return Origin()

@@ -12,8 +12,8 @@ from memsave_fx.compat import private
 NO_GRAPH = "Dynamo captured no graph, so the backend changes nothing in this model."
 BRANCH = (
     "A branch on a tensor's value breaks the graph, and a formula cannot be tiled across a break. "
-    "To save more, write it with torch.where, or use memsave_fx.rewrite, which can tile a module "
-    'that branches on its weights: explain(..., capture="rewrite") shows the result.'
+    "A module that branches only on its own weights is tiled in training all the same: "
+    'explain(..., capture="rewrite") shows the result. Write other branches with torch.where.'
 )
 RECOMPILES = (
     "Dynamo has reached its recompile limit for some of this model's code, and runs that eagerly "
@@ -22,18 +22,19 @@ RECOMPILES = (
 )
 
 
-def known_gaps(model: Any) -> Iterator[str]:
+def known_gaps(model: Any, is_step: bool) -> Iterator[str]:
     modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
     if any(vars(m).get("gradient_checkpointing") and m.training for m in modules.values()):
         yield (
             "Dynamo does not capture layers under Transformers' own gradient checkpointing. Call "
             "`gradient_checkpointing_disable()` on the model, and give memsave a budget instead."
         )
-    if recurrent := [path for path, m in modules.items() if isinstance(m, nn.RNNBase)]:
+    recurrent = [path for path, module in modules.items() if isinstance(module, nn.RNNBase)]
+    if recurrent and not is_step:
         yield (
             f"Dynamo does not capture the {type(modules[recurrent[0]]).__name__} in "
             f"`{recurrent[0] or 'the model'}`, so it keeps what it does in eager. With "
-            "memsave_fx.rewrite it stays in the graph, and a budget covers it."
+            "memsave_fx.step or memsave_fx.rewrite it stays in the graph, and a budget covers it."
         )
     if any(map(private.is_at_recompile_limit, {type(m).forward for m in modules.values()})):
         yield RECOMPILES

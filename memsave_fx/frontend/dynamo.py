@@ -31,7 +31,8 @@ class ModelCall:
     def __init__(self, arguments: Any) -> None:
         tensors = (leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor))
         self.argument_storages = {private.storage_id(t) for t in tensors if is_dense(t)}
-        self.graphs = 0
+        self.graphs, self.diverted = 0, set[int]()  # the models whose formulas take a detour
+        self.found: list[Any] = []  # the formulas that ran without one, for the last time
         self.scope: Any = None  # of its step, if its graphs share a budget
 
     def __del__(self) -> None:

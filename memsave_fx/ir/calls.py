@@ -6,6 +6,7 @@ not rewritten into it, so whatever no rule takes runs exactly as the user spelle
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -102,6 +103,15 @@ def canonical(node: fx.Node, args: Any = None, kwargs: Any = None) -> Call | Non
     if arguments.pop("cudnn_enabled", torch.backends.cudnn.enabled) != torch.backends.cudnn.enabled:
         return None
     return Call(node, op, arguments | implied)
+
+
+def picked(node: fx.Node) -> tuple[int, int] | None:
+    """The dimension and the index, if `node` is such as `x[3]` or `x[:, 3, :]`."""
+    if node.target is not operator.getitem:
+        return None
+    index = node.args[1] if type(node.args[1]) is tuple else (node.args[1],)
+    found = [(dim, item) for dim, item in enumerate(index) if item != slice(None)]
+    return found[0] if len(found) == 1 and type(found[0][1]) is int and found[0][1] >= 0 else None  # type: ignore[return-value]
 
 
 def op_name(node: fx.Node) -> str:

@@ -4,6 +4,7 @@
 COPIED_SHARE = 1 / 8
 COPIED_SHARE_IN_BUDGET = 1 / 64
 ALWAYS_COPIED = 256  # bytes
+RANDOM_STATE = 5056  # the bytes of a generator's state, which a random op keeps for its replay
 
 
 def copied_share(has_budget: bool) -> float:
@@ -16,3 +17,8 @@ def sample_size(elements: int) -> int:
 
 def is_copied(nbytes: int, made_bytes: int, share: float) -> bool:
     return nbytes <= max(ALWAYS_COPIED, share * made_bytes)
+
+
+def tolerance_for(dtype: str) -> float:
+    """How far a replay may be off. A GPU may multiply float32 with the precision of float16."""
+    return {"float32": 2e-3, "float16": 8e-3, "bfloat16": 6e-2}.get(dtype, 1e-6)

@@ -11,9 +11,10 @@ from memsave_fx.ir.trace import Storage
 
 
 class Kind(enum.StrEnum):
-    """What a candidate does. The first five only respell nodes, to prepare for the others."""
+    """What a candidate does. The first six only respell nodes, to prepare for the others."""
 
     SPLIT_ATTENTION = enum.auto()
+    UNBIND = enum.auto()
     CHANNELS_LAST = enum.auto()
     RESHAPE = enum.auto()  # in place of a view, which the new layout may not allow
     RESTORE_STRIDES = enum.auto()
@@ -21,6 +22,7 @@ class Kind(enum.StrEnum):
     SWAP = enum.auto()
     TILE = enum.auto()
     FUSE = enum.auto()
+    PIECES = enum.auto()  # of a recurrent layer, along time
 
 
 class Candidate(NamedTuple):
@@ -28,7 +30,7 @@ class Candidate(NamedTuple):
 
     kind: Kind
     nodes: tuple[str, ...]
-    numbers: tuple[int, ...] = ()  # the strides to restore, or the elements in a tile
+    numbers: tuple[int, ...] = ()  # such as the strides to restore, or the elements in a tile
     nbytes: int = 0  # that these nodes no longer keep, or that no longer exist whole
 
 
@@ -37,7 +39,7 @@ Form = tuple[Candidate, ...]
 
 
 def only_respells(form: Form) -> bool:
-    return not any(c.kind in (Kind.SWAP, Kind.TILE, Kind.FUSE) for c in form)
+    return not any(c.kind in (Kind.SWAP, Kind.TILE, Kind.FUSE, Kind.PIECES) for c in form)
 
 
 class Swap(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import traceback
 from collections.abc import Iterable, Iterator
@@ -41,6 +42,7 @@ def origin(node: torch.fx.Node) -> Origin:
     return node.meta.get(ORIGIN, Origin())
 
 
+@functools.cache
 def is_user_file(file: str) -> bool:
     return not file.startswith(_MACHINERY) and os.path.dirname(file) != _STANDARD
 
@@ -70,6 +72,12 @@ def frames(frame: FrameType | None, until: CodeType | None = None) -> Iterator[F
 
 def line_of_stack(frame: FrameType | None, until: CodeType) -> Line | None:
     return best_line(Line(f.f_code.co_filename, f.f_lineno) for f in frames(frame, until))
+
+
+def user_line(frame: FrameType | None) -> Line | None:
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def line_of_error(error: BaseException) -> Line | None:

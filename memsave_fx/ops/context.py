@@ -24,6 +24,9 @@ class Context:
         self.draws = Draws() if is_random else None
         self._known: tuple[Any, list[modes.Switch]] = None, []
 
+    def is_current(self) -> bool:
+        return self._settings == modes.settings()
+
     def entered(self) -> contextlib.AbstractContextManager[None]:
         """Runs the block as that forward pass ran, whatever backward was called under."""
         is_usual = not (

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +97,35 @@ def with_tensors(value: Any, supply: Iterator[Any]) -> Any:
     if kind is dict:
         return {key: with_tensors(item, supply) for key, item in value.items()}
     return value
+
+
+def replace_tensors(value: Any, convert: Callable[[Tensor], Any], depth: int = 4) -> Any:
+    """`value` with its tensors converted, also in the user's own kinds of container.
+
+    What holds no tensor, and any module or callable, stays the object that it is.
+    """
+
+    def replaced(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return convert(leaf)
+        if type(leaf) in _ATOMS or not depth or callable(leaf) or isinstance(leaf, ModuleType):
+            return leaf
+        items = dict(leaf) if isinstance(leaf, dict) else {}
+        slots = (name for name in getattr(leaf, "__slots__", ()) if hasattr(leaf, name))
+        fields = {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in slots}}
+        new = replace_tensors(old := (items, fields), convert, depth - 1)
+        if new is old:
+            return leaf
+        twin = copy.copy(leaf)
+        for key, item in new[0].items():
+            twin[key] = item
+        for name, item in new[1].items():
+            object.__setattr__(twin, name, item)
+        return twin
+
+    leaves, spec = private.pytree.tree_flatten(value)
+    found = list(map(replaced, leaves))
+    return value if all(map(operator.is_, found, leaves)) else spec.unflatten(found)
 
 
 def copy_of(tensor: Tensor) -> Tensor:

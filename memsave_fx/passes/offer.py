@@ -11,7 +11,13 @@ from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidates, Form
 from memsave_fx.options import Options
 from memsave_fx.passes.fuse import offer_groups
-from memsave_fx.passes.respell import defer_statistics, split_attention, to_channels_last
+from memsave_fx.passes.respell import (
+    defer_statistics,
+    split_attention,
+    split_recurrent,
+    to_channels_last,
+    unbind_loops,
+)
 from memsave_fx.passes.survey import Survey
 from memsave_fx.passes.swap import offer_swaps
 from memsave_fx.passes.tile import Tiler
@@ -23,7 +29,7 @@ def offer(
 ) -> Iterator[Candidates]:
     """For each spelling of the graph, the fastest first. The last is without Inductor."""
     eager, obstacle, notes = trace_of(()), _hooks_in_the_way(), tuple[str, ...]()
-    attention = split_attention(eager, options)
+    always = split_attention(eager, options) + unbind_loops(eager, options)
 
     def candidates(respellings: Form, is_fused: bool) -> Candidates:
         traced = trace_of(respellings)
@@ -33,7 +39,10 @@ def offer(
         @cache
         def regions(level: int) -> Form:
             tiles = tiler().offer(level - 1) if level and "tile" in options.enabled else ()
-            return tiles + (offer_groups(survey(), tiles) if is_fused else ())
+            found = tiles + (offer_groups(survey(), tiles) if is_fused else ())
+            if level > 1 and "tile" in options.enabled:
+                return split_recurrent(traced, options, 4 ** (level - 1), found) + found
+            return found
 
         swaps, refusals = offer_swaps(traced, options, device)
         return Candidates(respellings, swaps, regions, refusals, is_fused, obstacle, notes)
@@ -45,8 +54,8 @@ def offer(
             check_toolchain()
         # A change of layout takes copies, which may lift the peak.
         for layout in dict.fromkeys((to_channels_last(eager, options, trace_of), ())):
-            yield candidates(layout + defer_statistics(eager, options) + attention, is_fused=True)
-    yield candidates(attention, is_fused=False)
+            yield candidates(layout + defer_statistics(eager, options) + always, is_fused=True)
+    yield candidates(always, is_fused=False)
 
 
 def _hooks_in_the_way() -> str | None:

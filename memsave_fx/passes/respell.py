@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +12,14 @@ from torch import fx
 
 from memsave_fx.analysis.observe import Traced
 from memsave_fx.frontend.functions import autograd_function
-from memsave_fx.ir.calls import canonical
+from memsave_fx.ir.calls import canonical, picked
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.source import origin
 from memsave_fx.ir.trace import Storage, Trace
 from memsave_fx.options import Options
 
+_MIN_SLICES = 4
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _READ_STRIDES = ("stride", "contiguous", "as_strided", "view_as_complex")
 
 
@@ -47,6 +50,34 @@ def split_attention(traced: Traced, options: Options) -> Form:
         for node in (_nodes(traced, options) if "dropout" in options.enabled else ())
         if node.target is F.scaled_dot_product_attention and is_unfused_with_dropout(node)
     )
+
+
+def unbind_loops(traced: Traced, options: Options) -> Form:
+    """Takes at once the slices that a loop takes one by one, as in `x[:, t]`.
+
+    The backward of each slice would fill a tensor as large as all of `x`, and add it to the others.
+    """
+    found = []
+    for node in _nodes(traced, options):
+        if len(node.users) < _MIN_SLICES or not node.op.startswith("call"):
+            continue
+        picks, record = list(map(picked, node.users)), traced.trace.nodes[node.name]
+        storage = record.results[0] if len(record.results) == 1 else None
+        # Torch forbids writes to such slices, and to their base.
+        if not all(picks) or not storage or storage.is_external or storage.is_output:
+            continue
+        dims, indices = map(set, zip(*picks, strict=True))
+        calls: list[Any] = [traced.calls.get(each.name) for each in (node, *node.users)]
+        if storage.version or len(dims) > 1 or len(indices) < len(picks) or not all(calls):
+            continue
+        is_alike = len({call.settings for call in calls}) == 1  # and not some under `no_grad`
+        if (
+            is_alike
+            and calls[1].arguments[0][0] is torch.Tensor
+            and calls[1].tensors[0].requires_grad
+        ):
+            found.append(Candidate(Kind.UNBIND, (node.name,), (*dims,)))
+    return tuple(found)
 
 
 def defer_statistics(traced: Traced, options: Options) -> Form:
@@ -119,3 +150,22 @@ def _changed_views(trace: Trace, names: Trace) -> set[frozenset[str]]:
             if storage and storage.version:
                 views[storage].add(name)
     return set(map(frozenset, views.values()))
+
+
+def split_recurrent(traced: Traced, options: Options, count: int, taken: Form) -> Form:
+    """Offers `count` pieces along time for each recurrent layer that is in no region of `taken`."""
+    found, inside = [], {name for region in taken for name in region.nodes}
+    for node in _nodes(traced, options):
+        args: Any = node.args
+        if node.target not in _RECURRENT or node.name in inside or node.kwargs:
+            continue
+        if not all(type(arg) in (bool, int, float) for arg in args[3:]):  # as for packed sequences
+            continue
+        layers, dropout, train, is_both_ways, is_turned = args[4:]
+        sequence = traced.calls[node.name].tensors[0] if node.name in traced.calls else None
+        # cuDNN has a random stream of its own, and wants all the weights of a layer together.
+        is_on_cpu = sequence is not None and sequence.device.type == "cpu"
+        if sequence and (is_on_cpu or not (is_both_ways or (train and dropout and layers > 1))):
+            numbers = min(count, sequence.shape[is_turned]), 1 if is_on_cpu else layers
+            found.append(Candidate(Kind.PIECES, (node.name,), numbers))
+    return tuple(found)

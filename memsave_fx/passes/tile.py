@@ -18,7 +18,7 @@ from memsave_fx.passes.survey import Survey, stays_outside
 from memsave_fx.runtime.faster import faster_way
 
 SMALLEST = 2**17  # no tensor of up to this many elements is tiled
-_PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels
+_PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels, between two regions
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
@@ -70,8 +70,9 @@ class _Search:
         self.regions: list[Candidate] = []
         self._survey, self._device, self._tightness = survey, device, tightness
         self._free = dict(survey.ops)
-        # Each seed may look at the whole graph, so the largest ones get a fixed amount of work.
-        self._work = _MIN_WORK + _PASSES * sum(_size(ops) for ops in survey.ops.values())
+        # Each seed may look at the whole graph, so the search gives up where it finds nothing.
+        self._patience = _MIN_WORK + _PASSES * sum(_size(ops) for ops in survey.ops.values())
+        self._work = self._patience
 
     def tile_size(self, largest: Value, weights: int) -> int:
         """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
@@ -112,7 +113,7 @@ class _Search:
     def try_seeds(
         self, floor: int, grow: Callable[[Value], Iterator[tuple[range, Loop, bool]]]
     ) -> None:
-        tried: set[Op | None] = set()
+        tried, self._work = set[Op | None](), self._patience
         for seed in self.seeds(floor):
             if self._work < 0:
                 return
@@ -120,6 +121,7 @@ class _Search:
                 for window, loop, pays in grow(seed):
                     tried.update(op for op in loop.body if not op.kernel.is_heavy)
                     if pays and self.claim(window, loop, {op.position for op in loop.body}):
+                        self._work = self._patience
                         break
 
     def cheap(self, seed: Value) -> Iterator[tuple[range, Loop, bool]]:

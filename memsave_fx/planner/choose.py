@@ -6,6 +6,7 @@ all the ladders are merged by their time.
 
 from __future__ import annotations
 
+import enum
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from memsave_fx.ir.budget import SLACK, Budget, refusal
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidates, Footprint, Form, Kind, Plan
 from memsave_fx.ir.trace import Trace
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.planner.evict import Effort
 from memsave_fx.planner.ladder import Ladder
 from memsave_fx.planner.problem import Problem, Surroundings
@@ -35,15 +37,28 @@ _PROBE_TO_EXPLAIN = 2**30  # how far probes may exceed a budget that is going to
 _MOST_CHOICES = 48  # for one of several graphs
 _LIFTED = "A graph runs without Inductor, which would lift its peak above eager's."
 _CUT_SHORT = "The search reached its limit of work, and took the best plan that it had by then."
+_UNSURE = (
+    "may go over the budget by {}, if the loss outside the model takes all that is allowed for it. "
+    "memsave_fx.step() plans the loss too, and needs no such guess."
+)
 
 TraceOf = Callable[[Form, float], Trace]
 """The trace of a form, with the measured workspace of the kernels of up to so many bytes."""
 
 
+class Role(enum.Enum):
+    """What a graph is in its step."""
+
+    STEP = enum.auto()  # all of it
+    MODEL = enum.auto()  # all but a loss that may follow
+    PART = enum.auto()  # one of several, among which a scope shares any budget
+    EVICTED = enum.auto()  # one of several, under a tape that chooses the replays as it goes
+
+
 class Goal(NamedTuple):
     budget: Budget | None
     device: Device
-    is_whole: bool  # false for one of several graphs in a step
+    role: Role
 
 
 def choose(
@@ -82,20 +97,22 @@ class _Planner:
         self.failure: str | None = None  # why a form could not be traced
 
     def plans(self) -> list[Plan]:
-        budget, trace = self.goal.budget, self.trace_of(self.swapped, 0)
+        budget, role, trace = self.goal.budget, self.goal.role, self.trace_of(self.swapped, 0)
         if obstacle := trace.stopped or self.candidates.obstacle:
+            if budget and role in (Role.STEP, Role.EVICTED):  # the evicting tape holds the budget
+                return [Plan(self.swapped, notes=(obstacle,))]
             warning = f"The budget is not enforced. {obstacle}" if budget else trace.stopped
             return [
                 Plan(
                     self.swapped, warning=warning and f"left part of the model as it is. {warning}"
                 )
             ]
-        if budget and self.goal.is_whole:
-            return [self._fit(budget)]
-        if budget:
+        if budget and role is Role.PART:
             return self._choices(budget.nbytes or math.inf)
+        if budget:
+            return [self._form(budget) if role is Role.EVICTED else self._fit(budget)]
         # Later graphs pile on top of what this one keeps, so let that set the peak.
-        is_followed = not self.goal.is_whole and trace.loss_input_bytes
+        is_followed = role is Role.PART and trace.loss_input_bytes
         reserve = self._least_held(0) if is_followed else 0
         return [self._plan(_Levels(self, 0, Surroundings(reserve)).default())]
 
@@ -128,7 +145,8 @@ class _Planner:
             size = budget.in_bytes(self.trace_of((), probed).peak if budget.share else 0)
             return math.inf if size is None else size
 
-        reserve = LOSS_TENSORS * self.trace_of((), 0).loss_input_bytes
+        unknown = self.trace_of((), 0).loss_input_bytes * (self.goal.role is Role.MODEL)
+        reserve = LOSS_TENSORS * unknown
         for probed in sorted({guess := limit_with(0), max(guess, _PROBE_TO_EXPLAIN)}):
             levels, limit = (
                 _Levels(self, probed, Surroundings(reserve, SLACK, True)),
@@ -138,7 +156,19 @@ class _Planner:
                 return self._plan(leanest := levels.leanest(), budget=leanest.peak)
             if schedule := levels.within(limit, budget.is_retained):
                 return self._plan(schedule, budget=int(limit))
-        raise _refusal(levels.leanest(), int(limit), self.effort.is_spent)
+        # Eager takes at least this, whatever its loss is. What it may meet is not refused.
+        leanest, eager = levels.leanest(), self.trace_of((), probed).peak - unknown
+        if limit < eager:
+            raise _refusal(leanest, int(limit), self.effort.is_spent)
+        warning = unknown and _UNSURE.format(format_bytes(leanest.peak - int(limit)))
+        return self._plan(leanest, budget=int(limit), warning=warning or None)
+
+    def _form(self, budget: Budget) -> Plan:
+        """No replays, in the form that would be best if the graph had `budget` to itself."""
+        eager = simulate(self.problem(self.trace_of((), 0), Surroundings()), {}).footprint
+        levels, limit = _Levels(self, 0, Surroundings()), budget.in_bytes(eager.own_peak)
+        best = (limit and levels.within(limit, is_retained=False)) or levels.leanest()
+        return self._plan(simulate(best.problem, {}), eager=eager)
 
     def _choices(self, probed: float) -> list[Plan]:
         """How much the graph keeps matters beside its peak, the more so the more graphs follow."""
@@ -208,12 +238,13 @@ class _Levels:
 
     @cached_property
     def _all(self) -> list[Ladder]:
-        """Tightens for as long as that lowers what no plan can do without."""
+        """With the tighter levels that lower what no plan can do without, or what is kept."""
         ladders = list(self._usual)
-        for level in range(_USUAL, _LEVELS):
-            if (ladder := self._ladder(level)) and ladder not in ladders:
-                if ladder.floor > _MARGIN * min(other.floor for other in ladders):
-                    break
+        for ladder in filter(None, map(self._ladder, range(_USUAL, _LEVELS))):
+            if all(
+                ladder.floor < _MARGIN * other.floor or ladder.top.peak < _MARGIN * other.top.peak
+                for other in ladders
+            ):
                 ladders.append(ladder)
         return ladders
 

@@ -116,7 +116,7 @@ class Facts:
         return totals(lives, self.problem.length)
 
 
-class _Chain:
+class Chain:
     """Ops that await replay and feed each other, so that they will be replayed together."""
 
     __slots__ = ("cost", "due", "parent")
@@ -124,7 +124,7 @@ class _Chain:
     def __init__(self, cost: float, due: int) -> None:
         self.cost, self.due, self.parent = cost, due, self
 
-    def root(self) -> _Chain:
+    def root(self) -> Chain:
         run = self
         while run.parent is not run:
             run.parent = run = run.parent.parent
@@ -145,7 +145,7 @@ class _Walk:
         self.locks: defaultdict[Value, int] = defaultdict(int, dict.fromkeys(self.resident, 1))
         self.served: defaultdict[Value, int] = defaultdict(int)
         # An op is pending once it is sure to be replayed; it then wants its sources.
-        self.pending: dict[Op, tuple[Value, _Chain]] = {}
+        self.pending: dict[Op, tuple[Value, Chain]] = {}
         self.wanted: defaultdict[Value, set[Op]] = defaultdict(set)
         self.heap: list[tuple[float, int, Value]] = []
         self.stamps: dict[Value, int] = {}
@@ -210,9 +210,7 @@ class _Walk:
             due = min(due, self.pending[op][1].root().due)
         return due
 
-    def missing(
-        self, value: Value, known: dict[Op, tuple[Value, _Chain]]
-    ) -> dict[Op, Value] | None:
+    def missing(self, value: Value, known: dict[Op, tuple[Value, Chain]]) -> dict[Op, Value] | None:
         """The replays, beyond those `known`, that make `value`; None if it cannot be made."""
         found: dict[Op, Value] = {}
         stack = [value]
@@ -229,7 +227,7 @@ class _Walk:
         self.effort.left -= len(found)
         return found
 
-    def neighbours(self, value: Value, added: dict[Op, Value]) -> set[_Chain]:
+    def neighbours(self, value: Value, added: dict[Op, Value]) -> set[Chain]:
         ops = {*self.wanted[value], value.op}
         for op in added:
             ops.update(v.op for v in self.facts.sources[op] if v not in self.resident)
@@ -269,7 +267,7 @@ class _Walk:
         due = self.due(value)
         if due < FOREVER:
             added = self.missing(value, self.pending) or {}
-            merged = _Chain(0, due)
+            merged = Chain(0, due)
             for run in self.neighbours(value, added):
                 run.parent = merged
                 merged.cost += run.cost

@@ -8,10 +8,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from memsave_fx.ir.device import Device
-from memsave_fx.ir.guards import copied_share, is_copied
+from memsave_fx.ir.guards import RANDOM_STATE, copied_share, is_copied
 from memsave_fx.ir.trace import FOREVER, Node, Save, Storage, Trace, totals
-
-_RANDOM_STATE = 5056  # the bytes of a generator's state, which a random op keeps for its replay
 
 
 @dataclass(eq=False)
@@ -251,4 +249,4 @@ class Problem:
                 value.cost, value.is_heavy = min(value.cost, passes), False
             value.cost += self.device.replay
         if node.shortcut is None:
-            op.random_bytes = _RANDOM_STATE * sum(kernel.is_random for kernel in own)
+            op.random_bytes = RANDOM_STATE * sum(kernel.is_random for kernel in own)

@@ -5,7 +5,7 @@ With `n` graphs a step has `2n` phases: the forward of each, then the backward o
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import SLACK, Budget, refusal
 from memsave_fx.ir.plan import Footprint
 from memsave_fx.ir.trace import totals
+from memsave_fx.planner.simulate import LOSS_TENSORS
 
 _MOST_STATES = 256
 
@@ -25,6 +26,17 @@ class Visit(NamedTuple):
     eager: Footprint
     held_until: Sequence[int]  # for each output, the last phase in which it was seen alive
     last_reader: Sequence[int]  # for each output, the last visit that read it with a gradient
+    repeated: int = 0  # the bytes of its weights that a later visit trains too
+    ends_call: bool = False  # whether its outputs wait for a loss, while other calls follow
+
+    @property
+    def gradients(self) -> int:
+        """What its backward adds for good."""
+        return max(0, self.eager.gradients - self.repeated)
+
+    @property
+    def outputs(self) -> Iterator[tuple[int, int, int]]:
+        return zip(self.eager.outputs, self.held_until, self.last_reader, strict=True)
 
 
 class _Load(NamedTuple):
@@ -47,9 +59,10 @@ class Step:
         end, lives = 2 * len(self.visits) - 1, []
         for index, visit in enumerate(self.visits):
             own = end - index
-            lives.append((own + 1, end, visit.eager.gradients // self.shards))
-            for size, held, reader in zip(visit.eager.outputs, *visit[2:], strict=True):
+            lives.append((own + 1, end, visit.gradients // self.shards))
+            for size, held, reader in visit.outputs:
                 lives += [(index + 1, min(held, own - 1), size), (own + 1, held, size)]
+                reader = len(self.visits) if visit.ends_call else reader
                 if reader > index:  # its gradient waits while the graphs between run backward
                     lives.append((end - reader + 1, own - 1, size))
         return [size + self.taken + SLACK for size in totals(lives, end + 1)]
@@ -64,7 +77,8 @@ class Step:
         backward = choice.backward_retained + held if is_retained else backward
         forward = choice.forward
         if index == len(self.visits) - 1:
-            forward = max(forward, kept + held + choice.loss)
+            earlier = sum(other.eager.loss for other in self.visits if other.ends_call)
+            forward = max(forward, kept + held + choice.loss + earlier)
         peak = max(forward + self._beside[index], backward + inputs + self._beside[own])
         return _Load(peak, kept + inputs, choice.time)
 
@@ -73,7 +87,7 @@ class Step:
         """For each visit, the bytes of its inputs that were seen to go before its backward."""
         end, lives = 2 * len(self.visits) - 1, []
         for index, visit in enumerate(self.visits):
-            for size, held, reader in zip(visit.eager.outputs, *visit[2:], strict=True):
+            for size, held, reader in visit.outputs:
                 lives.append((index + 1, min(reader, end - held - 1), size))
         return totals(lives, len(self.visits))
 
@@ -87,14 +101,18 @@ class Step:
         loads = [self._load(index, choice, True) for index, choice in enumerate(footprints)]
         return sum(load.kept for load in loads) + max(load.peak - load.kept for load in loads)
 
-    def limit(self, budget: Budget) -> int:
-        """In bytes. Raises `BudgetError` if no choice of plans fits it."""
-        kept = eager = 0
+    @cached_property
+    def eager_peak(self) -> int:
+        kept = peak = 0
         for index, visit in enumerate(self.visits):
-            later = sum(other.eager.gradients for other in self.visits[index + 1 :]) // self.shards
-            eager = max(eager, kept + visit.eager.forward, kept + visit.eager.backward + later)
+            later = sum(other.gradients for other in self.visits[index + 1 :]) // self.shards
+            peak = max(peak, kept + visit.eager.forward, kept + visit.eager.backward + later)
             kept += visit.eager.kept
-        limit = budget.in_bytes(eager + self.taken)
+        return peak + self.taken
+
+    def limit(self, budget: Budget) -> int:
+        """In bytes. If no choice of plans fits, it is refused, or raised to the least that does."""
+        limit = budget.in_bytes(self.eager_peak)
         if limit is not None and self._overflow(limit) is None:
             return limit
         low, high = 0, sum(max(load.peak + load.kept for load in loads) for loads in self._loads)
@@ -103,7 +121,10 @@ class Step:
             low, high = (low, middle) if self._overflow(middle) is None else (middle, high)
         if limit is None:
             return high
-        raise self._refusal(limit, high)
+        # Eager takes at least this, whatever its loss is. What it may meet is not refused.
+        if limit < self.eager_peak - self.visits[-1].eager.loss // LOSS_TENSORS:
+            raise self._refusal(limit, high)
+        return high
 
     def _overflow(self, limit: int) -> tuple[int, int] | None:
         """The first visit that cannot fit, and the least that those before it keep."""

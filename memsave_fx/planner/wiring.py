@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from memsave_fx.ir.guards import tolerance_for
 from memsave_fx.ir.plan import Replay, Site, Source
 from memsave_fx.ir.trace import Node
 from memsave_fx.planner.problem import Op, Value
 from memsave_fx.planner.simulate import Rerun, Schedule
 
-# How far a replay may be off, by the coarsest dtype of the step. A GPU may multiply float32 with
-# the precision of float16.
-_TOLERANCES = {"float32": 2e-3, "float16": 8e-3, "bfloat16": 6e-2}
-_FINEST = 1e-6
-
 
 def wire(schedule: Schedule) -> tuple[Site, ...]:
     trace = schedule.problem.trace
-    tolerance = max((_TOLERANCES.get(s.dtype, _FINEST) for s in trace.storages), default=_FINEST)
+    tolerance = max(map(tolerance_for, {storage.dtype for storage in trace.storages}), default=0)
     ops = {rerun.op.node.name: rerun.op for rerun in schedule.reruns}
     holders = {need.save.holder for need, _ in schedule.served}
     indices = {name: i for i, name in enumerate(n for n in trace.nodes if n in ops or n in holders)}

@@ -53,6 +53,7 @@ class Report:
     budget: int | None
     code: str  # of the rewritten graphs
     _curves: tuple[Curve, Curve]
+    measured_peak: int | None = None  # of the real step, in the report of a `step`
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report but for `code`, in the types of JSON."""
@@ -77,6 +78,8 @@ class Report:
 
     def _peaks(self) -> str:
         peaks = {"eager": self.eager_peak, "memsave": self.peak, "no_grad": self.no_grad_peak}
+        if self.measured_peak is not None:
+            peaks["(measured)"] = self.measured_peak
         if self.budget is not None:
             peaks["(budget)"] = self.budget
         rows = [

@@ -60,7 +60,7 @@ class _Describer:
         before, after = (planned.traces[f] for f in (self._candidates.respellings, plan.candidates))
         self.eager, self._final = before.trace, after.trace
         self._nodes = {node.name: node for t in (after, before) for node in t.graph.body.nodes}
-        regions = (c for c in plan.candidates if c.kind in (Kind.TILE, Kind.FUSE))
+        regions = (c for c in plan.candidates if c.kind in (Kind.TILE, Kind.FUSE, Kind.PIECES))
         self._regions = {name: region.kind for region in regions for name in region.nodes}
         self._swappable = freed_by(self._candidates.swaps)
         self._releases = {swap.node: swap.releases for swap in self._candidates.swaps}
@@ -89,6 +89,8 @@ class _Describer:
         region = next(filter(None, map(self._regions.get, (key.node, *storage.holders))), None)
         if final is None and region is Kind.TILE:
             fate = "tiled", "backward makes it again, a tile at a time"
+        elif final is None and region is Kind.PIECES:
+            fate = "recomputed", "the layer runs in pieces along time, which backward can replay"
         elif final is None and region:
             fate = "recomputed", "Inductor's backward kernel makes it again, or keeps a bit mask"
         elif final is None:

@@ -43,9 +43,9 @@ class Slot:
     __slots__ = ("__weakref__", "is_shared", "placement", "replay", "tensor", "version")
     placement: Placement | None  # None if it is that of the port
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensor
-        self.version = private.version(tensor)
+    def __init__(self, tensor: Tensor | None) -> None:
+        self.tensor = tensor
+        self.version = 0 if tensor is None else private.version(tensor)
         self.replay: Replay | None = None
         self.is_shared = True
 
@@ -135,11 +135,13 @@ class Replay:
     def serve(self, slot: Slot, port: Port, tolerance: float | None) -> None:
         """Empties `slot`, to fill it in backward."""
         tensor: Any = slot.tensor
-        place = placement(tensor)
-        slot.placement = None if place == self.call.placements[port] else place
+        self.promise(slot, port, placement(tensor))
         if tolerance is not None and port not in self.claims:
             claim = checks.Claim(checks.sample(tensor), tolerance, self.call.taped.subject)
             self.claims[port] = slot.placement, claim
+
+    def promise(self, slot: Slot, port: Port, place: Placement) -> None:
+        slot.placement = None if place == self.call.placements[port] else place
         slot.tensor, slot.replay = None, self
         self.readers.setdefault(port, []).append(weakref.ref(slot))
 

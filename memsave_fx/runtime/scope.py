@@ -1,4 +1,4 @@
-"""One budget for a step that graph breaks have cut into several graphs.
+"""One budget for a step of several graphs, which graph breaks or several calls have made.
 
 Later graphs are unknown until the earlier ones have run. So a step that takes a new path runs each
 with a lean plan, and its scope notes what passes between them. The next step shares the budget.
@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import RETAINED, Budget
 from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.trace import FOREVER
@@ -27,8 +28,13 @@ from memsave_fx.runtime.recent import Recent
 UNSEEN = (
     "memsave cannot see all that this model keeps for backward: some of it runs outside the graphs "
     "that Dynamo captured. The budget covers those graphs and the tensors that pass between them. "
-    "memsave_fx.explain() lists what is kept outside."
+    "memsave_fx.explain() lists what is kept outside, and memsave_fx.step() covers all of it."
 )
+MANY_CALLS = (
+    "memsave may go over the budget in this step, as the model is called again before backward. "
+    "From the next step on, the calls share the budget. memsave_fx.step() holds it from the first."
+)
+TOO_LITTLE = "memsave may go over the budget. It can be sure only of {} for this step. {}"
 _MOST_PATHS = 16  # from one first graph. Any further path keeps its lean plans.
 
 
@@ -84,12 +90,40 @@ class SharedBudget:
     def __init__(self, budget: Budget) -> None:
         self.budget, self.limit = budget, 0  # of the latest step, in bytes
         self.trees = Recent[_Tree](64)
-        self._has_warned = False
+        self.has_many_calls = False  # whether a step has been seen to call the model twice
+        self._waiting: Callable[[], _Waiting | None] = lambda: None
+        self._warned: set[str] = set()
 
-    def warn_of_unseen(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(UNSEEN, stacklevel=2)
+    def warn(self, message: str, kind: str | None = None) -> None:
+        """Once for each `kind`, which by default is the message itself."""
+        if (kind := kind or message) not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=2)
+
+    def waiting(self) -> _Waiting | None:
+        """An earlier call whose graph is still there, and whose backward has not begun."""
+        found = self._waiting()
+        is_open = found and not found.is_over and (not found.scope or found.scope.is_open)
+        return found if is_open else None
+
+    def wait_for(self, output: Any, scope: Scope | None) -> None:
+        """`output` is that of the first graph of a step."""
+        self._waiting = weakref.ref(waiting := _Waiting(scope))
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(waiting.end)
+
+
+@dataclass
+class _Waiting:
+    """Only the autograd graph holds it."""
+
+    scope: Scope | None
+    is_over: bool = False
+
+    @private.never_compiled
+    def end(self, _: Any) -> None:
+        self.is_over = True
 
 
 @dataclass
@@ -103,19 +137,22 @@ class _Output:
 class Scope:
     """One step. Its owner opens it, runs the graphs through it, and says when forward is over."""
 
-    def __init__(
-        self,
-        shared: SharedBudget,
-        arguments: Collection[int | None],
-        reserves: Callable[[], tuple[int, int]],
-    ) -> None:
-        """`arguments` are the storages that came in. `reserves` gives FSDP's fields of `Step`."""
-        self._shared, self._arguments, self._reserves = shared, arguments, reserves
+    def __init__(self, shared: SharedBudget, reserves: Callable[[], tuple[int, int]]) -> None:
+        """`reserves` gives FSDP's fields of `Step`."""
+        self._shared, self._reserves, self._arguments = shared, reserves, set[int | None]()
         self._visits: list[tuple[Any, list[_Output]]] = []
         self._outputs: dict[int | None, _Output] = {}  # those alive, by storage
         self._phase = self._sequence_number = 0
         self._is_forward, self._is_noted, self._has_unseen_tail = True, False, False
-        self._tree, self._fork = _Tree(), _Fork()
+        self._tree, self._fork, self._is_unseen = _Tree(), _Fork(), False
+        self._weights: list[dict[int, int]] = []  # of each visit, the bytes by id
+        self._call_ends: set[int] = set()
+
+    def add_call(self, arguments: Collection[int | None]) -> None:
+        """`arguments` are the storages that come in."""
+        self._arguments.update(arguments)
+        if self._visits:
+            self._call_ends.add(len(self._visits) - 1)
 
     @property
     def is_open(self) -> bool:
@@ -143,14 +180,16 @@ class Scope:
         self._has_unseen_tail = self._is_forward and is_later
 
     def _note_inputs(self, inputs: Sequence[Any], keeps_inputs: bool) -> None:
+        self._weights.append(weights := {})
         for tensor in tensors_in(inputs):
             if tensor.grad_fn is None:
+                weights[id(tensor)] = tensor.requires_grad * tensor.numel() * tensor.element_size()
                 continue
             if output := self._outputs.get(storage_id(tensor)):
                 output.last_reader = self._phase
                 output.is_kept |= keeps_inputs
             elif storage_id(tensor) not in self._arguments:
-                self._shared.warn_of_unseen()
+                self._is_unseen = True
 
     def _watch(self, tensor: Tensor) -> _Output:
         key, index = storage_id(tensor), self._phase
@@ -180,7 +219,9 @@ class Scope:
         if old is None:
             gc.collect()  # compiling leaves cycles that hold the tensors of this step
         elif self._has_unseen_tail:  # in the first step, compiling makes nodes too
-            self._shared.warn_of_unseen()
+            self._is_unseen = True
+        if self._is_unseen:
+            self._shared.warn(UNSEEN)
         self._is_forward, self._phase = False, end - index
         # Whether the caller holds what a tiled region keeps shows only once that has let go.
         earlier = (output for _, outputs in self._visits[:index] for output in outputs)
@@ -207,18 +248,29 @@ class Scope:
             held = [list(map(max, *pair)) for pair in zip(held, known, strict=True)]
             if held == known:
                 return old
-        visits = [
-            Visit(
-                [p.footprint for p in g.plans],
-                g.plans[0].eager,
-                until,
-                [o.last_reader for o in own],
-            )
-            for (g, own), until in zip(self._visits, held, strict=True)
-        ]
+        visits, later = list[Visit](), set[int]()
+        for index, (graph, own) in reversed(list(enumerate(self._visits))):
+            choices, readers = [p.footprint for p in graph.plans], [o.last_reader for o in own]
+            repeated = sum(size for key, size in self._weights[index].items() if key in later)
+            ends = repeated, index in self._call_ends
+            visits.insert(0, Visit(choices, graph.plans[0].eager, held[index], readers, *ends))
+            later.update(self._weights[index])
         step = Step(visits, *self._reserves())
-        limit, forks = step.limit(self._shared.budget), [self._tree.root]
+        limit, forks = self._limit(step), [self._tree.root]
         for graph, _ in self._visits[1:]:
             forks.append(forks[-1].next.setdefault(graph, _Fork()))
         self._tree.paths[forks[-1]], self._tree.is_settled = _Path(forks, step, limit), False
         return self._tree.paths[forks[-1]]
+
+    def _limit(self, step: Step) -> int:
+        budget = self._shared.budget
+        try:
+            limit, why = step.limit(budget), "That allows for a loss outside the model."
+        except BudgetError as error:
+            if not self._call_ends:
+                raise
+            # An earlier call may never get a backward, so nothing is refused on its account.
+            limit, why = step.limit(Budget()), str(error)
+        if limit > (budget.in_bytes(step.eager_peak) or limit):
+            self._shared.warn(TOO_LITTLE.format(format_bytes(limit), why), TOO_LITTLE)
+        return limit

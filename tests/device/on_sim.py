@@ -50,6 +50,20 @@ def test_backward_has_a_thread_of_its_own():
     assert threads != [threading.get_ident()]
 
 
+@pytest.mark.parametrize("backward", [None, False])
+def test_evicting_tape_gives_eagers_gradients(remade, backward):
+    model, x = on_sim(*models.chain(nn.Dropout, depth=6))
+    eager, loss = copy.deepcopy(model), torch.compiler.disable(lambda x: model(x).sum())
+    torch.manual_seed(1)
+    eager(x).sum().backward()
+    torch.manual_seed(1)
+    result = memsave_fx.step(loss, budget="min", backward=backward)(x)
+    if backward is False:
+        result.backward()
+    assert {"convolution", "bernoulli_"} <= set(remade)
+    assert_same(*([p.grad.cpu() for p in m.parameters()] for m in (model, eager)))
+
+
 def test_random_graphs_give_eagers_results(way):
     replayed = []
 

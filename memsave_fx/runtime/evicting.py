@@ -1,0 +1,298 @@
+"""The tape for a step that has no plan. It follows every kernel, and evicts as memory runs short.
+
+This is Dynamic Tensor Rematerialization (Kirisame et al., 2021), on the tensors that autograd has
+saved. It needs to know nothing of the code, so loops, branches, custom functions and gradients of
+gradients are all alike to it.
+"""
+
+from __future__ import annotations
+
+import heapq
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.analysis import saves
+from memsave_fx.analysis.forecast import Forecast, Forecasts
+from memsave_fx.analysis.traits import Trait, traits_of, written_tensors
+from memsave_fx.compat import modes, private
+from memsave_fx.ir import source
+from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
+from memsave_fx.ops import checks
+from memsave_fx.ops.context import Context
+from memsave_fx.ops.tensors import is_plain, storage_id, tensors_in, without_tensors
+from memsave_fx.planner.allowance import Allowance
+from memsave_fx.runtime.ledger import Ledger
+from memsave_fx.runtime.lineage import Eviction, Hold, Making, Value
+from memsave_fx.runtime.replay import placement
+
+aten = torch.ops.aten
+_TINY = 2048  # bytes. To evict a storage of this size would save little more than its check.
+_CHAIN_WEIGHT = 0.5  # how much it counts to join a long chain of replays
+_RANKINGS = 8  # the values are ranked anew this often while a limit's worth of bytes is evicted
+
+
+class EvictingTape(private.ThreadMode, private.QuickMode):
+    def __init__(
+        self, allowance: Allowance, forecasts: Forecasts, is_pinned: Callable[[], bool] | None
+    ) -> None:
+        """`is_pinned` says whether the code that is running may not be replayed."""
+        super().__init__()
+        self.allowance, self.ledger, self.is_forward = allowance, Ledger(), True
+        self.is_higher_order = False  # whether the forward pass has differentiated something
+        self.doubted: dict[Forecast, int] = {}  # with the most that was held as each began
+        self.roots: list[Any] = []  # nodes, and weak references to tensors, not yet walked from
+        self.on_evict: Callable[[Any, str], None] | None = None  # a tensor, and its kernel
+        self._forecasts, self._is_pinned = forecasts, is_pinned
+        self._lock, self._is_replaying, self._mark = threading.RLock(), False, object()
+        self._clock, self._tolerance = 0, 0.0
+        self._context: Context | None = None
+        self._stream = private.current_stream_id()
+        self._ranked: list[tuple[float, int, weakref.ref[Value]]] = []
+        self._evicted_since_ranking = 0
+
+    @private.never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if any(map(_has_own_kernels, types)):
+            return NotImplemented  # a subclass comes back as kernels on plain tensors
+        kwargs = kwargs or {}
+        if _is_free(func):
+            return func(*args, **kwargs)
+        with self._lock:
+            return func(*args, **kwargs) if self._is_replaying else self._run(func, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        ledger, forecast = self.ledger, self._forecasts.of(func, args, kwargs)
+        tensors, is_opaque = list[Tensor](), private.may_write_unseen(func)
+        if self.is_forward:
+            arguments = without_tensors(args, tensors), without_tensors(kwargs, tensors)
+            self.is_higher_order |= private.backward_pass_id() >= 0 and torch.is_grad_enabled()
+        elif is_opaque or not forecast.is_plain or func is aten.lift_fresh.default:
+            tensors = tensors_in((args, kwargs))
+        written = tensors if is_opaque else written_tensors(func, args, kwargs)
+        making = None
+        if self.is_forward and forecast.is_plain and not is_opaque:
+            making = self._making(func, arguments, tensors, written, forecast)
+        changed = {key: t for t in written if (key := storage_id(t)) is not None}
+        versions = [(tensor, ledger.before_write(tensor)) for tensor in changed.values()]
+        self._make_room(forecast)
+        self.allowance.work += forecast.time
+        if making and (draws := making.context.draws):
+            result = draws.noting(func)(*args, **kwargs)
+            ledger.held += RANDOM_STATE
+        else:
+            result = func(*args, **kwargs)
+
+        results, made = tensors_in(result), list[tuple[int, Tensor, Value]]()
+        for port, tensor in enumerate(results):
+            if (key := storage_id(tensor)) is None or key in ledger.values:
+                continue
+            if making or func is aten.lift_fresh.default or key not in map(storage_id, tensors):
+                made.append((port, tensor, ledger.add(tensor)))
+        for port, (tensor, value) in enumerate(versions, len(results)):
+            is_resized = value.nbytes != (nbytes := tensor.untyped_storage().nbytes())
+            value.nbytes = nbytes
+            ledger.add(tensor, value)
+            value.raw = None if is_opaque else value.raw  # a collective may still be writing
+            made += [(port, tensor, value)] * (not value.is_external and not is_resized)
+        if making:
+            self._credit(making, made)
+        if self.is_forward and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            self.roots += map(weakref.ref, results)
+        self.allowance.note(ledger.held)
+        return result
+
+    def _making(
+        self, func: Any, arguments: Any, tensors: list[Tensor], written: Any, forecast: Forecast
+    ) -> Making | None:
+        """None for a kernel that is not to be replayed."""
+        values, traits = list(map(self.ledger.value_of, tensors)), traits_of(func)
+        is_unset, fills = Trait.UNSET in traits, Trait.FILLS in traits
+        for value in () if is_unset else values[fills:]:
+            if value.unset:  # so some code that is no kernel of torch's may have filled it
+                value.maker, value.unset = None, 0
+        writes = tuple(
+            next(i for i, tensor in enumerate(tensors) if tensor is target) for target in written
+        )
+        if (
+            len({values[position] for position in writes}) < len(writes)
+            or func is aten.lift_fresh.default
+            or self._stream != private.current_stream_id()
+            or (self._is_pinned and self._is_pinned())
+        ):
+            return None
+        inputs = [] if is_unset else list(zip(values, map(placement, tensors), strict=True))
+        making, kernel = Making(func, arguments, inputs, writes), forecast.kernel
+        if self._context is None or (kernel.is_heavy and not self._context.is_current()):
+            self._context = Context(tensors)
+        making.context = Context(tensors, is_random=True) if kernel.is_random else self._context
+        making.index = self._clock = self._clock + 1
+        making.forecast, making.line = forecast, source.user_line(sys._getframe(3))
+        return making
+
+    def _credit(self, making: Making, made: list[tuple[int, Tensor, Value]]) -> None:
+        traits = traits_of(making.func)
+        # Where sums in no fixed order cancel, only rounding is left, and no tolerance would do.
+        is_checked = all(value.is_checked for value, _ in making.inputs)
+        for port, tensor, value in made if all(is_plain(t) for _, t, _ in made) else ():
+            value.maker, value.port, value.touched = making, port, self._clock
+            making.results[port] = weakref.ref(value), placement(tensor)
+            self._tolerance = max(self._tolerance, tolerance_for(str(tensor.dtype)[6:]))
+            is_scratch = port > 0 and Trait.SCRATCH in traits
+            is_noisy = not tensor.is_cpu and Trait.UNORDERED in traits
+            value.is_checked = is_checked and not (is_scratch or is_noisy)
+            if Trait.UNSET in traits:  # which reads no value of its arguments
+                kind = {"dtype": tensor.dtype, "device": tensor.device}
+                making.func, making.arguments = (
+                    torch.empty_strided,
+                    ((tensor.shape, tensor.stride()), kind),
+                )
+                value.unset = value.nbytes
+            elif Trait.FILLS in traits and making.inputs:
+                value.unset = max(0, making.inputs[0][0].unset - tensor.nbytes)
+
+    # Evicting
+
+    def _make_room(self, forecast: Forecast) -> None:
+        ledger = self.ledger
+        self._free(forecast.need + forecast.doubt)
+        if forecast.doubt:
+            self.doubted[forecast] = max(ledger.held, self.doubted.get(forecast, 0))
+        self.allowance.note(ledger.held + forecast.need, forecast.kernel.name)
+
+    def _free(self, need: int) -> None:
+        """Evicts until `need` more bytes fit, or nothing more can go."""
+        if self.ledger.held + need <= (limit := self.allowance.limit):
+            return
+        is_ranked = self._evicted_since_ranking * _RANKINGS > limit
+        with private.as_outside_kernels():
+            if is_ranked:
+                self._rank()
+            while self.ledger.held + need > limit:
+                if not self._ranked and not is_ranked:
+                    is_ranked = True
+                    self._rank()
+                if not self._ranked:
+                    return
+                is_ranked &= not self._evict_next()
+
+    def _rank(self) -> None:
+        self.take_over_saves()
+        held = [value for value in list(self.ledger.values.values()) if value.holds]
+        found = filter(None, map(Eviction.of, held))
+        self._ranked = [(self._score(e), i, weakref.ref(e.value)) for i, e in enumerate(found)]
+        heapq.heapify(self._ranked)
+        self._evicted_since_ranking = 0
+
+    def _score(self, eviction: Eviction) -> float:
+        """What is cheap to make for its size, and has lain unread for long, goes first."""
+        cost = sum(making.forecast.time + self.allowance.replay for making in eviction.missing)
+        cost += _CHAIN_WEIGHT * sum(chain.cost for chain in eviction.joined)
+        value = eviction.value
+        return (cost + 1) / max(value.nbytes, 1) / (1 + self._clock - value.touched) ** 0.5
+
+    def _evict_next(self) -> bool:
+        _, number, reference = heapq.heappop(self._ranked)
+        if not (value := reference()) or not (eviction := Eviction.of(value)):
+            return False
+        if self._ranked and (score := self._score(eviction)) > 1.1 * self._ranked[0][0]:
+            heapq.heappush(self._ranked, (score, number, reference))  # a neighbour has gone since
+            return False
+        if not value.is_spared and not all(hold.chain for hold in eviction.holds):
+            value.is_spared = True
+            self.allowance.spared += value.nbytes
+            if self.on_evict and value.maker:
+                self.on_evict(eviction.holds[0].tensor, value.maker.forecast.kernel.name)
+        self.ledger.held += self.allowance.rounded(8 * sample_size(value.nbytes // 4))
+        self._evicted_since_ranking += value.nbytes
+        eviction.carry_out(self._read, lambda m: partial(self._rerun, m), self._tolerance)
+        return True
+
+    def take_over_saves(self) -> list[Any]:
+        """Returns the autograd nodes that are new since the last call."""
+        values, roots, self.roots = self.ledger.values, self.roots, []
+
+        def is_wanted(tensor: Tensor) -> bool:
+            value = values.get(private.storage_id(tensor)) if is_plain(tensor) else None
+            return value is not None and value.maker is not None and value.nbytes > _TINY
+
+        def pack(tensor: Tensor) -> Hold:
+            return Hold(values[private.storage_id(tensor)], tensor.detach(), self._read)
+
+        def is_written(tensor: Tensor) -> bool:
+            return values[private.storage_id(tensor)].is_written
+
+        found = (root() if isinstance(root, weakref.ref) else root for root in roots)
+        starts = [private.base_of(x).grad_fn if isinstance(x, Tensor) else x for x in found]
+        nodes = list(saves.walk(starts, self._mark))
+        for node in nodes:
+            saves.take_over(node, is_wanted, is_written, (pack, Hold.read))
+        return nodes
+
+    # Replaying
+
+    def _read(self, hold: Hold) -> Tensor:
+        with self._lock:
+            was_replaying, self._is_replaying = self._is_replaying, True
+            try:
+                tensor, value = hold.take(), hold.value
+                value.touched = self._clock = self._clock + 1
+                if hold.writes:
+                    is_alone = value.full_holds() == [hold] and value.is_idle([hold])
+                    hold.is_shared = not (value.maker and is_alone)
+                alias = tensor.detach()
+                if hold.writes and hold.is_shared:
+                    self._free(value.nbytes)  # for the copy that the replay will write to
+                elif hold.writes:
+                    value.raw, value.holds = None, [r for r in value.holds if r() is not hold]
+                return alias
+            finally:
+                self._is_replaying = was_replaying
+
+    def _rerun(self, making: Making, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = tensors_in((args, kwargs)) if making.site.writes else []
+        written = [tensors[position] for position in making.site.writes]
+        for tensor in written:
+            self.ledger.add(tensor)
+        self._make_room(making.forecast)
+        result = making.func(*args, **kwargs)
+        making.pending = None
+        making.chain.root().cost -= making.forecast.time
+        self.allowance.note_replay(making.forecast.time)
+        for port, tensor in enumerate((*tensors_in(result), *written)):
+            value = making.results[port][0]() if port in making.results else None
+            if value and value.storage() is None:
+                self.ledger.add(tensor, value).touched = self._clock
+                self.allowance.spared -= value.nbytes * value.is_spared
+                value.is_spared, value.fingerprint = False, None
+            elif private.storage_id(tensor) not in self.ledger.values:
+                self.ledger.add(tensor)
+        return result
+
+    def watch_values(self) -> None:
+        """For when other code runs before backward, and may write to what a replay will read."""
+        with modes.no_autocast(), torch.no_grad():
+            for value in list(self.ledger.values.values()):
+                if value.storage() is not None and not value.is_idle(value.full_holds()):
+                    value.fingerprint = checks.Fingerprint(value.tensor(), 2**20, "step")
+
+
+@cache
+def _has_own_kernels(kind: Any) -> bool:
+    is_plain = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return not is_plain and kind is not private.FakeTensor
+
+
+@cache
+def _is_free(func: Any) -> bool:
+    """Whether it allocates nothing and changes no value."""
+    is_view = Trait.VIEW in traits_of(func) and func is not aten.lift_fresh.default
+    return is_view or getattr(func, "namespace", "") in ("prim", "profiler")

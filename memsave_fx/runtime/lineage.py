@@ -1,0 +1,214 @@
+"""How each storage of a running step was made, so that the tape can let go of it unplanned.
+
+Evicting a value builds the same slots and replays that a plan would, from single kernels. What a
+replay makes is a value again, and may be evicted again, which is how checkpoints nest.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import private
+from memsave_fx.errors import MemsaveError
+from memsave_fx.ir import source
+from memsave_fx.ops import checks
+from memsave_fx.ops.context import Context
+from memsave_fx.planner.evict import Chain
+from memsave_fx.runtime.replay import Call, Placement, Replay, Slot
+
+_MAX_MISSING = 500  # kernels that one eviction may add to the replays
+
+
+class Value:
+    """One version of a storage."""
+
+    __slots__ = (
+        *("__weakref__", "device", "fingerprint", "holds", "is_checked", "is_external"),
+        *("is_spared", "is_written", "kept", "maker", "nbytes", "port", "raw", "touched", "unset"),
+    )
+
+    def __init__(self, nbytes: int, device: torch.device, is_external: bool) -> None:
+        self.nbytes, self.device, self.is_external = nbytes, device, is_external
+        self.raw: weakref.ref[Any] | None = None  # to the storage, while that has this version
+        self.kept: Any = None  # the storage itself, if it is an origin that replays can rely on
+        self.maker: Making | None = None
+        self.holds: list[weakref.ref[Hold]] = []
+        self.port = self.touched = 0
+        self.unset = 0  # the bytes that no kernel was seen to write
+        self.is_checked, self.is_written = True, False
+        self.is_spared = False  # whether it is gone, though eager would still have it
+        self.fingerprint: checks.Fingerprint | None = None
+
+    def storage(self) -> Any:
+        """None once it has been freed, overwritten, or shrunk as FSDP shrinks its weights."""
+        raw = self.raw() if self.raw else None
+        return raw if raw is not None and raw.nbytes() >= self.nbytes else None
+
+    def tensor(self, place: Placement | None = None) -> Tensor:
+        """On its storage, which must be there. By default, all of its bytes."""
+        shape, stride, offset, dtype = place or ((self.nbytes,), (1,), 0, torch.uint8)
+        empty = torch.empty(0, dtype=dtype, device=self.device)
+        return empty.set_(self.storage(), offset, shape, stride)
+
+    def full_holds(self) -> list[Hold]:
+        holds = [hold for reference in self.holds if (hold := reference())]
+        self.holds = [*map(weakref.ref, holds)] if len(holds) < len(self.holds) else self.holds
+        return [hold for hold in holds if hold.tensor is not None]
+
+    def is_idle(self, holds: list[Hold]) -> bool:
+        """Whether its storage would go if `holds`, its full ones, let go."""
+        tensors: Any = [hold.tensor for hold in holds]
+        owners = {id(t): t for tensor in tensors for t in (tensor, private.base_of(tensor))}
+        is_unchanged = all(private.version(h.tensor) == h.version for h in holds)  # type: ignore[arg-type]
+        return bool(holds) and is_unchanged and private.tensors_on(tensors[0]) == len(owners)
+
+
+class Hold(Slot):
+    """The slot of an autograd node, or else of a replay in `chain`."""
+
+    __slots__ = ("chain", "on_read", "value", "writes")
+
+    def __init__(
+        self,
+        value: Value,
+        tensor: Tensor | None,
+        on_read: Callable[[Hold], Tensor],
+        chain: Chain | None = None,
+        writes: bool = False,
+    ) -> None:
+        super().__init__(tensor)
+        self.value, self.on_read, self.chain, self.writes = value, on_read, chain, writes
+        value.holds.append(weakref.ref(self))
+
+    @private.never_compiled
+    def read(self) -> Tensor:
+        return self.on_read(self)
+
+    def take(self) -> Tensor:
+        """Another tensor on the storage, so that it counts as in use while the reader has that."""
+        tensor, value = super().read(), self.value
+        if self.chain and value.raw and value.storage() is None:
+            raise MemsaveError(
+                "A tensor that a replay needs was freed or resized after the forward pass. "
+                "Name the module that reads it in `exclude`."
+            )
+        if self.chain and value.fingerprint:
+            fingerprint, value.fingerprint = value.fingerprint, None
+            fingerprint.check(value.tensor())
+        return tensor
+
+
+class _Site(NamedTuple):
+    """What a replay asks of its site."""
+
+    writes: tuple[int, ...]
+    needs_grad: bool = False
+    inner: tuple[int, ...] = ()
+
+
+_site = cache(_Site)
+
+
+class Making:
+    """One call of a kernel, with values in the place of its tensors."""
+
+    __slots__ = (
+        *("arguments", "chain", "context", "forecast", "func", "index", "inputs", "line"),
+        *("pending", "results", "site"),
+    )
+    shortcut = None
+
+    def __init__(
+        self, func: Any, arguments: Any, inputs: list[tuple[Value, Placement]], writes: Any
+    ) -> None:
+        self.func, self.arguments, self.inputs, self.site = func, arguments, inputs, _site(writes)
+        self.results: dict[int, tuple[weakref.ref[Value], Placement]] = {}  # by port
+        self.pending: weakref.ref[Replay] | None = None
+
+    index: int
+    context: Context
+    forecast: Any
+    line: source.Line | None
+    chain: Chain  # once it is pending
+
+    @property
+    def subject(self) -> str:
+        return f"{self.forecast.kernel.name}{source.at(self.line)}"
+
+    def replay(self) -> Any:
+        """The one that waits to run, if any does."""
+        return self.pending and self.pending()
+
+
+class _Remake(Replay):
+    """It runs once. Its results stay, even if the graph is retained, until they are evicted."""
+
+    __slots__ = ("__weakref__",)
+
+    def run(self, is_final: bool) -> None:
+        if self.readers:
+            super().run(is_final=True)
+            self.readers, self.inputs = {}, []
+
+
+class Eviction(NamedTuple):
+    """What it takes to let go of a value."""
+
+    value: Value
+    holds: list[Hold]
+    missing: list[Making]  # the kernels that would have to be replayed besides those that are
+    joined: set[Chain]  # the chains of replays that it would link
+
+    @classmethod
+    def of(cls, value: Value) -> Eviction | None:
+        """None if that would free nothing, or if it could not be made again."""
+        if not value.maker or value.unset or not value.is_idle(holds := value.full_holds()):
+            return None
+        missing, joined = dict[Making, None](), {h.chain.root() for h in holds if h.chain}
+        pending, pinned = [value], 0
+        while pending:
+            if (maker := pending.pop().maker) is None or len(missing) > _MAX_MISSING:
+                return None
+            if maker.replay():
+                joined.add(maker.chain.root())
+            elif maker not in missing:
+                missing[maker] = None
+                for given, _ in maker.inputs:
+                    if given.storage() is None:
+                        pending.append(given)
+                    elif not (given.maker or given.kept or given.full_holds()):
+                        pinned += given.nbytes  # which could never be evicted in its turn
+        return cls(value, holds, [*missing], joined) if pinned < value.nbytes else None
+
+    def carry_out(
+        self,
+        on_read: Callable[[Hold], Tensor],
+        rerun: Callable[[Making], Callable[..., Any]],
+        tolerance: float,
+    ) -> None:
+        chain = Chain(sum(making.forecast.time for making in self.missing), 0)
+        for other in self.joined:
+            other.parent, chain.cost = chain, chain.cost + other.cost
+        replays = []  # which keeps each alive until a later one holds it
+        for making in sorted(self.missing, key=lambda making: making.index):
+            inputs: list[Any] = []
+            for position, (given, place) in enumerate(making.inputs):
+                tensor = None if given.storage() is None else given.tensor(place)
+                inputs.append(Hold(given, tensor, on_read, chain, position in making.site.writes))
+                if tensor is None:
+                    given.maker.replay().promise(inputs[-1], (False, given.port), place)  # type: ignore[union-attr]
+            call = Call(making, rerun(making), making.arguments, [], making.context)
+            call.placements = {(False, port): place for port, (_, place) in making.results.items()}
+            replays.append(_Remake(call, inputs, None))
+            making.pending, making.chain = weakref.ref(replays[-1]), chain
+        value: Any = self.value
+        for hold in self.holds:
+            value.maker.replay().serve(
+                hold, (False, value.port), tolerance if value.is_checked else None
+            )

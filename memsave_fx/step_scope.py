@@ -1,0 +1,226 @@
+"""One call of a function that is a whole step, from its first kernel to the end of its backward.
+
+If Dynamo makes one graph of it, that graph is planned like any other, and nothing more is needed.
+Otherwise a budget is held by the evicting tape, which sees inside the graphs and between them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.analysis import probe, saves
+from memsave_fx.analysis.forecast import Forecasts, settle
+from memsave_fx.compat import modes, private
+from memsave_fx.devices.speeds import device_of
+from memsave_fx.emit.module import running_origin
+from memsave_fx.frontend.dynamo import find_caller
+from memsave_fx.ir.budget import SLACK, refusal
+from memsave_fx.ir.plan import Plan
+from memsave_fx.ir.units import format_bytes
+from memsave_fx.ops.tensors import tensors_in
+from memsave_fx.options import Options
+from memsave_fx.planner.allowance import Allowance, Learned
+from memsave_fx.runtime import keys
+from memsave_fx.runtime.evicting import EvictingTape
+from memsave_fx.runtime.recent import Recent
+
+running = ContextVar["StepScope | None"]("running", default=None)
+
+
+class Experience:
+    """What the calls of one function have in common."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.forecasts, self.learned = Recent[Forecasts](4), Recent[Learned](256)
+        self.peaks = Recent[list[int]](64)  # by plan: nothing, or its measured peak
+        self.is_higher_order = False
+        self._warned: set[Hashable] = set()
+
+    def warn(self, kind: Hashable, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(f"memsave {message}", stacklevel=2)
+
+
+class StepScope:
+    def __init__(self, experience: Experience, arguments: Any) -> None:
+        self.experience, self.options = experience, experience.options
+        self.tape: EvictingTape | None = None
+        self.peak: int | None = None  # once the step is over, if it was measured
+        self.limit: int | None = None
+        self._graphs_spare, self._changes = 0, list[int]()
+        self._is_planned = self._on_gpu = False
+        self._peak_of_plan: list[int] | None = None
+        if budget := self.options.budget:
+            gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+            self._stream = torch.get_rng_state(), gpus
+            tensors = tensors_in(arguments)
+            learned = experience.learned.get(keys.sizes_of(tensors), Learned)
+            self.tape = EvictingTape(
+                Allowance(budget, device_of(tensors), learned),
+                experience.forecasts.get(probe.situation(), Forecasts),
+                self._pinning(),
+            )
+
+    def _pinning(self) -> Callable[[], bool] | None:
+        options = self.options
+
+        def is_excluded() -> bool:
+            path = f"{find_caller().path()}.{running_origin(sys._getframe()).module}"
+            return options.excludes(path.strip("."))
+
+        if "recompute" not in options.enabled:
+            return lambda: True
+        return is_excluded if options.exclude else None
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        token = running.set(self)
+        try:
+            with private.capturing_more(), self.tape or contextlib.nullcontext():
+                yield
+        except BaseException:
+            self._close()
+            raise
+        finally:
+            running.reset(token)
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the step holds nothing yet, so that one graph could be all of it."""
+        return self.tape is None or self.tape.ledger.held <= SLACK // 2
+
+    @property
+    def is_higher_order(self) -> bool:
+        """Whether the step takes gradients of gradients. Swaps and tiles then save nothing."""
+        return self.experience.is_higher_order or bool(self.tape and self.tape.is_higher_order)
+
+    def run_whole(self, plan: Plan, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
+        """Runs the graph that is the whole step. Its plan holds the budget."""
+        self._is_planned, self.limit = True, plan.budget
+        self._peak_of_plan = self.experience.peaks.get(id(plan), list)
+        self._on_gpu = any(tensor.is_cuda for tensor in tensors_in(inputs[:8]))
+        with private.no_mode(self.tape):
+            return self._measured(run)
+
+    def _measured(self, work: Callable[[], Any]) -> Any:
+        """The first step under each plan is measured, unless the user is profiling."""
+        if self._peak_of_plan is None or self._peak_of_plan or private.is_profiling():
+            self._peak_of_plan = self._peak_of_plan or None
+            return work()
+        results: list[Any] = []
+        with modes.no_garbage_collection():  # or whatever it freed would lower the peak
+            self._changes += private.allocations(lambda: results.append(work()), self._on_gpu)
+        return results.pop()
+
+    def add_part(self, plan: Plan) -> None:
+        """Call it before one of several graphs. The tape may evict what that saves."""
+        self._is_planned = False
+        if self.tape and plan.eager and plan.footprint:
+            allowance = self.tape.allowance
+            before = self.tape.ledger.held + allowance.spared
+            allowance.eager = max(allowance.eager, before + plan.eager.own_peak)
+            spared = max(0, plan.eager.kept - plan.footprint.kept)
+            allowance.spared, self._graphs_spare = (
+                allowance.spared + spared,
+                self._graphs_spare + spared,
+            )
+
+    def backward(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
+        try:
+            if (tape := self._end_forward(loss)) is None:
+                self._measured(partial(backward, loss))
+                if self._peak_of_plan is not None:
+                    self._peak_of_plan[:] = self._peak_of_plan or [
+                        max(accumulate(self._changes), default=0)
+                    ]
+                    self.peak = self._peak_of_plan[0]
+                return
+            with tape:
+                backward(loss)
+            self._judge(tape, partial(self._undo, tape, loss))
+        finally:
+            self._close()
+
+    def leave_backward(self, loss: Tensor) -> None:
+        """For a caller who runs backward. Each node then enters the tape for its own kernels."""
+        if (tape := self._end_forward(loss)) is None or loss.grad_fn is None:
+            self._close()
+            return
+        tape.take_over_saves()
+        tape.watch_values()
+        passes: set[int] = set()
+
+        @private.never_compiled
+        def enter(_: Any) -> None:
+            if (task := private.backward_pass_id()) not in passes:
+                passes.add(task)
+                private.after_backward(finish)
+            tape.__enter__()  # autograd puts the modes back after each node
+
+        @private.never_compiled
+        def finish() -> None:
+            self._judge(tape, lambda: False)
+            if not private.keeps_graph():
+                self._close()
+
+        for node in saves.walk([loss.grad_fn]):
+            if node.next_functions:  # the node of a leaf outlives the step
+                node.register_prehook(enter)
+
+    def _end_forward(self, loss: Tensor) -> EvictingTape | None:
+        if self._is_planned or (tape := self.tape) is None:
+            return None
+        self.experience.is_higher_order |= tape.is_higher_order
+        tape.is_forward, tape.roots = False, [loss.grad_fn, *tape.roots]
+        tape.allowance.spared -= self._graphs_spare
+        return tape
+
+    def _judge(self, tape: EvictingTape, undo: Callable[[], bool]) -> None:
+        """Only now is there room to measure the workspace of the kernels that were new."""
+        allowance, held = tape.allowance, tape.ledger.held
+        doubted = [f for f, at in tape.doubted.items() if at + f.need + f.doubt > allowance.peak]
+        settle(doubted, max(1, allowance.limit - held))
+        for forecast in doubted:
+            allowance.note(tape.doubted[forecast] + forecast.need, forecast.kernel.name)
+        allowance.remember()
+        self.peak, self.limit = allowance.peak, allowance.asked or allowance.minimum
+        if allowance.asked is None or allowance.peak <= allowance.asked:
+            return
+        if undo():
+            shares = {"tensors that are in use, or that cannot be made again": allowance.peak}
+            raise refusal(allowance.asked, allowance.minimum, f"in {allowance.peak_kernel}", shares)
+        self.experience.warn(
+            "over",
+            f"went over the budget by {format_bytes(allowance.peak - allowance.asked)}, in "
+            f"{allowance.peak_kernel}. The step's results are right. It fits in "
+            f"{allowance.minimum} bytes ({format_bytes(allowance.minimum)}).",
+        )
+
+    def _undo(self, tape: EvictingTape, loss: Tensor) -> bool:
+        with torch.no_grad():
+            if not tape.ledger.undo():
+                return False
+        for node in saves.walk([loss.grad_fn]):
+            grad = node.variable.grad if hasattr(node, "variable") else None
+            if grad is not None and (grad.is_sparse or tape.ledger.is_new(grad)):
+                node.variable.grad = None
+        torch.set_rng_state(self._stream[0])
+        torch.cuda.set_rng_state_all(self._stream[1])
+        return True
+
+    def _close(self) -> None:
+        if self.tape:
+            self.tape.roots.clear()
+            self.tape.ledger.close()

@@ -1,0 +1,138 @@
+"""`step`: the user's own function, with its loss and its backward, under one plan or one budget."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import MethodType
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, fx
+
+from memsave_fx.backend import CompiledGraph
+from memsave_fx.compat import private
+from memsave_fx.errors import MemsaveError, OptionError
+from memsave_fx.ops.tensors import Layout, is_dense, replace_tensors
+from memsave_fx.options import Options
+from memsave_fx.rehearsal import explain_compiled
+from memsave_fx.report import Report
+from memsave_fx.step_scope import Experience, StepScope
+
+Backward = Callable[[Tensor], Any] | Literal[False] | None
+
+
+class Step:
+    """What `step` returns."""
+
+    def __init__(self, function: Callable[..., Any], backward: Backward, options: Options) -> None:
+        if not callable(function):
+            raise OptionError(
+                f"`step` takes a function that returns the loss, not {type(function).__name__}."
+            )
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.options, self._backward = function, options, backward
+        self._experience, self._mode = Experience(options), private.new_fake_mode()
+        self._compiled = private.compiled_apart(function, functools.partial(_backend, options))
+        self._latest: tuple[Any, int | None, int | None] | None = None
+        self._report: Report | None = None
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Step, (self.function, self._backward, self.options)
+
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.function(*args, **kwargs)
+        arguments = replace_tensors((args, kwargs), self._stand_in)
+        scope = StepScope(self._experience, arguments)
+        with scope.forward():
+            result = self._compiled(*args, **kwargs)
+            loss = loss_in(result)
+        if self._backward is False:
+            scope.leave_backward(loss)
+        else:
+            result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
+            scope.backward(loss, self._backward or Tensor.backward)
+        self._latest, self._report = (arguments, scope.peak, scope.limit), None
+        return result
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        """For the report, which must not keep a batch alive."""
+        if not is_dense(tensor) or not tensor.dim() or isinstance(tensor, torch.nn.Parameter):
+            return tensor
+        fake = private.fake_empty(self._mode, *Layout.of(tensor))
+        return fake.requires_grad_() if tensor.requires_grad else fake
+
+    @property
+    def report(self) -> Report:
+        """On the latest step. It is worked out when first read, by a rehearsal on fake tensors."""
+        if self._latest is None:
+            raise MemsaveError("No step has run yet. Run one, or use memsave_fx.explain().")
+        if self._report is None:
+            (args, kwargs), peak, limit = self._latest
+            report = explain_step(self.function, args, kwargs, self.options)
+            self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
+        return self._report
+
+
+def _backend(options: Options, module: fx.GraphModule, example_inputs: Any) -> CompiledGraph:
+    return CompiledGraph(module, options)
+
+
+def explain_step(
+    function: Callable[..., Any], args: Any, kwargs: Any, options: Options, device: Any = None
+) -> Report:
+    with torch.enable_grad():
+        return explain_compiled(function, args, kwargs, _loss_of, options, device, is_step=True)
+
+
+def _loss_of(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("loss")
+    if isinstance(result, tuple | list) and not hasattr(result, "loss"):
+        return result[0] if result else None
+    return result if isinstance(result, Tensor) else getattr(result, "loss", None)
+
+
+def loss_in(result: Any) -> Tensor:
+    if not isinstance(loss := _loss_of(result), Tensor):
+        raise MemsaveError(
+            f"The function given to `step` returned {type(result).__name__} with no loss. Return "
+            "the loss, a tuple that starts with it, or a mapping or an object with `loss`."
+        )
+    if loss.numel() != 1:
+        raise MemsaveError(
+            f"The loss has the shape {list(loss.shape)}. Reduce it to one number, as by `.mean()`."
+        )
+    if not loss.requires_grad:
+        raise MemsaveError(
+            "The loss does not depend on any tensor that requires a gradient. Unfreeze some "
+            "weights, or call the step under `torch.no_grad()` to evaluate."
+        )
+    return loss
+
+
+@overload
+def step(function: Callable[..., Any], /, *, backward: Backward = None, **options: Any) -> Step: ...
+@overload
+def step(*, backward: Backward = None, **options: Any) -> Callable[[Callable[..., Any]], Step]: ...
+def step(function: Any = ..., /, *, backward: Backward = None, **options: Any) -> Any:
+    """Wraps or decorates a function that returns a loss, so that a call of it also runs backward.
+
+    The call returns what the function does, detached, and leaves the gradients in `.grad`.
+
+    Args:
+        backward: Takes the loss, in place of `Tensor.backward`. With `False` the result comes back
+            as it is, for the caller's own backward.
+    """
+    parsed = Options.parse(options)
+    if backward is not None and backward is not False and not callable(backward):
+        raise OptionError(f"`backward` must be a function of the loss or False, not {backward!r}.")
+    if function is ...:
+        return lambda function: Step(function, backward, parsed)
+    return Step(function, backward, parsed)
