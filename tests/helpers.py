@@ -171,18 +171,20 @@ class WayIn:
 
 
 class Evicting:
-    """A way in by which Dynamo captures nothing, so that the evicting tape does all."""
+    """A way in by which the evicting tape does all the replaying."""
 
     name = "evicting"
 
     def __init__(self, recomputed):
         self.graphs = self.recomputed = recomputed
 
-    def __call__(self, model, *inputs, **options):
-        @torch.compiler.disable
+    def __call__(self, model, *inputs, is_captured=False, **options):
         def with_loss(*inputs):
             output = model(*inputs)
-            return loss_of(output) + torch.zeros((), requires_grad=True), output
+            return torch.compiler.disable(loss_of)(output) + torch.zeros(
+                ()
+            ).requires_grad_(), output
 
-        run = memsave_fx.step(with_loss, backward=False, **options)
+        function = with_loss if is_captured else torch.compiler.disable(with_loss)
+        run = memsave_fx.step(function, backward=False, **options)
         return lambda *inputs: run(*inputs)[1]

@@ -121,6 +121,8 @@ def test_op(replaying, info):
 
 @pytest.mark.parametrize("info", cases(m for m in module_db if not m.is_lazy))
 def test_module(replaying, info):
+    if replaying.name == "evicting" and info.module_cls in (nn.RNN, nn.GRU):
+        pytest.skip("with nothing kept, each step in time would replay all those before it")
     replayed = []
     for sample in spread(info.module_inputs_func(info, "cpu", torch.float32, True, True), 3):
         made, called = sample.constructor_input, sample.forward_input

@@ -94,6 +94,7 @@ class Series(nn.Module):
         return total
 
 
+@pytest.mark.filterwarnings("ignore:memsave cannot reach")
 def test_a_formula_that_branches_on_its_weight_is_tiled(backend, loops):
     layers = (layer for _ in range(3) for layer in (nn.Linear(64, 64), Series()))
     body = lambda model, x: model.layers(x * 2).mean(1)

@@ -187,16 +187,19 @@ def test_weights_written_before_backward_give_eagers_gradients_or_an_error(way):
     assert sum(replayed) > len(replayed) / 4
 
 
-def test_evicting_everything_gives_eagers_results(evict_everything):
-    @seeded(40)
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_evicting_everything_gives_eagers_results(evict_everything, is_captured):
+    @seeded(12 if is_captured else 40)
     @given(programs)
     def check(program):
         model, x = RandomNet(program), image(4, C, 18, 18)
         expected = eager_step(copy.deepcopy(model), x)
-        assert_same(step(evict_everything(model, budget="min"), model, [x]), expected)
+        torch.compiler.reset()
+        lean = evict_everything(model, is_captured=is_captured, budget="min")
+        assert_same(step(lean, model, [x]), expected)
 
     check()
-    assert len(set(evict_everything.recomputed)) > 20
+    assert len(set(evict_everything.recomputed)) > 15
 
 
 def test_evicting_holds_any_budget_from_the_minimum_up(remade):

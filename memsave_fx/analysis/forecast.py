@@ -6,6 +6,8 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from memsave_fx.analysis.kernels import Signature, run_kernel, signature_of
 from memsave_fx.analysis.probe import cautious_workspace, measure_workspaces
 from memsave_fx.compat import private
@@ -14,6 +16,7 @@ from memsave_fx.ir.trace import Kernel, Trace
 from memsave_fx.ops.tensors import Layout, storage_id, tensors_in
 
 _MAX_KNOWN = 50_000
+_BLOCK = 16  # channels
 
 
 @dataclass(eq=False, slots=True)
@@ -53,7 +56,16 @@ def _ask(signature: Signature) -> Forecast:
         device, old = device_of((*given, *results)), set(map(storage_id, given))
         made = sum(device.rounded(Layout.of(t).nbytes) for t in results if storage_id(t) not in old)
     doubt = cautious_workspace(kernel) - kernel.workspace if kernel.signature else 0
+    if kernel.name.startswith("convolution"):
+        doubt += sum(map(_blocked_copy, (*given, *results)))
     return Forecast(kernel, made + kernel.workspace, max(doubt, 0), device.time(kernel), True)
+
+
+def _blocked_copy(tensor: Tensor) -> int:
+    """A convolution may copy an operand once more, with its channels padded to whole blocks."""
+    channels = tensor.shape[1] if tensor.dim() > 2 else 0
+    spare = -channels % _BLOCK
+    return tensor.numel() * tensor.element_size() * (channels + spare) // channels if spare else 0
 
 
 def _guess(func: Any, arguments: Any, is_plain: bool) -> Forecast:

@@ -26,7 +26,7 @@ from memsave_fx.ir import source
 from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
 from memsave_fx.ops import checks
 from memsave_fx.ops.context import Context
-from memsave_fx.ops.tensors import is_plain, storage_id, tensors_in, without_tensors
+from memsave_fx.ops.tensors import is_plain, storage_id, tensors_in, with_tensors, without_tensors
 from memsave_fx.planner.allowance import Allowance
 from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.lineage import Eviction, Hold, Making, Value
@@ -119,9 +119,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         for value in () if is_unset else values[fills:]:
             if value.unset:  # so some code that is no kernel of torch's may have filled it
                 value.maker, value.unset = None, 0
-        writes = tuple(
-            next(i for i, tensor in enumerate(tensors) if tensor is target) for target in written
-        )
+        writes = _written_positions(func, arguments, tensors) if written else ()
         if (
             len({values[position] for position in writes}) < len(writes)
             or func is aten.lift_fresh.default
@@ -283,6 +281,15 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             for value in list(self.ledger.values.values()):
                 if value.storage() is not None and not value.is_idle(value.full_holds()):
                     value.fingerprint = checks.Fingerprint(value.tensor(), 2**20, "step")
+
+
+def _written_positions(func: Any, arguments: Any, tensors: list[Tensor]) -> tuple[int, ...]:
+    """One tensor may be both read and written, as in `torch.mul(a, b, out=b)`."""
+    if len(set(map(id, tensors))) < len(tensors):
+        tensors = [tensor.detach() for tensor in tensors]
+    ids = list(map(id, tensors))
+    written = written_tensors(func, *with_tensors(arguments, iter(tensors)))
+    return tuple(ids.index(id(tensor)) for tensor in written)
 
 
 @cache

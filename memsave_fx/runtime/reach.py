@@ -17,6 +17,7 @@ from memsave_fx.ir.source import Line
 from memsave_fx.ops.tensors import is_dense, tensors_in
 
 _SHARE, _LEAST = 0.25, 2**20  # of the peak, and in bytes, past which it is worth a warning
+_GATES = 6  # a recurrent layer keeps its gates, cells and outputs: this many of its result
 
 
 class Run(NamedTuple):
@@ -88,11 +89,12 @@ def _once_saved(node: Any) -> Iterator[tuple[Any, int]]:
     """For a node whose backward has run. Only its result and its inputs have left their sizes."""
     names = private.saved_names(node)
     edges = [edge for edge in node.next_functions if edge[0] is not None]
-    if "result" in names:
+    copies = _GATES if "hx" in {name.rstrip("_") for name in names} else 1
+    if "result" in names or copies > 1:
         edges = [(node, 0)]
     elif "self" not in names or (names & {"other", "mat2", "target"} and len(edges) < 2):
         return
     for maker, index in edges:
         if maker.next_functions:
             shape, dtype = private.result_layout(maker, index)
-            yield (maker, index), math.prod(shape) * dtype.itemsize
+            yield (maker, index), copies * math.prod(shape) * dtype.itemsize

@@ -138,7 +138,7 @@ def test_a_weight_written_inside_the_step(remade, width):
             weight.data.mul_(0.9)
         return model(h).square().mean()
 
-    check(mlp(8, width), loss, 1, budget="min")
+    check(mlp(8, width), loss, 1.2, budget="min")  # replays need copies of the old weights
     assert "addmm" in remade
 
 
@@ -228,3 +228,26 @@ def test_nothing_outlives_a_step_or_an_error(backward):
     gc.collect()
     assert not any(storage() for storage in seen)
     assert not torch._C._len_torch_dispatch_stack()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, b: torch.mul(a, b, out=b),
+        lambda a, b: torch.mul(b, b, out=b),
+        lambda a, b: b.mul_(b),
+        lambda a, b: b[0].mul_(b[1]),
+    ],
+)
+def test_a_kernel_that_reads_what_it_writes(evict_everything, write):
+    def body(model, x):
+        b = x.cos()
+        before = model.layers(b + 1)
+        write(x, b)
+        return before * model.layers(b)
+
+    model, x = Net(body, layers=mlp(1)), torch.randn(64, 64)
+    expected = torch.autograd.grad(model(x).sum(), [*model.parameters()])
+    output = evict_everything(model, budget="min")(x).sum()
+    assert_same(torch.autograd.grad(output, [*model.parameters()]), expected)
+    assert any(name.startswith("mul") for name in evict_everything.recomputed)

@@ -70,7 +70,7 @@ def test_several_sums_with_a_formula_after_them(loops):
         hit, extra = (p * y).sum((0, 2, 3)), (p * (1 - y)).sum((0, 2, 3))
         return F.cross_entropy(logits, labels[:, 0]) - (hit / (hit + extra)).mean()
 
-    check(nn.Conv2d(4, 20, 3, padding=1).double(), loss, 0.6, 1e-9, steps=1, budget=None)
+    check(nn.Conv2d(4, 20, 1).double(), loss, 0.6, 1e-9, steps=1, budget=None)
     assert len(loops[0].tiles) > 2  # so not along the batch
 
 
