@@ -16,16 +16,20 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.catalog import WORKLOADS
 from benchmarks.measure import METHODS, Row, add_arguments, compare
 from benchmarks.present import draw, table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.untidy import UNTIDY
 
 PEERS = ["checkpoint", "inductor", "inductor:0.2"]
 OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:min", "memsave-inductor"]
+STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12"]
 
 
 def methods_for(workload: str) -> list[str]:
-    has_blocks = workload not in ("vgg16-input", "relu-resnet18")
+    has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta")
+    if workload in UNTIDY:
+        return STEPS + PEERS[:has_blocks]
     ours = [*OURS, "rewrite"] if workload.endswith("branching") else OURS
     return ours + PEERS[not has_blocks :]
 

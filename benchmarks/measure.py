@@ -26,14 +26,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import memsave_fx
-from benchmarks.workloads import Workload, build
+from benchmarks.catalog import build
+from benchmarks.workloads import Workload
 from memsave_fx.meter import peak_bytes
+from memsave_fx.whole_step import Step
 
 Row = dict[str, Any]
 Results = list[list[torch.Tensor]]
 
 METHODS = """memsave, rewrite, memsave-inductor: the backend, the explicit API, with Inductor
 budget:F, rewrite-budget:F, inductor-budget:F: the same within F x eager's peak, or "min"
+step, step:F: memsave_fx.step round the model and its loss; the same within a budget
 checkpoint: every block, by hand
 inductor, inductor:F, aot:F: PyTorch alone; F is its activation_memory_budget
 noise: eager with every weight moved by one rounding error (not timed)"""
@@ -42,7 +45,7 @@ noise: eager with every weight moved by one rounding error (not timed)"""
 def prepare(method: str, load: Workload, eager_peak: int) -> Callable[..., Any]:
     name, _, fraction = method.partition(":")
     options: dict[str, Any] = {}
-    if name.endswith("budget"):
+    if name.endswith("budget") or (name == "step" and fraction):
         options["budget"] = fraction if fraction == "min" else int(float(fraction) * eager_peak)
     if name in ("memsave-inductor", "inductor-budget"):
         options["compiler"] = "inductor"
@@ -50,6 +53,8 @@ def prepare(method: str, load: Workload, eager_peak: int) -> Callable[..., Any]:
         return torch.compile(load.model, backend="memsave", options=options or None)
     if name in ("rewrite", "rewrite-budget"):
         return memsave_fx.rewrite(load.model, load.inputs, **options)
+    if name == "step":
+        return memsave_fx.step(lambda: load.loss(load.model), **options)
     if name == "checkpoint":
         blocks = [module for module in load.model.modules() if isinstance(module, load.blocks)]
         if not blocks:
@@ -69,6 +74,8 @@ def prepare(method: str, load: Workload, eager_peak: int) -> Callable[..., Any]:
 
 
 def step(load: Workload, run: Callable[..., Any]) -> torch.Tensor:
+    if isinstance(run, Step):
+        return run()
     loss = load.loss(run)
     loss.backward()
     return loss.detach()

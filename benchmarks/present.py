@@ -6,13 +6,14 @@ from typing import Any
 
 from tabulate import tabulate
 
+from benchmarks.catalog import WORKLOADS
 from benchmarks.measure import Row
-from benchmarks.workloads import WORKLOADS
 
 # The methods of each series, by the part of their name before any colon; and its style.
 CURVES = {
     "memsave: default, then budgets": (("memsave", "rewrite", "budget"), "tab:blue"),
     "memsave with Inductor": (("memsave-inductor", "inductor-budget"), "tab:cyan"),
+    "memsave_fx.step": (("step",), "tab:red"),
 }
 POINTS = {
     "checkpoint": ("checkpoints by hand", "s", "tab:orange"),
@@ -41,7 +42,7 @@ def table(rows: list[Row]) -> str:
 
 def _order(row: Row) -> tuple[bool, bool, float]:
     """The noise, the peers, then ours; each from the highest peak down."""
-    is_ours = any(word in row["method"] for word in ("memsave", "rewrite", "budget"))
+    is_ours = any(word in row["method"] for word in ("memsave", "rewrite", "budget", "step"))
     return row["method"] != "noise", is_ours, -row.get("peak", 0)
 
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from benchmarks.catalog import WORKLOADS, build
 from benchmarks.measure import METHODS, clear, prepare, step
-from benchmarks.workloads import WORKLOADS, build
 from memsave_fx.meter import peak_bytes
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"

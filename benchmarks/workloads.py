@@ -27,7 +27,7 @@ class Workload:
 
     @property
     def device(self) -> torch.device:
-        return self.inputs[0].device
+        return next(iter((*self.inputs, *self.model.parameters()))).device
 
     def leaves(self) -> list[Tensor]:
         return [t for t in (*self.model.parameters(), *self.inputs) if t.requires_grad]
@@ -225,7 +225,7 @@ def per_sample_cnn() -> Workload:
     return classifier(model, torch.randn(64, 1, 28, 28))
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
+MODELS: dict[str, Callable[[], Workload]] = {
     "resnet101": lambda: vision("resnet101", 16, "all"),
     "resnet101-no-conv": lambda: vision("resnet101", 16, "no-conv"),
     "resnet101-input": lambda: vision("resnet101", 16, "input"),
@@ -241,9 +241,3 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gpt2": lambda: language_model("gpt2", lora=False),
     "llama-lora": lambda: language_model("llama", lora=True),
 }
-
-
-def build(name: str, device: str) -> Workload:
-    torch.manual_seed(0)
-    with torch.device(device):
-        return WORKLOADS[name]()

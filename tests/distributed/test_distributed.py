@@ -25,6 +25,7 @@ def start(*args):
     [
         "ddp_by_buckets no_sync fsdp_whole fsdp_minimum collectives",
         pytest.param("ddp_round_the_backend ddp_round_rewrite", marks=pytest.mark.slow),
+        pytest.param("ddp_in_step fsdp_in_step", marks=pytest.mark.slow),
     ],
 )
 def test_workers(cases, tmp_path):

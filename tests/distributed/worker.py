@@ -45,8 +45,12 @@ def third_step(run, x):
     for _ in range(3):
         run.zero_grad()
         peak = peak_bytes(lambda: run(x).square().mean().backward())
+    return peak, gradients(run)
+
+
+def gradients(run):
     grads = [p.grad.to_local() if hasattr(p.grad, "to_local") else p.grad for p in run.parameters()]
-    return peak, [grad.clone() for grad in grads]
+    return [grad.clone() for grad in grads]
 
 
 def assert_ranks_agree():
@@ -110,6 +114,27 @@ def fsdp_minimum():
         least = error.minimum
     peak, _ = third_step(compiled(fsdp(model), budget=least), x)
     assert 0.7 * least < peak <= least, (peak, least)
+
+
+def check_step(wrap):
+    model, x = blocks()
+    most, expected = third_step(wrap(copy.deepcopy(model)), x)
+    model = wrap(model)
+    torch.compiler.reset()
+    lean = memsave_fx.step(lambda: model(x).square().mean(), budget=int(0.4 * most), **EXACT)
+    for turn in range(3):
+        model.zero_grad()
+        peak = peak_bytes(lean)
+        assert peak <= 0.4 * most or turn < 2, (peak, most)  # DDP makes its buckets in two steps
+        assert_same(gradients(model), expected)
+
+
+def ddp_in_step():
+    check_step(ddp)
+
+
+def fsdp_in_step():
+    check_step(fsdp)
 
 
 def no_sync():

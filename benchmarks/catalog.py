@@ -1,0 +1,16 @@
+"""Every workload, by its name."""
+
+from __future__ import annotations
+
+import torch
+
+from benchmarks.untidy import UNTIDY
+from benchmarks.workloads import MODELS, Workload
+
+WORKLOADS = MODELS | UNTIDY
+
+
+def build(name: str, device: str) -> Workload:
+    torch.manual_seed(0)
+    with torch.device(device):
+        return WORKLOADS[name]()
