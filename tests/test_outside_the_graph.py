@@ -45,7 +45,6 @@ def test_a_call_whose_output_is_dropped_is_not_waited_for(backend):
     assert loss.requires_grad and len(set(backend.graphs)) == 1
 
 
-@pytest.mark.filterwarnings("ignore:memsave cannot reach")
 def test_a_budget_that_eager_meets_is_not_refused(way):
     model, x = nn.Sequential(mlp(1), nn.Linear(64, 2000)), torch.randn(256, 64)
     loss = lambda run: run(x).log_softmax(-1)[:, 0].sum()
@@ -94,7 +93,6 @@ class Series(nn.Module):
         return total
 
 
-@pytest.mark.filterwarnings("ignore:memsave cannot reach")
 def test_a_formula_that_branches_on_its_weight_is_tiled(backend, loops):
     layers = (layer for _ in range(3) for layer in (nn.Linear(64, 64), Series()))
     body = lambda model, x: model.layers(x * 2).mean(1)

@@ -249,10 +249,15 @@ def sequence_number(node: Any) -> int:
 
 def backward_roots() -> list[Any]:
     """The nodes from which the backward passes in progress began, on whichever thread."""
-    code, roots = torch.autograd.graph._engine_run_backward.__code__, list[Any]()
-    for top in sys._current_frames().values():
-        frames = (frame for frame, _ in traceback.walk_stack(top) if frame.f_code is code)
-        roots += (root for frame in frames for root in frame.f_locals.get("t_outputs", ()))
+    code = torch.autograd.graph._engine_run_backward.__code__
+    # A variable that held this very frame would keep the callers' tensors alive in a cycle.
+    roots = [
+        root
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+        if frame.f_code is code
+        for root in frame.f_locals.get("t_outputs", ())
+    ]
     return [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
 
 

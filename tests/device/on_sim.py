@@ -60,7 +60,7 @@ def test_evicting_tape_gives_eagers_gradients(remade, backward):
     result = memsave_fx.step(loss, budget="min", backward=backward)(x)
     if backward is False:
         result.backward()
-    assert {"convolution", "bernoulli_"} <= set(remade)
+    assert {"convolution", "native_dropout"} <= set(remade)
     assert_same(*([p.grad.cpu() for p in m.parameters()] for m in (model, eager)))
 
 

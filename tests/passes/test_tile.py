@@ -90,7 +90,7 @@ def test_opaque_activation_is_tiled_and_follows_its_branch(rewrite, loops):
 
 def test_branching_activation_through_the_backend(backend):
     model, x = activated(lambda: FractionalSELU(branches=True)), double(11, 8, 48, 48)
-    assert share(check(backend, model, x), model, x) <= 1
+    assert share(check(backend, model, x), model, x) < 0.6  # no graph runs before the first one
     assert 'capture="rewrite"' in str(memsave_fx.explain(model, (x,)))
 
 
