@@ -58,7 +58,7 @@ def test_snippets_run(code, graphs):
         torch.testing.assert_close(found, expected)
         assert graphs
         return
-    made = names.keys() - given - {"__builtins__"}
+    made = {name for name in names.keys() - given if not name.startswith("__")}
     assert made
     for name in made:
         assert RESULTS[name](names)
