@@ -101,7 +101,7 @@ class _Search:
             return not heavy and dropped >= 4 * largest  # recomputing alone does as well for less
         # A large tensor is made and reduced again, which is worth a rerun of the product behind it.
         is_expanding = sum(value.nbytes for value in read) <= largest / 2
-        if heavy and heavy[0] is next(iter(loop.body)) and is_expanding:
+        if heavy and is_expanding and loop.made.keys().isdisjoint(heavy[0].inputs):
             del heavy[0]
         return dropped >= largest / 2 and self._time(heavy) <= self._time(loop.body) / 4
 

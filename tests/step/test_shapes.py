@@ -106,3 +106,14 @@ def test_slices_that_a_loop_takes(kind, graphs):
 
     check(mlp(1), loss, 1.01, steps=1, budget=None)
     assert ("unbind" in graphs[-1].code) == (kind == "plain")
+
+
+def test_all_pairs_with_a_mask_are_tiled_by_default(loops):
+    x = double(1024, 64)
+
+    def loss(model):
+        z, own = F.normalize(model(x)), torch.eye(1024, dtype=torch.bool)
+        return F.cross_entropy((z @ z.T).masked_fill(own, -1e9), torch.arange(1024).roll(1))
+
+    check(mlp(1).double(), loss, 0.3, 1e-9, steps=1, budget=None)
+    assert loops
