@@ -149,6 +149,7 @@ def test_libraries(explain, line):
     assert "compressed" in explain(line)
 
 
+@pytest.mark.slow
 def test_seven_billion_parameters_in_little_memory(tmp_path):
     """Two layers, so that the test is short, but each sixteen times the size of Llama 2's."""
     sizes = {"hidden_size": 16384, "intermediate_size": 44032, "num_hidden_layers": 2}

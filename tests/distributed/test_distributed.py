@@ -23,7 +23,8 @@ def start(*args):
 @pytest.mark.parametrize(
     "cases",
     [
-        "ddp_by_buckets no_sync fsdp_whole fsdp_minimum collectives",
+        "ddp_by_buckets fsdp_whole collectives",
+        pytest.param("no_sync fsdp_minimum", marks=pytest.mark.slow),
         pytest.param("ddp_round_the_backend ddp_round_rewrite", marks=pytest.mark.slow),
         pytest.param("ddp_in_step fsdp_in_step", marks=pytest.mark.slow),
     ],

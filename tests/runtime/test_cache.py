@@ -146,6 +146,7 @@ print(model[0].weight.grad.sum().item())
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_does_not_plan(folder):
     command = [sys.executable, "-c", SCRIPT]
     first, second = (subprocess.run(command, capture_output=True, text=True) for _ in range(2))
