@@ -26,6 +26,7 @@ QUICK = """
 # Eager itself refuses these, on dense copies of their inputs or with our loss.
 UNFIT = ("sparse_sampled_addmm", "sparse_mm_reduce", "as_strided_partial_views", "to_sparse")
 UNFIT += ("svd_lowrank", "pca_lowrank")
+OTHER_FORMULA = ("masked_fill", "prod", "masked_prod")  # in backward, under any dispatch mode
 
 
 def cases(infos):
@@ -70,7 +71,7 @@ def results(run, model, inputs):
     return outputs, [t.grad for t in leaves], [*model.buffers()], torch.rand(3)
 
 
-def check(way, call, args, kwargs):
+def check(way, call, args, kwargs, is_exact=True):
     """Whether anything was replayed."""
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
     if not inputs or any(t.layout != torch.strided or 0 in t.stride() for t in inputs):
@@ -86,7 +87,8 @@ def check(way, call, args, kwargs):
     torch.compiler.reset()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "memsave left part")  # an op that needs values
-        assert_same(results(way(model, *inputs, budget="min"), model, inputs), expected)
+        found = results(way(model, *inputs, budget="min"), model, inputs)
+    (assert_same if is_exact else torch.testing.assert_close)(found, expected)
     return bool(way.recomputed)
 
 
@@ -115,7 +117,8 @@ def test_op(replaying, info):
     home = nn.functional if name != info.name else torch
     call = getattr(home, name, info.op) if is_seeded else info.op
     samples = spread(info.sample_inputs("cpu", torch.float32, requires_grad=True), 6)
-    replayed = [check(replaying, call, (s.input, *s.args), s.kwargs) for s in samples]
+    is_exact = replaying.name != "evicting" or info.formatted_name not in OTHER_FORMULA
+    replayed = [check(replaying, call, (s.input, *s.args), s.kwargs, is_exact) for s in samples]
     assert any(replayed) or info.formatted_name not in QUICK
 
 

@@ -122,6 +122,7 @@ class _Observer:
         self._options, self._values = options, dict[fx.Node, Any]()
         self._cast_users: defaultdict[int, set[str]] = defaultdict(set)
         self._saves: list[tuple[Storage | None, Save]] = []
+        self._has_odd_save = False
         self._first_settings = modes.settings()
         self._note_settings()
 
@@ -164,6 +165,7 @@ class _Observer:
             recorder.node or "", version, now + 1, len(self._saves), private.version(tensor)
         )
         self._saves.append((storage, save))
+        self._has_odd_save |= not is_plain(tensor)
         if dataflow:
             dataflow.note_saved(tensor)
         return _Saved(tensor, storage, save, self._trace)
@@ -172,6 +174,7 @@ class _Observer:
         trace, recorder, first = self._trace, self._recorder, len(self._trace.storages)
         recorder.begin(node.name)
         record, self._saves = Node(node.name, describe(node), trace.now + 1), []
+        self._has_odd_save = False
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
         tensors = list(tensors_in((args, kwargs)))
         given = list(map(recorder.dataflow.read, tensors)) if recorder.dataflow else None
@@ -195,6 +198,8 @@ class _Observer:
             is_for_result = effects.is_for_result(node, value)
             self.calls[node.name] = Call(skeleton, given, self._settings, is_for_result)
         record.pinned = effects.why_pinned(node, self._options)
+        if self._has_odd_save or not all(map(is_plain, results)):
+            record.pinned = record.pinned or "works on tensors that are not plain, such as complex"
         record.shortcut = None if record.pinned else effects.unused_by_shortcut(node, record)
         if module is not None or not results:  # only such a node can switch a mode
             self._note_settings()

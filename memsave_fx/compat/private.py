@@ -557,6 +557,11 @@ def compile_lock() -> Any:
     return compile_lock
 
 
+def is_compiling_here() -> bool:
+    """Whether Dynamo is at work on this thread. Under DDP it runs graphs on fake tensors."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_fx_tracing() -> bool:
     return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
 

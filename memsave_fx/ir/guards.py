@@ -7,8 +7,8 @@ ALWAYS_COPIED = 256  # bytes
 RANDOM_STATE = 5056  # the bytes of a generator's state, which a random op keeps for its replay
 
 
-def copied_share(has_budget: bool) -> float:
-    return COPIED_SHARE_IN_BUDGET if has_budget else COPIED_SHARE
+def copied_share(is_frugal: bool) -> float:
+    return COPIED_SHARE_IN_BUDGET if is_frugal else COPIED_SHARE
 
 
 def sample_size(elements: int) -> int:

@@ -211,7 +211,9 @@ class Problem:
 
         With no budget, a write to them between forward and backward must not be an error.
         """
-        unguarded, share = [], copied_share(self.has_budget)
+        # Nor is a heavy kernel rerun then, so little of what its node makes would repay a copy.
+        is_heavy = any(kernel.is_heavy for kernel in self.trace.kernels_of(op.node))
+        unguarded, share = [], copied_share(self.has_budget or is_heavy)
         for position, value in enumerate(op.inputs):
             if value is None or not (value.storage.is_external or value.storage.is_output):
                 continue
@@ -220,7 +222,7 @@ class Problem:
                 op.copied.append(position)
             elif self.has_budget or storage.is_input or storage.is_output:
                 op.watched.append(position)
-            elif any(kernel.is_heavy for kernel in self.trace.kernels_of(op.node)):
+            elif is_heavy:
                 unguarded.append(storage)  # only the casts and copies before that kernel are wanted
             else:  # a copy so large that the search must weigh it against what it gives back
                 op.copied.append(position)

@@ -64,7 +64,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if any(map(_has_own_kernels, types)):
             return NotImplemented  # a subclass comes back as kernels on plain tensors
         kwargs = kwargs or {}
-        if _is_free(func):
+        if _is_free(func) or private.is_compiling_here():
             return func(*args, **kwargs)
         with self._lock:
             return func(*args, **kwargs) if self._is_replaying else self._run(func, args, kwargs)

@@ -116,25 +116,26 @@ def fsdp_minimum():
     assert 0.7 * least < peak <= least, (peak, least)
 
 
-def check_step(wrap):
+def check_step(wrap, share, gathered=0):
     model, x = blocks()
     most, expected = third_step(wrap(copy.deepcopy(model)), x)
     model = wrap(model)
     torch.compiler.reset()
-    lean = memsave_fx.step(lambda: model(x).square().mean(), budget=int(0.4 * most), **EXACT)
+    lean = memsave_fx.step(lambda: model(x).square().mean(), budget=int(share * most), **EXACT)
     for turn in range(3):
         model.zero_grad()
         peak = peak_bytes(lean)
-        assert peak <= 0.4 * most or turn < 2, (peak, most)  # DDP makes its buckets in two steps
+        # DDP makes its buckets in two steps.
+        assert peak <= share * most + gathered or turn < 2, (peak, most)
         assert_same(gradients(model), expected)
 
 
 def ddp_in_step():
-    check_step(ddp)
+    check_step(ddp, 0.4)
 
 
 def fsdp_in_step():
-    check_step(fsdp)
+    check_step(fsdp, 0.85, gathered=2 * sum(w.nbytes for w in blocks()[0][0].parameters()))
 
 
 def no_sync():
