@@ -190,7 +190,10 @@ class StepScope:
     def _judge(self, tape: EvictingTape, undo: Callable[[], bool]) -> None:
         """Only now is there room to measure the workspace of the kernels that were new."""
         allowance, held = tape.allowance, tape.ledger.held
-        doubted = [f for f, at in tape.doubted.items() if at + f.need + f.doubt > allowance.peak]
+        # Probes take time, so only for those that could have set the peak, with a wide margin.
+        doubted = [
+            f for f, at in tape.doubted.items() if at + 2 * (f.need + f.doubt) > allowance.peak
+        ]
         settle(doubted, max(1, allowance.limit - held))
         for forecast in doubted:
             allowance.note(tape.doubted[forecast] + forecast.need, forecast.kernel.name)

@@ -57,15 +57,16 @@ def _ask(signature: Signature) -> Forecast:
         made = sum(device.rounded(Layout.of(t).nbytes) for t in results if storage_id(t) not in old)
     doubt = cautious_workspace(kernel) - kernel.workspace if kernel.signature else 0
     if kernel.name.startswith("convolution"):
-        doubt += sum(map(_blocked_copy, (*given, *results)))
+        doubt += sum(map(_more_copies, (*given, *results)))
     return Forecast(kernel, made + kernel.workspace, max(doubt, 0), device.time(kernel), True)
 
 
-def _blocked_copy(tensor: Tensor) -> int:
-    """A convolution may copy an operand once more, with its channels padded to whole blocks."""
+def _more_copies(tensor: Tensor) -> int:
+    """A convolution may make an operand contiguous, and pad its channels to whole blocks."""
     channels = tensor.shape[1] if tensor.dim() > 2 else 0
-    spare = -channels % _BLOCK
-    return tensor.numel() * tensor.element_size() * (channels + spare) // channels if spare else 0
+    spare, size = -channels % _BLOCK, tensor.numel() * tensor.element_size()
+    padded = size * (channels + spare) // channels if spare else 0
+    return padded + size * (not tensor.is_contiguous())
 
 
 def _guess(func: Any, arguments: Any, is_plain: bool) -> Forecast:

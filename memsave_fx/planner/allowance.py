@@ -9,6 +9,7 @@ from memsave_fx.ir.budget import SLACK, Budget
 from memsave_fx.ir.device import Device
 
 _MARGIN = 1.02  # over a level that could not be avoided, so that it is not met at every kernel
+_SEEN = 0.995  # of a budget. The rest is for what kernels allocate out of sight.
 # The time of all replays, as a share of that of the other kernels, past which the limit gives way.
 _MOST_REPLAYED, _MOST_REPLAYED_IN_LIMIT = 1.5, 6.0
 _GROWTH, _GRACE = 1.1, 0.1  # it grows by this factor for each such further share
@@ -41,7 +42,7 @@ class Allowance:
     @property
     def limit(self) -> int:
         """What to evict down to."""
-        return max((self.asked or 0) - SLACK, self._least)
+        return max(int(_SEEN * (self.asked or 0)) - SLACK, self._least)
 
     @property
     def minimum(self) -> int:

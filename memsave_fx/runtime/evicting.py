@@ -219,8 +219,9 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         values, roots, self.roots = self.ledger.values, self.roots, []
 
         def is_wanted(tensor: Tensor) -> bool:
+            """Even one that cannot be made again, to know that replays may start from it."""
             value = values.get(private.storage_id(tensor)) if is_plain(tensor) else None
-            return value is not None and value.maker is not None and value.nbytes > _TINY
+            return value is not None and not value.is_external and value.nbytes > _TINY
 
         def pack(tensor: Tensor) -> Hold:
             return Hold(values[private.storage_id(tensor)], tensor.detach(), self._read)

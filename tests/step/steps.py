@@ -95,6 +95,21 @@ def physics():
     return mlp(6), loss
 
 
+def penalty():
+    """Its double backward convolves transposed tensors, which takes much workspace."""
+    x = torch.randn(16, 16, 32, 32)
+
+    def loss(model):
+        points = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(points).sum(), points, create_graph=True)
+        return (
+            model(x).mean() + model(-x).mean() + (slope.flatten(1).norm(dim=1) - 1).square().mean()
+        )
+
+    layers = (m for _ in range(5) for m in (nn.Conv2d(16, 16, 3, padding=1), nn.LeakyReLU()))
+    return nn.Sequential(*layers), loss
+
+
 def functional():
     """`torch.func` refuses to run under saved-tensor hooks."""
     x = torch.randn(1024, 64)
@@ -155,4 +170,4 @@ def stateful():
     return Cell(), loss
 
 
-UNTIDY = [refinement, detector, packed, physics, functional, custom, stateful]
+UNTIDY = [refinement, detector, packed, physics, penalty, functional, custom, stateful]

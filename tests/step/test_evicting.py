@@ -251,3 +251,16 @@ def test_a_kernel_that_reads_what_it_writes(evict_everything, write):
     output = evict_everything(model, budget="min")(x).sum()
     assert_same(torch.autograd.grad(output, [*model.parameters()]), expected)
     assert any(name.startswith("mul") for name in evict_everything.recomputed)
+
+
+def test_replays_start_from_what_a_sparse_product_made(remade):
+    x, links = torch.randn(1024, 64), torch.eye(1024).to_sparse()
+
+    def loss(model):
+        h = x
+        for layer in model:
+            h = layer(torch.sparse.mm(links, h))
+        return h.square().mean()
+
+    check(nn.ModuleList(mlp(1, activation=nn.GELU) for _ in range(12)), loss, 0.75)
+    assert "addmm" in remade
