@@ -95,7 +95,9 @@ def test_refusal_names_the_minimum_and_its_cause_and_changes_nothing(way):
     model, x = models.chain()
     state, stream = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     least = minimum(way, model, x)
-    with pytest.raises(BudgetError, match=rf"{least} bytes.*backward of conv.*workspace") as error:
+    # Which of the two kernels takes more workspace depends on the width of the CPU's vectors.
+    cause = r"backward of (conv\w*|batch_norm) in \d\.\d.*workspace"
+    with pytest.raises(BudgetError, match=rf"{least} bytes.*{cause}") as error:
         way(model, x, budget=least - 1)(x)
     assert_same((model.state_dict(), torch.get_rng_state()), (state, stream))
     assert pickle.loads(pickle.dumps(error.value)).minimum == least
