@@ -41,6 +41,7 @@ class Trait(enum.Flag):
     UNFUSED = enum.auto()  # alone it is faster than Inductor's, or a swap keeps less of it
     NORM = enum.auto()
     REDUCTION = enum.auto()
+    JOINS = enum.auto()  # the gradients of its inputs are views of its result's
 
 
 _PRODUCTS = """
@@ -115,6 +116,7 @@ _TABLE = (
     (Trait.SCRATCH, "nll_loss2d_forward cudnn_batch_norm miopen_batch_norm"),
     (Trait.UNSET, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
     (Trait.COPY, "_to_copy clone"),
+    (Trait.JOINS, "cat stack"),
     (Trait.UNORDERED, "index_add index_put _index_put_impl index_reduce scatter_add put"),
     (Trait.UNORDERED, "scatter_reduce segment_reduce cumsum bincount histc _embedding_bag"),
 )

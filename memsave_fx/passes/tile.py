@@ -12,6 +12,7 @@ from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.flow import has_rule
 from memsave_fx.analysis.loop import BIG, Loop, find_loop, spared
 from memsave_fx.analysis.recorder import Recorder
+from memsave_fx.analysis.traits import Trait, traits_of
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.passes.survey import Survey, stays_outside
@@ -58,6 +59,13 @@ class Tiler:
 
 def _size(ops: Iterable[Op]) -> int:
     return sum(1 + len(op.inputs) for op in ops)
+
+
+def _rebuilt(loop: Loop) -> int:
+    """The bytes of concatenations that come back anyway, as the gradients of their parts."""
+    joins = (v.op for v in loop.inner if v.op and not v.is_saved)
+    parts = {part for op in joins if Trait.JOINS in traits_of(op.func) for part in op.inputs}
+    return sum(part.nbytes for part in parts if part.requires_grad and part not in loop.made)
 
 
 def _is_slow_to_rerun(op: Op) -> bool:
@@ -137,7 +145,7 @@ class _Search:
             return not op.kernel.is_heavy or any(v.numel > floor for v in (*op.inputs, *op.results))
 
         for window, loop in self._loop(seed, floor, admits):
-            yield window, loop, spared(loop, 0) > seed.nbytes / 4
+            yield window, loop, spared(loop, 0) - _rebuilt(loop) > seed.nbytes / 4
 
     def _loop(
         self, seed: Value, big: float, admits: Callable[[Op], bool]

@@ -14,6 +14,7 @@ import memsave_fx
 from examples.activation import FractionalSELU
 from examples.gp_kernel import WideCNN
 from memsave_fx.meter import peak_bytes
+from memsave_fx.passes.tile import Tiler
 from memsave_fx.runtime.faster import faster_way
 from tests.helpers import Net, assert_same, frozen, image, step, step_peak
 
@@ -280,6 +281,17 @@ def test_minimum_with_batch_norm_and_dropout_between_the_tiles(way, loops):
     least = refusal.value.minimum
     assert step_peak(check(way, model, x, budget=least, tolerance=1e-4), model, x) <= least
     assert loops
+
+
+@pytest.mark.parametrize("parts_need_grad", [False, True])
+def test_concatenation_is_tiled_unless_its_gradient_is_built_anyway(parts_need_grad, monkeypatch):
+    parts = nn.ParameterList(torch.randn(256, 128) for _ in range(8))
+    body = lambda m, x: torch.stack(list(m.parts)).mean(0) * x
+    offered, offer = [], Tiler.offer
+    monkeypatch.setattr(Tiler, "offer", lambda *a: offered.extend(found := offer(*a)) or found)
+    model = Net(body, parts=parts.requires_grad_(parts_need_grad))
+    memsave_fx.explain(model, (torch.randn(256, 128, requires_grad=True),), budget="min")
+    assert bool(offered) != parts_need_grad
 
 
 # What autograd allows
