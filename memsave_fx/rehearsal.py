@@ -167,15 +167,10 @@ def explain_compiled(
         private.compiled_once(model, stage.backend) as compiled,
     ):
         stage.rehearsal.run(forward)
-        # With graph breaks the first step is not typical: Dynamo holds what passes between the
-        # graphs while it compiles them, and the budget is not shared out yet.
-        if (
-            (stage.shared and stage.shared.limit)
-            or len(stage.rehearsal.runs) > 1
-            or (scopes and scopes[0].peak)
-        ):
-            stage.rehearsal = _Rehearsal(device)
-            stage.rehearsal.run(forward)
+        # The first step is not typical: compiling leaves cycles that hold what the graphs return,
+        # and the budget is not shared out yet.
+        stage.rehearsal = _Rehearsal(device)
+        stage.rehearsal.run(forward)
 
     lean, rows = stage.rehearsal, list[KeptStorage]()
     outside, notes = lean.rows_outside(), [] if lean.runs else [coverage.NO_GRAPH]

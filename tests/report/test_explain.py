@@ -1,7 +1,9 @@
 """`explain`."""
 
 import copy
+import gc
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -191,3 +193,18 @@ def test_says_what_to_do_about_the_recompile_limit():
     for length in range(9):
         lean(x, "a" * length)
     assert "TORCH_LOGS=recompiles" in str(explain(model, (x, "")))
+
+
+def test_prediction_does_not_wait_for_the_garbage_collector(request):
+    """Compiling a T5 leaves a cycle that holds its logits, which a step drops before backward."""
+    sizes = {"d_model": 128, "d_kv": 16, "d_ff": 512, "num_layers": 1, "vocab_size": 2000}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    model, tokens = transformers.T5ForConditionalGeneration(config), torch.randint(200, (2, 32))
+    batch, lean = {"input_ids": tokens, "labels": tokens}, torch.compile(model, backend="memsave")
+    lean(**batch).loss.backward()
+    model.zero_grad()
+    measured = peak_bytes(lambda: lean(**batch).loss.backward())
+    model.zero_grad()
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(100, 1, 10**9)  # objects soon grow old, and old ones are never collected
+    assert explain(model, (), batch).peak == pytest.approx(measured, rel=0.03)
