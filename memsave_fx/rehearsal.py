@@ -149,12 +149,13 @@ def explain_compiled(
 
     stage, limits_hit = _Stage(options, device), private.recompile_limits_hit()
     gaps, experience = list(coverage.known_gaps(model, is_step)), Experience(options)
-    scopes: list[StepScope] = []
+    scope: StepScope | None = None
 
     def forward() -> Any:
+        nonlocal scope
         if not is_step:
             return loss_fn(compiled(*fakes[0], **fakes[1]))
-        scopes.append(scope := StepScope(experience, fakes))
+        scope = StepScope(experience, fakes)
         if scope.tape:
             scope.tape.on_evict = stage.rehearsal.on_evict
         with scope.forward():
@@ -182,7 +183,7 @@ def explain_compiled(
         )
     notes += [coverage.BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
     notes += [coverage.RECOMPILES] * (private.recompile_limits_hit() > limits_hit)
-    budget = (stage.shared and stage.shared.limit) or (scopes[-1].limit if scopes else None)
+    budget = (stage.shared and stage.shared.limit) or (scope.limit if scope else None)
     for plans, plan, _, path in lean.runs:
         assert plans.planned
         rows += kept_storages(plans.planned, plan, path)
