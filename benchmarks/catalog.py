@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from benchmarks.large import LARGE
 from benchmarks.untidy import UNTIDY
 from benchmarks.workloads import MODELS, Workload
 
-WORKLOADS = MODELS | UNTIDY
+WORKLOADS = MODELS | UNTIDY | LARGE
 
 
 def build(name: str, device: str) -> Workload:

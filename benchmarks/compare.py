@@ -20,6 +20,7 @@ from benchmarks.catalog import WORKLOADS
 from benchmarks.measure import METHODS, Row, add_arguments, compare
 from benchmarks.present import draw, table
 from benchmarks.untidy import UNTIDY
+from benchmarks.workloads import MODELS
 
 PEERS = ["checkpoint", "inductor", "inductor:0.2"]
 OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:min", "memsave-inductor"]
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="*", help=METHODS)
     parser.add_argument("--results", type=Path, default=Path("build/results.jsonl"))
     parser.add_argument("--plot", type=Path, help="draw time against memory into this file")
+    parser.add_argument("--predict", action="store_true", help="add the peaks that a step reports")
     add_arguments(parser)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
@@ -54,11 +56,11 @@ def main() -> None:
     torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
     args.results.parent.mkdir(parents=True, exist_ok=True)
 
-    for workload in args.workloads or WORKLOADS:
+    for workload in args.workloads or MODELS | UNTIDY:
         known = {row["method"] for row in read(args.results) if row["workload"] == workload}
         wanted = methods_for(workload) if args.methods is None else args.methods
         if missing := [method for method in wanted if method not in known]:
-            for row in compare(workload, missing, args.repeats, args.device):
+            for row in compare(workload, missing, args.repeats, args.device, args.predict):
                 if row["method"] not in known:
                     with args.results.open("a") as file:
                         print(json.dumps(row), file=file)

@@ -39,6 +39,7 @@ budget:F, rewrite-budget:F, inductor-budget:F: the same within F x eager's peak,
 step, step:F: memsave_fx.step round the model and its loss; the same within a budget
 checkpoint: every block, by hand
 inductor, inductor:F, aot:F: PyTorch alone; F is its activation_memory_budget
+again: eager once more, which shows how far a GPU differs from itself
 noise: eager with every weight moved by one rounding error (not timed)"""
 
 
@@ -61,6 +62,8 @@ def prepare(method: str, load: Workload, eager_peak: int) -> Callable[..., Any]:
             raise SystemExit("this workload has no blocks to checkpoint; choose another method")
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        return load.model
+    if name == "again":
         return load.model
     if name == "noise":
         with torch.no_grad():
@@ -140,23 +143,23 @@ def observe(load: Workload, run: Callable[..., Any]) -> tuple[float, int, Result
         [torch.zeros_like(t) if t.grad is None else t.grad for t in load.leaves()],
         list(load.model.buffers()),
     ]
-    return (
-        first,
-        peak,
-        [[t.detach().to("cpu", torch.double, copy=True) for t in group] for group in results],
-    )
+    return first, peak, [[t.detach().clone() for t in group] for group in results]
 
 
 def difference(found: Results, expected: Results) -> float:
     """The worst relative difference of any tensor; one that is nearly zero is judged by its kin."""
     errors = []
     for ours, theirs in zip(found, expected, strict=True):
-        floor = 1e-3 * max((t.norm() for t in theirs), default=0) + 1e-30
-        errors += [(a - b).norm() / (b.norm() + floor) for a, b in zip(ours, theirs, strict=True)]
-    return torch.stack(errors).max().item()
+        sizes = [t.double().norm().item() for t in theirs]
+        floor = 1e-3 * max(sizes, default=0) + 1e-30
+        for a, b, size in zip(ours, theirs, sizes, strict=True):
+            errors.append((a.double() - b.double()).norm().item() / (size + floor))
+    return torch.tensor(errors, dtype=torch.double).max().item()  # which keeps a NaN
 
 
-def compare(workload: str, methods: list[str], repeats: int, device: str) -> Iterator[Row]:
+def compare(
+    workload: str, methods: list[str], repeats: int, device: str, predicts: bool = False
+) -> Iterator[Row]:
     eager = build(workload, device)
     first, eager_peak, expected = observe(eager, eager.model)
     clear(eager)
@@ -165,7 +168,9 @@ def compare(workload: str, methods: list[str], repeats: int, device: str) -> Ite
         "method": "eager",
         "peak_mib": round(eager_peak / 2**20),
         "first_step_s": round(first, 1),
+        "step_s": round(timed(eager, eager.model), 3) if repeats else None,
     }
+    clear(eager)
     for method in methods:
         torch.compiler.reset()
         torch._functorch.config.activation_memory_budget = 1.0
@@ -187,17 +192,20 @@ def compare(workload: str, methods: list[str], repeats: int, device: str) -> Ite
         peak += max(0, live_bytes(load.device) - before)
         pairs = range(0 if method == "noise" else repeats)
         ratios = [timed(load, run) / timed(eager, eager.model) for _ in pairs]
-        yield (
-            {
-                "workload": workload,
-                "method": method,
-                "peak_mib": round(peak / 2**20),
-                "peak": round(peak / eager_peak, 4),
-                "time": round(statistics.median(ratios), 2) if ratios else None,
-                "error": float(f"{error:.1e}"),
-                "first_step_s": round(setup + first, 1),
-            }
-        )
+        row = {
+            "workload": workload,
+            "method": method,
+            "peak_mib": round(peak / 2**20),
+            "peak": round(peak / eager_peak, 4),
+            "time": round(statistics.median(ratios), 2) if ratios else None,
+            "error": float(f"{error:.1e}"),
+            "first_step_s": round(setup + first, 1),
+        }
+        if predicts and isinstance(run, Step):
+            row["predicted"] = round(run.report.peak / eager_peak, 4)
+            row["predicted_eager"] = round(run.report.eager_peak / eager_peak, 4)
+        clear(eager)
+        yield row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
