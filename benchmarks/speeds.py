@@ -25,7 +25,7 @@ def measure() -> dict[str, float]:
     x, tiny = torch.randn(8192, 8192, device="cuda"), torch.ones(8, device="cuda")
     half, operations = x.bfloat16(), 2 * len(x) ** 3
     speeds = {
-        "bandwidth": 3 * x.nbytes / nanoseconds(lambda y=-x: x + y),  # noqa: B008
+        "bandwidth": 3 * x.nbytes / nanoseconds(lambda y=-x: x + y),
         "flops": operations / nanoseconds(lambda: x @ x, 3),
         "half_flops": operations / nanoseconds(lambda: half @ half),
         "launch": nanoseconds(lambda: tiny + tiny, 1000),
