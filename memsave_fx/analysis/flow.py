@@ -275,7 +275,7 @@ _RULES = {
     **_each("scatter_add", _scatter_add),
     **_each("index_add", _index_add),
     **_each("index_put", _index_put),
-    **_each("_softmax _safe_softmax _log_softmax logsumexp cumsum", _along),
+    **_each("_softmax _safe_softmax _log_softmax logsumexp cumsum topk", _along),
     **_each("amax amin max min argmax argmin any all var std var_mean", _along),
     **_each("linalg_vector_norm", _along),
     **_each("sum", _sum),

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.flow import Axis, Flow, flow_through
@@ -19,6 +20,16 @@ Port = tuple[Value, Axis | None]
 
 BIG = 1 / 8  # of the largest tensor. Smaller ones are as well computed whole.
 _MAX_SEEDS = 4
+
+
+class TileSizes(NamedTuple):
+    """In elements. Between the two, tiles grow with the input, so one plan serves many sizes."""
+
+    most: int
+    least: int
+
+    def of(self, largest: int) -> int:
+        return min(self.most, max(self.least, largest // 8))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +62,10 @@ class Loop:
         """The storages that never exist whole."""
         whole = {value.root for value, _ in self.outputs}
         return [value for value in self.made if value.base is None and value not in whole]
+
+    @cached_property
+    def is_differentiated(self) -> bool:
+        return any(value.requires_grad for value, _ in self.outputs)
 
     @cached_property
     def _axes(self) -> list[tuple[Value, Axis]]:

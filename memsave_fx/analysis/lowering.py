@@ -120,10 +120,27 @@ def _eye(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     return _cast(emit, ones, given["dtype"] or torch.get_default_dtype())
 
 
+def _pick_from_rows(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
+    """`x[torch.arange(len(x)), columns]`, as a gather."""
+    source, indices = given["self"], given["indices"]
+    if len(source.shape) != 2 or len(indices) != 2 or None in indices:
+        return None
+    rows, columns = indices
+    is_each_row = rows.op and rows.op.func is aten.arange.default and rows.dtype == torch.int64
+    is_alike = (columns.shape, columns.dtype, columns.device) == (rows.shape, rows.dtype, source.device)
+    if not (is_each_row and is_alike and rows.shape == source.shape[:1]):
+        return None
+    is_from_end = emit(aten.lt.Scalar, columns, 0)
+    columns = emit(aten.add.Tensor, columns, emit(aten.mul.Scalar, is_from_end, source.shape[1]))
+    picked = emit(aten.gather.default, source, 1, emit(aten.unsqueeze.default, columns, 1))
+    return emit(aten.clone.default, emit(aten.squeeze.dim, picked, 1))
+
+
 _RULES: dict[Any, Callable[[Emit, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys((aten.sum, aten.mean), _sum_or_mean),
     **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
     **dict.fromkeys((aten.nll_loss_forward, aten.nll_loss2d_forward), _nll_loss),
     **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full), _new),
     aten.eye: _eye,
+    aten.index: _pick_from_rows,
 }

@@ -80,6 +80,26 @@ def switches_to(wanted: tuple[Any, ...]) -> list[Switch]:
     return [(put, old, new) for (_, put), old, new in rows if old != new]
 
 
+_CODED = (False, True, torch.float16, torch.bfloat16)  # the values of grad mode and autocast
+_BASE, _MODES = len(_CODED) + 1, len(_SETTINGS) - len(_KERNEL_SETTINGS)
+
+
+def code_of(wanted: tuple[Any, ...], present: tuple[Any, ...]) -> int | None:
+    """How two values of `settings()` differ, as a number that a plan can store.
+
+    It is 0 if they are the same, and None if they differ in more than grad mode and autocast.
+    """
+    changes = {i: new for i, (new, old) in enumerate(zip(wanted, present, strict=True)) if new != old}
+    if any(index >= _MODES or value not in _CODED for index, value in changes.items()):
+        return None
+    return sum((1 + _CODED.index(value)) * _BASE**index for index, value in changes.items())
+
+
+def switches_in(code: int) -> list[Switch]:
+    digits = ((get, put, code // _BASE**i % _BASE) for i, (get, put) in enumerate(_SETTINGS[:_MODES]))
+    return [(put, get(), _CODED[digit - 1]) for get, put, digit in digits if digit]
+
+
 class Switched:
     """Makes the changes from `switches_to` for a block."""
 

@@ -17,6 +17,7 @@ from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.attention import attention_weights
 from memsave_fx.ops.layout import channels_last, with_strides
+from memsave_fx.ops.moved import in_modes
 from memsave_fx.ops.statistics import normalise_batch, update_statistics
 from memsave_fx.options import Options
 from memsave_fx.passes.rules import rule_for
@@ -69,6 +70,15 @@ def _unbind(node: fx.Node, candidate: Candidate) -> None:
         user.args = slices, picked(user)[1]  # type: ignore[index]
 
 
+def _sink(first: fx.Node, candidate: Candidate) -> None:
+    nodes = {node.name: node for node in first.graph.nodes}
+    last = nodes[candidate.nodes[-1]]
+    for name, code in zip(candidate.nodes[:-1], candidate.numbers, strict=False):
+        last.prepend(node := nodes[name])
+        if code:
+            node.op, node.target = "call_function", in_modes(node.target, code)
+
+
 def _channels_last(node: fx.Node, _: Candidate) -> None:
     call = canonical(node)
     assert call
@@ -103,6 +113,7 @@ def _defer_statistics(node: fx.Node, _: Candidate) -> None:
 _EDITS = {
     Kind.SWAP: _swap,
     Kind.UNBIND: _unbind,
+    Kind.SINK: _sink,
     Kind.PIECES: split_recurrent,
     Kind.SPLIT_ATTENTION: _split_attention,
     Kind.CHANNELS_LAST: _channels_last,

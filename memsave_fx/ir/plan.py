@@ -11,7 +11,7 @@ from memsave_fx.ir.trace import Storage
 
 
 class Kind(enum.StrEnum):
-    """What a candidate does. The first six only respell nodes, to prepare for the others."""
+    """What a candidate does. Those before `SWAP` only respell nodes, to prepare for others."""
 
     SPLIT_ATTENTION = enum.auto()
     UNBIND = enum.auto()
@@ -19,6 +19,7 @@ class Kind(enum.StrEnum):
     RESHAPE = enum.auto()  # in place of a view, which the new layout may not allow
     RESTORE_STRIDES = enum.auto()
     DEFER_STATISTICS = enum.auto()
+    SINK = enum.auto()  # moves nodes down to the last of them
     SWAP = enum.auto()
     TILE = enum.auto()
     FUSE = enum.auto()

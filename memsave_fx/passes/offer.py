@@ -18,6 +18,7 @@ from memsave_fx.passes.respell import (
     to_channels_last,
     unbind_loops,
 )
+from memsave_fx.passes.sink import offer_sinks
 from memsave_fx.passes.survey import Survey
 from memsave_fx.passes.swap import offer_swaps
 from memsave_fx.passes.tile import Tiler
@@ -34,15 +35,27 @@ def offer(
     def candidates(respellings: Form, is_fused: bool) -> Candidates:
         traced = trace_of(respellings)
         survey = cache(lambda: Survey(traced, options))
-        tiler = cache(lambda: Tiler(survey(), device))
+
+        @cache
+        def tiling() -> tuple[Form, Tiler]:
+            """Moving nodes changes the order of sums, so they move only to be tiled."""
+            sinks = offer_sinks(survey())
+            if sinks and not (moved := trace_of(respellings + sinks)).trace.stopped:
+                tiler = Tiler(Survey(moved, options), device, options.budget is not None)
+                tiled = {name for region in tiler.offer(0) for name in region.nodes}
+                if any(not tiled.isdisjoint(sink.nodes) for sink in sinks):
+                    return sinks, tiler
+            return (), Tiler(survey(), device, options.budget is not None)
 
         @cache
         def regions(level: int) -> Form:
-            tiles = tiler().offer(level - 1) if level and "tile" in options.enabled else ()
-            found = tiles + (offer_groups(survey(), tiles) if is_fused else ())
-            if level > 1 and "tile" in options.enabled:
-                return split_recurrent(traced, options, 4 ** (level - 1), found) + found
-            return found
+            if not level or "tile" not in options.enabled:
+                return offer_groups(survey(), ()) if is_fused else ()
+            sinks, tiler = tiling()
+            found = tiler.offer(level - 1)
+            found += offer_groups(tiler.survey, found) if is_fused else ()
+            pieces = split_recurrent(traced, options, 4 ** (level - 1), found) if level > 1 else ()
+            return sinks + pieces + found
 
         swaps, refusals = offer_swaps(traced, options, device)
         return Candidates(respellings, swaps, regions, refusals, is_fused, obstacle, notes)

@@ -44,7 +44,7 @@ class Survey:
         )
 
     @cached_property
-    def _last_writes(self) -> dict[Storage | None, int]:
+    def last_writes(self) -> dict[Storage | None, int]:
         records = enumerate(self.records)
         return {record.reads[i][0]: position for position, record in records for i in record.writes}
 
@@ -52,7 +52,7 @@ class Survey:
         """Whether the graph goes on to change what `window` reads and `makers` did not make."""
         own = {storage for position in makers for storage in self.records[position].made}
         held = {storage for position in window for storage, _ in self.records[position].reads}
-        return any(self._last_writes.get(storage, -1) >= window.stop for storage in held - own)
+        return any(self.last_writes.get(storage, -1) >= window.stop for storage in held - own)
 
 
 def stays_outside(node: fx.Node) -> bool:

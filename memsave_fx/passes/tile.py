@@ -10,7 +10,7 @@ from memsave_fx.analysis.alone import stand_ins
 from memsave_fx.analysis.calls import TracedCall, trace_module
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.flow import has_rule
-from memsave_fx.analysis.loop import BIG, Loop, find_loop, spared
+from memsave_fx.analysis.loop import BIG, Loop, TileSizes, find_loop, spared
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait, traits_of
 from memsave_fx.ir.device import Device
@@ -24,13 +24,13 @@ _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
 class Tiler:
-    def __init__(self, survey: Survey, device: Device) -> None:
-        self._survey, self._device = survey, device
+    def __init__(self, survey: Survey, device: Device, has_budget: bool) -> None:
+        self.survey, self._device, self._has_budget = survey, device, has_budget
 
     @cached_property
     def _modules(self) -> dict[int, TracedCall]:
         """By position, the opaque modules that make a large tensor and only run kernels."""
-        survey, found = self._survey, {}
+        survey, found = self.survey, {}
         for position, (node, record) in enumerate(zip(survey.nodes, survey.records, strict=True)):
             call = survey.traced.calls.get(node.name)
             is_large = any(math.prod(storage.shape) > SMALLEST for storage in record.made)
@@ -43,7 +43,7 @@ class Tiler:
 
     def offer(self, tightness: int) -> Form:
         """The regions that cost little time; with `tightness`, also the largest tensors'."""
-        search = _Search(self._survey, self._device, tightness)
+        search = _Search(self.survey, self._device, tightness, self._has_budget)
         for position, call in self._modules.items():
             values = [value for op in call.ops for value in op.results]
             if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
@@ -68,25 +68,35 @@ def _rebuilt(loop: Loop) -> int:
     return sum(part.nbytes for part in parts if part.requires_grad and part not in loop.made)
 
 
+def is_head(op: Op, largest: int) -> bool:
+    """Whether it is a product that expands its input to nearly `largest` elements."""
+    is_product = op.kernel.is_heavy and op.kernel.name in ("mm", "addmm", "bmm")
+    return is_product and op.results[0].numel >= max(largest / 4, 2 * op.inputs[-2].numel)
+
+
 def _is_slow_to_rerun(op: Op) -> bool:
     """A kernel that has a faster way in tiles takes less time twice there than once whole."""
     return op.kernel.is_heavy and not faster_way(op)
 
 
 class _Search:
-    def __init__(self, survey: Survey, device: Device, tightness: int) -> None:
+    def __init__(self, survey: Survey, device: Device, tightness: int, has_budget: bool) -> None:
         self.regions: list[Candidate] = []
+        self._has_budget = has_budget
         self._survey, self._device, self._tightness = survey, device, tightness
         self._free = dict(survey.ops)
         # Each seed may look at the whole graph, so the search gives up where it finds nothing.
         self._patience = _MIN_WORK + _PASSES * sum(_size(ops) for ops in survey.ops.values())
         self._work = self._patience
+        self._largest = next((seed.numel for seed in self.seeds(0)), 0)
+
+    def _sizes(self, weights: int) -> TileSizes:
+        """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
+        return TileSizes(max(self._device.tile, weights // 4), self._device.tile // 32)
 
     def tile_size(self, largest: Value, weights: int) -> int:
-        """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
-        ideal = self._device.tile
-        size = min(max(ideal, weights // 4), largest.numel // 8)
-        return max(ideal // 32, size // 4**self._tightness)
+        sizes = self._sizes(weights)
+        return max(sizes.least, sizes.of(largest.numel) // 4**self._tightness)
 
     def _time(self, ops: Iterable[Op]) -> int:
         return sum(self._device.time(op.kernel) for op in ops)
@@ -100,6 +110,9 @@ class _Search:
         largest = max(value.nbytes for value in loop.made)
         dropped = sum(value.nbytes for value in loop.inner if value.is_saved)
         read = [value for value, axis in loop.inputs if axis]
+        is_expanding = sum(value.nbytes for value in read) <= largest / 2
+        if is_expanding and not loop.is_differentiated and 2 * loop.size >= self._largest:
+            dropped = sum(value.nbytes for value in loop.inner)  # which may still set the peak
         if dropped < sum(value.nbytes for value in read if not value.root.is_saved):
             return False
         heavy, end = list(filter(_is_slow_to_rerun, loop.body)), len(self._survey.nodes) - 1
@@ -108,9 +121,10 @@ class _Search:
         if passed_on > largest / 4:
             return not heavy and dropped >= 4 * largest  # recomputing alone does as well for less
         # A large tensor is made and reduced again, which is worth a rerun of the product behind it.
-        is_expanding = sum(value.nbytes for value in read) <= largest / 2
-        if heavy and is_expanding and loop.made.keys().isdisjoint(heavy[0].inputs):
-            del heavy[0]
+        if is_expanding:
+            starts = [op for op in heavy if loop.made.keys().isdisjoint(op.inputs)]
+            free = [op for op in starts if op is heavy[0] or is_head(op, loop.size)]
+            heavy = [op for op in heavy if op not in free]
         return dropped >= largest / 2 and self._time(heavy) <= self._time(loop.body) / 4
 
     def seeds(self, floor: int) -> list[Value]:
@@ -134,7 +148,7 @@ class _Search:
 
     def cheap(self, seed: Value) -> Iterator[tuple[range, Loop, bool]]:
         for admits in (
-            lambda op: op is seed.op or not self._is_compute_bound(op),
+            lambda op: op is seed.op or is_head(op, seed.numel) or not self._is_compute_bound(op),
             lambda op: not op.kernel.is_heavy,
         ):
             for window, loop in self._loop(seed, BIG * seed.numel, admits):
@@ -185,12 +199,14 @@ class _Search:
         if self._survey.is_changed_later(window, body):
             return False
         weights = sum(value.numel for value, axis in loop.inputs if axis is None)
-        size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
-        # In whole rows, so that a smaller input never gets a larger tile than was planned for.
-        size = max(1, size // loop.row_size) * loop.row_size
+        sizes = self._sizes(weights)
+        if self._has_budget:
+            size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
+            # In whole rows, so that a smaller input never gets a larger tile than was planned for.
+            sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
         nodes = (self._survey.nodes[position] for position in window)
         names = tuple(node.name for node in nodes if not stays_outside(node))
-        self.regions.append(Candidate(Kind.TILE, names, (size,), sum(v.nbytes for v in loop.inner)))
+        self.regions.append(Candidate(Kind.TILE, names, (*sizes,), sum(v.nbytes for v in loop.inner)))
         for position in window:
             self._free.pop(position, None)
         return True

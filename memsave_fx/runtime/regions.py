@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from memsave_fx.analysis.calls import CONSTANTS, TracedCall, trace_function, trace_module
-from memsave_fx.analysis.loop import find_loop
+from memsave_fx.analysis.loop import TileSizes, find_loop
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.private import pytree
 from memsave_fx.ops.guard import Care
@@ -54,19 +54,21 @@ class TracedGraph(nn.Module):
 
 
 class TiledGraph(TracedGraph):
-    """In tiles of about `size` elements."""
-
-    def __init__(self, graph: fx.Graph, care: Care, size: int, compiler: Compiler | None) -> None:
+    def __init__(
+        self, graph: fx.Graph, care: Care, sizes: TileSizes, compiler: Compiler | None
+    ) -> None:
         super().__init__(graph, care)
-        self.size, self._compiler = size, compiler
+        self.sizes, self._compiler = sizes, compiler
 
     def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
-        return _in_tiles(trace, self.size, self._compiler, self.care)
+        return _in_tiles(trace, self.sizes, self._compiler, self.care)
 
 
 def _in_tiles(
-    trace: TracedCall, size: int, compiler: Compiler | None, care: Care
+    trace: TracedCall, sizes: TileSizes, compiler: Compiler | None, care: Care
 ) -> Callable[[Any], Any] | None:
+    made = (value.numel for op in trace.ops for value in op.results if not value.base)
+    size = sizes.of(max(made, default=0))
     loop = find_loop(trace.ops, 0, size)
     return partial(trace.run, TileLoop(loop, size, compiler, care).run) if loop else None
 
@@ -88,15 +90,15 @@ def _is_leaf(value: Any) -> bool:
 class TiledModule(nn.Module):
     """An opaque module, in tiles. It is traced at each call, as it may branch on its weights."""
 
-    def __init__(self, care: Care, size: int) -> None:
+    def __init__(self, care: Care, sizes: TileSizes) -> None:
         super().__init__()
-        self.care, self.size = care, size
+        self.care, self.sizes = care, sizes
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         trace = trace_module(module, args, kwargs) if torch.is_grad_enabled() else None
-        if run := trace and _in_tiles(trace, self.size, None, self.care):
+        if run := trace and _in_tiles(trace, self.sizes, None, self.care):
             return run((args, kwargs))
         return module(*args, **kwargs)
 
     def extra_repr(self) -> str:
-        return f"size={self.size}"
+        return f"size={self.sizes.most}"

@@ -35,6 +35,7 @@ class _Instruction(NamedTuple):
     operands: list[Hashable]  # values of the body, and ports
     done: list[Hashable]  # what can go once it has run
     is_unread: bool
+    is_idle: bool  # whether no gradient depends on it, as for a metric
     faster: Callable[..., Tensor] | None
 
 
@@ -52,7 +53,10 @@ class TileLoop:
         self._compiled = dict[Hashable, Callable[..., Any]]()
         read: set[Hashable] = {value for value, _ in loop.outputs}
         wanted: set[Value] = set()  # by backward, or for the making of what it wants
+        leading = {value for value, _ in loop.outputs if value.requires_grad}  # to a gradient
         for op, flow in reversed(loop.body.items()):
+            is_idle = leading.isdisjoint(op.results)
+            leading.update(() if is_idle else op.inputs)
             ports = zip(op.inputs, flow.inputs, strict=True)
             operands: list[Hashable] = [p[0] if p[0] in loop.made else p for p in ports]
             packet, result = op.func.overloadpacket, op.results[0]
@@ -62,7 +66,8 @@ class TileLoop:
                 wanted.update(op.inputs)
             wanted.update(value for value in op.inputs if value.dtype == torch.bool)
             done, faster = [*{*operands, *op.results} - read], faster_way(op, bool(compiler))
-            self._instructions.insert(0, _Instruction(op, flow, operands, done, is_unread, faster))
+            instruction = _Instruction(op, flow, operands, done, is_unread, is_idle, faster)
+            self._instructions.insert(0, instruction)
             read.update(operands)
 
     @cached_property
@@ -92,7 +97,8 @@ class TileLoop:
         loop = self.loop
         with modes.no_autocast():  # the trace has its casts
             run_whole(loop.before, tensors, loop.end, {*loop.body, *loop.after})
-            results = _Tiled.apply(self, *(tensors[value] for value, _ in loop.inputs))
+            with torch.set_grad_enabled(loop.is_differentiated):
+                results = _Tiled.apply(self, *(tensors[value] for value, _ in loop.inputs))
             tensors.update(zip((value for value, _ in loop.outputs), results, strict=True))
             del results
             run_whole(loop.after, tensors, loop.end, set())
@@ -102,9 +108,14 @@ class TileLoop:
         pairs = zip(inputs, self.loop.inputs, strict=True)
         return [_piece(tensor, axis, tile) for tensor, (_, axis) in pairs]
 
-    def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Tensor]:
+    def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Any]:
+        """With `for_grad`, an output that no gradient depends on is None."""
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
-        for op, flow, keys, done, is_unread, faster in self._instructions:
+        for op, flow, keys, done, is_unread, is_idle, faster in self._instructions:
+            if for_grad and is_idle:
+                for key in done:
+                    tensors.pop(key, None)
+                continue
             operands = [tensors[key] for key in keys]
             if faster and (op.records_grad or not for_grad):
                 result = faster(op, for_grad and is_unread, *op.filled(operands))
@@ -123,7 +134,7 @@ class TileLoop:
             del operands, result
             for key in done:
                 del tensors[key]
-        return [tensors[value] for value, _ in self.loop.outputs]
+        return [tensors.get(value) for value, _ in self.loop.outputs]
 
     def backward(
         self,
@@ -271,9 +282,9 @@ class _Tiled(private.Function):
         return None, *totals
 
 
-def _edges(outputs: Sequence[Tensor]) -> list[GradientEdge | None]:
+def _edges(outputs: Sequence[Tensor | None]) -> list[GradientEdge | None]:
     """Where backward starts, so that the outputs themselves need not stay."""
-    return [get_gradient_edge(output) if output.requires_grad else None for output in outputs]
+    return [get_gradient_edge(t) if t is not None and t.requires_grad else None for t in outputs]
 
 
 def _differentiate(
