@@ -1,6 +1,6 @@
 """The speeds of this GPU, in the units of `memsave_fx/devices/speeds.py`.
 
-    python -m benchmarks.speeds
+python -m benchmarks.speeds
 """
 
 from __future__ import annotations

@@ -127,7 +127,11 @@ def _pick_from_rows(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
         return None
     rows, columns = indices
     is_each_row = rows.op and rows.op.func is aten.arange.default and rows.dtype == torch.int64
-    is_alike = (columns.shape, columns.dtype, columns.device) == (rows.shape, rows.dtype, source.device)
+    is_alike = (columns.shape, columns.dtype, columns.device) == (
+        rows.shape,
+        rows.dtype,
+        source.device,
+    )
     if not (is_each_row and is_alike and rows.shape == source.shape[:1]):
         return None
     is_from_end = emit(aten.lt.Scalar, columns, 0)

@@ -89,14 +89,18 @@ def code_of(wanted: tuple[Any, ...], present: tuple[Any, ...]) -> int | None:
 
     It is 0 if they are the same, and None if they differ in more than grad mode and autocast.
     """
-    changes = {i: new for i, (new, old) in enumerate(zip(wanted, present, strict=True)) if new != old}
+    changes = {
+        i: new for i, (new, old) in enumerate(zip(wanted, present, strict=True)) if new != old
+    }
     if any(index >= _MODES or value not in _CODED for index, value in changes.items()):
         return None
     return sum((1 + _CODED.index(value)) * _BASE**index for index, value in changes.items())
 
 
 def switches_in(code: int) -> list[Switch]:
-    digits = ((get, put, code // _BASE**i % _BASE) for i, (get, put) in enumerate(_SETTINGS[:_MODES]))
+    digits = (
+        (get, put, code // _BASE**i % _BASE) for i, (get, put) in enumerate(_SETTINGS[:_MODES])
+    )
     return [(put, get(), _CODED[digit - 1]) for get, put, digit in digits if digit]
 
 

@@ -206,7 +206,9 @@ class _Search:
             sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
         nodes = (self._survey.nodes[position] for position in window)
         names = tuple(node.name for node in nodes if not stays_outside(node))
-        self.regions.append(Candidate(Kind.TILE, names, (*sizes,), sum(v.nbytes for v in loop.inner)))
+        self.regions.append(
+            Candidate(Kind.TILE, names, (*sizes,), sum(v.nbytes for v in loop.inner))
+        )
         for position in window:
             self._free.pop(position, None)
         return True
