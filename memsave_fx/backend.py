@@ -9,14 +9,16 @@ from itertools import starmap
 from typing import Any, NoReturn
 from weakref import WeakSet
 
+import torch
 from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memsave_fx.branching import divert_formulas
-from memsave_fx.compat import private
+from memsave_fx.compat import frames, private
 from memsave_fx.errors import OptionError
 from memsave_fx.frontend.dynamo import Caller, adopt, find_caller
 from memsave_fx.frontend.sharding import is_sharded, sharding_of
+from memsave_fx.gate import Gate
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Kind, Plan
 from memsave_fx.ir.source import Line, best_line, origin, user_line
@@ -49,8 +51,9 @@ _budgets = WeakIdKeyDictionary()  # by compiled model or function, then by optio
 class CompiledGraph:
     """One graph from Dynamo. It may serve many modules, of many models."""
 
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+    def __init__(self, module: fx.GraphModule, options: Options, gate: Gate | None = None) -> None:
         self._module, self.graph, self.options = module, adopt(module), options
+        self._gate = gate or Gate(options)
         self._ends_in_break = private.ends_in_graph_break(module)
         self._ends_in_branch = private.ends_in_branch(module)
         self._break = best_line(starmap(Line, private.break_stack(module)))
@@ -58,8 +61,10 @@ class CompiledGraph:
         self._seen, self._surveyed = WeakIdKeyDictionary(), WeakSet[SharedBudget]()
 
     def __call__(self, *inputs: Any) -> Any:
-        if not records_gradients() and not self.graph.enables_gradients:
-            return self._module.forward(*inputs)
+        if not records_gradients():
+            if not self.graph.enables_gradients:
+                return self._evaluate(inputs)
+            self._gate.is_open |= not running.get()
         caller = find_caller()
         call = caller.call()
         call.graphs += 1
@@ -74,11 +79,19 @@ class CompiledGraph:
         plans, run = self._planned(Role.MODEL if is_whole else Role.PART, inputs, caller)
         return run(plans.plans[0])
 
+    def _evaluate(self, inputs: Sequence[Any]) -> Any:
+        """Nothing is kept for backward, so only tiles can lower the peak."""
+        if torch.is_grad_enabled() or not (running.get() or self.options.budget):
+            return self._module.forward(*inputs)
+        options = self.options.without_inductor()
+        plans, run = self._planned(Role.EVALUATION, inputs, find_caller(), options)
+        return run(plans.plans[0])
+
     def tiles(self, inputs: Sequence[Any]) -> bool:
         """Whether it would have a tiled region with no budget."""
         if not records_gradients():
             return False
-        options = replace(self.options, budget=None, compiler="eager", inductor_mode=None)
+        options = replace(self.options.without_inductor(), budget=None)
         plans, _ = self._planned(Role.PART, inputs, find_caller(), options)
         return any(candidate.kind is Kind.TILE for candidate in plans.plans[0].candidates)
 
@@ -123,7 +136,7 @@ class CompiledGraph:
             options = replace(options, enabled=options.enabled & {"recompute"})
         if options.budget and options.compiler == "inductor":
             step.experience.warn("inductor", _NO_INDUCTOR)
-            options = replace(options, compiler="eager", inductor_mode=None)
+            options = options.without_inductor()
         role = Role.EVICTED if options.budget else Role.PART
         plans, run = self._planned(role, inputs, caller, options)
         step.add_part(plans.plans[0])
@@ -143,12 +156,11 @@ class CompiledGraph:
         self, runner: Runner, plans: Plans, inputs: Sequence[Any], caller: Caller, plan: Plan
     ) -> Any:
         first, output = private.next_sequence_number(), runner.run(plan, inputs)
+        shared = self.shared_budget(caller)
+        self._gate.limit = plan.budget or shared.limit or self._gate.limit
         line, step = self._break or user_line(caller.entry), running.get()
         reach.runs.append(reach.Run(first, private.next_sequence_number(), plan.footprint, line))
-        if (
-            not (step and step.tape)
-            and (shared := self.shared_budget(caller)) not in self._surveyed
-        ):
+        if not (step and step.tape) and shared not in self._surveyed:
             fix = "A budget would cover it too." if step else _USE_STEP
             reach.survey_backward(
                 output, partial(self._on_survey, shared, fix, caller.call().found)
@@ -193,7 +205,8 @@ def memsave(
     try:
         if mode is not None:
             raise OptionError(f"The memsave backend has no mode {mode!r}. Pass `options` instead.")
-        return CompiledGraph(module, Options.parse(options or {}))
+        parsed = Options.parse(options or {})
+        return CompiledGraph(module, parsed, frames.guard_running_compile(Gate(parsed)))
     except OptionError as error:
         message = str(error)
 

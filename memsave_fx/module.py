@@ -13,9 +13,11 @@ from memsave_fx.compat import modes, private
 from memsave_fx.emit.module import BoundModule, emit
 from memsave_fx.errors import CaptureError, OptionError
 from memsave_fx.frontend.symbolic import Arguments, Capture, capture
+from memsave_fx.gate import Gate
 from memsave_fx.ir.plan import Plan
 from memsave_fx.options import Options
 from memsave_fx.passes.swap import suggest_swaps
+from memsave_fx.planner.choose import Role
 from memsave_fx.runner import Runner, records_gradients
 from memsave_fx.runtime import keys
 from memsave_fx.runtime.recent import Recent
@@ -27,15 +29,17 @@ class Rewriter:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.model, self.options = model, options
         self.latest: BoundModule | None = None
+        self.gate = Gate(options)
         self._captures = Recent[tuple[Capture, Runner]](8)
         self._runners = Recent[Runner](8)
 
     def _capture(self, arguments: Arguments) -> tuple[Capture, Runner]:
         found = capture(self.model, arguments, self.options)
-        new = Runner(found.graph, self.options.for_model(self.model))
+        options = self.options if torch.is_grad_enabled() else self.options.without_inductor()
+        new = Runner(found.graph, options.for_model(self.model))
         # Most changes of Python state leave the graph as it was, or change only a number that
         # scales a tensor. Its plans then still apply.
-        key = found.identity(), *keys.structure(found.graph.body)
+        key = options, found.identity(), *keys.structure(found.graph.body)
         old = self._runners.get(key, lambda: new)
         if old is new or str(old.graph) == str(new.graph):
             return found, old
@@ -47,8 +51,10 @@ class Rewriter:
         if key in self._captures.items and not self._captures.items[key][0].holds():
             del self._captures.items[key]
         found, runner = self._captures.get(key, lambda: self._capture(arguments))
+        if not torch.is_grad_enabled():
+            return found, runner, runner.plans_for(arguments.inputs, Role.EVALUATION).plans[0]
         (plan,) = runner.plans_for(arguments.inputs).plans
-        self.latest = runner.module(plan)
+        self.latest, self.gate.limit = runner.module(plan), plan.budget
         return found, runner, plan
 
     def suggest(self) -> BoundModule:
@@ -85,7 +91,10 @@ class RewrittenModule(fx.GraphModule):
             isinstance(leaf, fx.Proxy) for leaf in private.pytree.tree_leaves((args, kwargs))
         ):
             raise CaptureError("A rewritten model cannot be traced again. Trace the original.")
-        forward = rewriter if records_gradients() else model.forward
+        is_rewritten = records_gradients() or (
+            not torch.is_grad_enabled() and rewriter.gate.would_overflow((args, kwargs), model)
+        )
+        forward = rewriter if is_rewritten else model.forward
         if private.has_own_hooks(model):
             return private.call_with_forward(model, forward, args, kwargs)
         return forward(*args, **kwargs)

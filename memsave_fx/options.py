@@ -57,6 +57,9 @@ class Options:
         others = {name: getattr(self, name) for name in ("compiler", "inductor_mode", "verbose")}
         return {"budget": budget, "skip": skip, "exclude": [*self.exclude], **others}
 
+    def without_inductor(self) -> Options:
+        return replace(self, compiler="eager", inductor_mode=None)
+
     def excludes(self, path: str) -> bool:
         """Whether `exclude` names the module at `path`, or one that contains it."""
         if not self.exclude:

@@ -13,11 +13,12 @@ from memsave_fx.analysis.fake import pretend
 from memsave_fx.analysis.recorder import BRANCHES, Recorder
 from memsave_fx.analysis.snapshot import Snapshot
 from memsave_fx.backend import CompiledGraph
-from memsave_fx.compat import private
+from memsave_fx.compat import frames, private
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.emit.module import BoundModule
 from memsave_fx.frontend import coverage
 from memsave_fx.frontend.dynamo import Caller, find_caller
+from memsave_fx.gate import Gate
 from memsave_fx.ir import source
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.device import Device
@@ -165,7 +166,7 @@ def explain_compiled(
 
     with (
         pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
-        private.compiled_once(model, stage.backend) as compiled,
+        frames.compiled_once(model, stage.backend, Gate(options)) as compiled,
     ):
         stage.rehearsal.run(forward)
         # The first step is not typical: compiling leaves cycles that hold what the graphs return,

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from memsave_fx.backend import CompiledGraph
-from memsave_fx.compat import private
+from memsave_fx.compat import frames, private
 from memsave_fx.errors import MemsaveError, OptionError
+from memsave_fx.gate import Gate
 from memsave_fx.ops.tensors import Layout, is_dense, replace_tensors
 from memsave_fx.options import Options
 from memsave_fx.rehearsal import explain_compiled
@@ -34,7 +35,9 @@ class Step:
         functools.update_wrapper(self, function, updated=())
         self.function, self.options, self._backward = function, options, backward
         self._experience, self._mode = Experience(options), private.new_fake_mode()
-        self._compiled = private.compiled_apart(function, functools.partial(_backend, options))
+        self._gate = Gate(options)
+        backend = functools.partial(_backend, options, self._gate)
+        self._compiled = frames.compiled_apart(function, backend, self._gate)
         self._latest: tuple[Any, int | None, int | None] | None = None
         self._report: Report | None = None
 
@@ -47,7 +50,8 @@ class Step:
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return self.function(*args, **kwargs)
+            is_large = self._gate.would_overflow((args, kwargs), self.function)
+            return (self._compiled if is_large else self.function)(*args, **kwargs)
         arguments = replace_tensors((args, kwargs), self._stand_in)
         scope = StepScope(self._experience, arguments)
         with scope.forward():
@@ -59,6 +63,7 @@ class Step:
             result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
             scope.backward(loss, self._backward or Tensor.backward)
         self._latest, self._report = (arguments, scope.peak, scope.limit), None
+        self._gate.limit = scope.limit or self._gate.limit
         return result
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -80,8 +85,8 @@ class Step:
         return self._report
 
 
-def _backend(options: Options, module: fx.GraphModule, example_inputs: Any) -> CompiledGraph:
-    return CompiledGraph(module, options)
+def _backend(options: Options, gate: Gate, module: fx.GraphModule, inputs: Any) -> CompiledGraph:
+    return CompiledGraph(module, options, gate)
 
 
 def explain_step(

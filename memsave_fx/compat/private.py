@@ -1,10 +1,9 @@
-"""Every private torch name that the package uses, so that a new release breaks one file."""
+"""The private torch names that the package uses, so that a new release breaks only `compat`."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
 import itertools
 import operator
 import sys
@@ -616,12 +615,12 @@ def recompile_limits_hit() -> int:
     return sum(count for why, count in reasons.items() if "recompile limit" in why.lower())
 
 
-def _cache_entries(code: Any) -> int:
+def cache_entries(code: Any) -> int:
     return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)) if code else 0
 
 
 def is_at_recompile_limit(function: Callable[..., Any]) -> bool:
-    entries = _cache_entries(getattr(function, "__code__", None))
+    entries = cache_entries(getattr(function, "__code__", None))
     return entries >= torch._dynamo.config.recompile_limit
 
 
@@ -647,45 +646,9 @@ def enters_compiled_code(frame: FrameType) -> bool:
     return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
 
 
-_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-
-
-def _is_disabled(function: Any) -> bool:
-    """By `torch.compiler.disable`, which `torch.compile` would take off again."""
-    return getattr(function, "_torchdynamo_disable", False) is True
-
-
-def compiled_apart(function: Any, backend: Callable[..., Any], **options: Any) -> Any:
-    """`torch.compile` with a recompile limit of its own, in the releases that have one."""
-    if _is_disabled(function):
-        return function
-    isolated: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
-    return torch.compile(function, backend=backend, **options, **isolated)
-
-
 def capturing_more() -> contextlib.AbstractContextManager[None]:
     """Lets Dynamo put a recurrent layer in a graph, as the one op that it is."""
     return torch._dynamo.config.patch(allow_rnn=True)
-
-
-@contextlib.contextmanager
-def compiled_once(function: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Any]:
-    """`torch.compile` for one use, which does not count towards the model's recompile limit."""
-    if _CAN_ISOLATE or _is_disabled(function):
-        yield compiled_apart(function, backend, dynamic=False)
-        return
-    from torch._dynamo.convert_frame import input_codes
-
-    def compiled_codes() -> set[Any]:
-        codes = (reference() for reference in input_codes.seen)
-        return {code for code in codes if _cache_entries(code)}
-
-    known = compiled_codes()
-    try:
-        yield torch.compile(function, backend=backend, dynamic=False)
-    finally:
-        for code in compiled_codes() - known:
-            torch._C._dynamo.eval_frame.reset_code(code)
 
 
 # Inductor, which takes seconds to import

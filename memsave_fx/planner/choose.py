@@ -53,6 +53,7 @@ class Role(enum.Enum):
     MODEL = enum.auto()  # all but a loss that may follow
     PART = enum.auto()  # one of several, among which a scope shares any budget
     EVICTED = enum.auto()  # one of several, under a tape that chooses the replays as it goes
+    EVALUATION = enum.auto()  # without gradients. It is tiled to suit a budget, and never refused.
 
 
 class Goal(NamedTuple):
@@ -99,7 +100,8 @@ class _Planner:
     def plans(self) -> list[Plan]:
         budget, role, trace = self.goal.budget, self.goal.role, self.trace_of(self.swapped, 0)
         if obstacle := trace.stopped or self.candidates.obstacle:
-            if budget and role in (Role.STEP, Role.EVICTED):  # the evicting tape holds the budget
+            # The evicting tape holds the budget of a step.
+            if role is Role.EVALUATION or (budget and role in (Role.STEP, Role.EVICTED)):
                 return [Plan(self.swapped, notes=(obstacle,))]
             warning = f"The budget is not enforced. {obstacle}" if budget else trace.stopped
             return [
@@ -110,7 +112,7 @@ class _Planner:
         if budget and role is Role.PART:
             return self._choices(budget.nbytes or math.inf)
         if budget:
-            return [self._form(budget) if role is Role.EVICTED else self._fit(budget)]
+            return [self._fit(budget) if role in (Role.STEP, Role.MODEL) else self._form(budget)]
         # Later graphs pile on top of what this one keeps, so let that set the peak.
         is_followed = role is Role.PART and trace.loss_input_bytes
         reserve = self._least_held(0) if is_followed else 0

@@ -1,0 +1,128 @@
+"""Standing between Dynamo and the frames that it has no compiled code for yet."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+
+from memsave_fx.compat import private
+
+Decider = Callable[[Any, Callable[[], Any]], Any]
+"""Takes a frame and a function that traces it. Returns what that does, or else `skip(...)`."""
+
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
+
+@cache
+def _guarded_callback() -> type:
+    class Guarded(torch._dynamo.convert_frame.CatchErrorsWrapper):
+        decider: Decider
+
+        def __call__(self, frame: Any, *rest: Any) -> Any:
+            trace = super().__call__
+            return self.decider(frame, lambda: trace(frame, *rest))
+
+    return Guarded
+
+
+def _guard(callback: Any, decider: Decider) -> Any:
+    """Dynamo has no hook for this, so its callback becomes one of a subclass."""
+    if type(callback) is torch._dynamo.convert_frame.CatchErrorsWrapper:
+        callback.__class__, callback.decider = _guarded_callback(), decider
+    return getattr(callback, "decider", decider)
+
+
+def guard_running_compile(decider: Decider) -> Any:
+    """For a backend. Returns the decider of the `torch.compile` that called it, from now on."""
+    code = torch._dynamo.convert_frame.CatchErrorsWrapper.__call__.__code__
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is code)
+    return _guard(next((frame.f_locals["self"] for frame in stack), None), decider)
+
+
+@cache
+def skip(with_callees: bool) -> Any:
+    """Runs a frame eagerly, this once."""
+    frames: Any = torch._C._dynamo.eval_frame
+    below = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, below)
+    return torch._dynamo.types.ConvertFrameReturn(strategy, apply_to_code=False)
+
+
+@contextlib.contextmanager
+def tracing(more_recompiles: int) -> Iterator[None]:
+    """Lets Dynamo capture what it refuses only for the sake of backends that make their own
+    backward: a side effect under a checkpoint, and `requires_grad_()` on a computed tensor."""
+    tensor, config = torch._dynamo.variables.TensorVariable, torch._dynamo.config
+    with private.compile_lock():
+        usual = tensor.method_requires_grad_
+
+        def requires_grad_(self: Any, *args: Any, **kwargs: Any) -> Any:
+            example = self.as_proxy().node.meta["example_value"]
+            given = [*args[_takes_translator(usual) :], *kwargs.values()]
+            if (
+                self.source
+                or example.requires_grad
+                or not all(v.as_python_constant() for v in given)
+            ):
+                return usual(self, *args, **kwargs)
+            tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+            tracer.output.create_proxy("call_method", "requires_grad_", (self.as_proxy(),), {})
+            self.requires_grad = example.requires_grad_().requires_grad
+            return self
+
+        with (
+            mock.patch.object(tensor, "method_requires_grad_", requires_grad_),
+            config.patch(
+                skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+                recompile_limit=config.recompile_limit + more_recompiles,
+            ),
+        ):
+            yield
+
+
+def _takes_translator(method: Callable[..., Any]) -> bool:
+    return "tx" in inspect.signature(method).parameters
+
+
+def _is_disabled(function: Any) -> bool:
+    """By `torch.compiler.disable`, which `torch.compile` would take off again."""
+    return getattr(function, "_torchdynamo_disable", False) is True
+
+
+def compiled_apart(
+    function: Any, backend: Callable[..., Any], decider: Decider, **options: Any
+) -> Any:
+    """`torch.compile` with a recompile limit of its own, in the releases that have one."""
+    if _is_disabled(function):
+        return function
+    isolated: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
+    compile = torch._dynamo.optimize(backend, **options, **isolated)
+    _guard(getattr(compile, "callback", None), decider)
+    return compile(function)
+
+
+@contextlib.contextmanager
+def compiled_once(
+    function: Callable[..., Any], backend: Callable[..., Any], decider: Decider
+) -> Iterator[Any]:
+    """`torch.compile` for one use, which does not count towards the model's recompile limit."""
+    from torch._dynamo.convert_frame import input_codes
+
+    def compiled_codes() -> set[Any]:
+        codes = () if _CAN_ISOLATE else (reference() for reference in input_codes.seen)
+        return {code for code in codes if private.cache_entries(code)}
+
+    known = compiled_codes()
+    try:
+        yield compiled_apart(function, backend, decider, dynamic=False)
+    finally:
+        for code in compiled_codes() - known:
+            torch._C._dynamo.eval_frame.reset_code(code)
