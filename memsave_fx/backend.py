@@ -16,12 +16,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memsave_fx.branching import divert_formulas
 from memsave_fx.compat import frames, private
 from memsave_fx.errors import OptionError
-from memsave_fx.frontend.dynamo import Caller, adopt, find_caller
+from memsave_fx.frontend.dynamo import Caller, adopt, find_caller, modules_in
 from memsave_fx.frontend.sharding import is_sharded, sharding_of
 from memsave_fx.gate import Gate
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Kind, Plan
-from memsave_fx.ir.source import Line, best_line, origin, user_line
+from memsave_fx.ir.source import Line, best_line, user_line
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
 from memsave_fx.planner.choose import Role
@@ -188,7 +188,7 @@ class CompiledGraph:
             return self._runner(options)
         if options not in (seen := self._seen.setdefault(caller.innermost, {})):
             wide = options.for_model(caller.model) if caller.is_compiled_model else options
-            prefix, paths = caller.path(), {origin(n).module for n in self.graph.body.nodes}
+            prefix, paths = caller.path(), modules_in(self.graph)
             local = (path for path in paths if wide.excludes(f"{prefix}.{path}".strip(".")))
             seen[options] = self._runner(replace(options, exclude=(*sorted(local),)))
         return seen[options]

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.emit.module import BoundModule, emit, readable
 from memsave_fx.errors import MemsaveError
+from memsave_fx.frontend.lengths import OpenSizes
 from memsave_fx.ir.budget import RETAINED
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.graph import FIXED, Graph
@@ -23,14 +25,14 @@ from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
-from memsave_fx.pipeline import Planned, plan_graph
+from memsave_fx.pipeline import Planned, plan_graph, plan_lengths
 from memsave_fx.planner.choose import Goal, Role
 from memsave_fx.report.graph import report_on
-from memsave_fx.runtime import cache, keys
+from memsave_fx.runtime import cache, keys, sizes
 from memsave_fx.runtime.progress import doing
 from memsave_fx.runtime.recent import Recent
 
-_NEAR = 0.75  # a plan for a budget in bytes also serves sizes down to this share of its own
+_WHOLE_ROLES = (Role.STEP, Role.MODEL, Role.EVICTED)  # in which a graph has one plan for a limit
 _QUIET_SECONDS = 5
 _log = logging.getLogger("memsave_fx")
 
@@ -58,7 +60,13 @@ class Runner:
         self._explains, self._device = explains or options.verbose, device
         inputs = enumerate(graph.body.find_nodes(op="placeholder"))
         self._varying = [position for position, node in inputs if not node.meta.get(FIXED)]
-        self._modules = Recent[tuple[Plan, BoundModule]](64)
+        self._modules = Recent[tuple[Plan, BoundModule]](256)
+        self._name, self._open_sizes = (
+            f"a graph of {len(graph.body.nodes):,} nodes",
+            OpenSizes(graph),
+        )
+        self._ahead = Recent[dict[tuple[int, ...], list[Plans]]](16)  # by the lengths first seen
+        self._emitted = Recent[BoundModule](64)
         self._warned: set[str] = set()
 
     def plans_for(
@@ -67,30 +75,61 @@ class Runner:
         """`prefix` gives the path of the module from which the paths in the graph start."""
         varying = [inputs[position] for position in self._varying]
         kind = keys.situation(), role, *map(keys.kind_of, varying)
-        key = kind, self._planned_sizes(kind, keys.sizes_of(varying))
-        return self.known.get(key, lambda: self._load_or_plan(inputs, role, prefix))
-
-    def _planned_sizes(self, kind: Hashable, sizes: tuple[int, ...]) -> tuple[int, ...]:
-        """Every plan is right at any size, so sizes need only be near enough for it to be good."""
-        budget = self.options.budget
-        if self.options.compiler == "inductor":
-            return sizes  # its kernels, and the choice of layout, are for exact sizes
-        if budget is None:
-            return tuple(size.bit_length() for size in sizes)
-        if budget.share is None and (kind, sizes) not in self.known.items:
+        found = keys.sizes_of(varying)
+        if (kind, found) not in self.known.items:
+            if ahead := self._planned_ahead(kind, inputs, role):
+                return ahead
             known: Any = list(self.known.items)
-            for other_kind, planned in known:
-                pairs = zip(sizes, planned, strict=False)
-                if other_kind == kind and all(_NEAR * b <= a <= b for a, b in pairs):
-                    return planned
-        return sizes
+            reach = sizes.reach_of(self.options)
+            near = (s for k, s in known if k == kind and sizes.is_within(found, s, reach))
+            found = next(near, found)
+        return self.known.get((kind, found), lambda: self._load_or_plan(inputs, role, prefix))
+
+    def _planned_ahead(self, kind: Hashable, inputs: Sequence[Any], role: Role) -> Plans | None:
+        """Once Dynamo has left a length open, a limit gets plans for all lengths at once."""
+        budget = self.options.budget
+        if not budget or not budget.is_limit or budget.is_retained or self._explains:
+            return None
+        lengths, others = self._open_sizes.read(inputs)
+        if not lengths or role not in _WHOLE_ROLES or self.options.compiler == "inductor":
+            return None
+        known = self._ahead.get((kind, others), dict)
+        for _ in range(2):
+            for planned, spans in known.items():
+                for plans in spans:
+                    if sizes.is_in_span(lengths, planned, plans.plans[0].span, bool(budget.share)):
+                        return plans
+            reach = sizes.reach_of(self.options)
+            if any(sizes.is_within(lengths, planned, reach) for planned in known):
+                break
+            known[lengths] = self._load_or_plan_lengths(inputs, role)
+        return None
+
+    def _load_or_plan_lengths(self, inputs: Sequence[Any], role: Role) -> list[Plans]:
+        start, name = time.perf_counter(), f"{self._name} at many lengths"
+        goal, key = self._goal(inputs, role, "lengths")
+        if not (plans := key and cache.load(key)):
+            with doing(f"memsave is planning {name}", _QUIET_SECONDS):
+                plans = plan_lengths(self.graph, inputs, self.options, goal)
+            _log.info("Planned %s in %.2f s", name, time.perf_counter() - start)
+            if key and plans and not any(plan.is_provisional for plan in plans):
+                cache.store(key, plans)
+        for plan in plans:
+            self.module(plan)
+        return [Plans([plan], goal.device) for plan in plans]
+
+    def _goal(self, inputs: Sequence[Any], role: Role, *more: str) -> tuple[Goal, str | None]:
+        """With the key under which its plans are stored."""
+        graph, options = self.graph, self.options
+        device = self._device or device_of((*tensors_in(inputs), *graph.attributes()))
+        goal = Goal(options.budget, device, role)
+        settings = goal, keys.situation(), options.to_dict(), *more
+        return goal, keys.stored_key(graph, inputs, *settings)
 
     def _load_or_plan(self, inputs: Sequence[Any], role: Role, prefix: Callable[[], str]) -> Plans:
         graph, options, start = self.graph, self.options, time.perf_counter()
-        name = f"a graph of {len(graph.body.nodes):,} nodes"
-        device = self._device or device_of((*tensors_in(inputs), *graph.attributes()))
-        goal = Goal(options.budget, device, role)
-        key = keys.stored_key(graph, inputs, goal, keys.situation(), options.to_dict())
+        (goal, key), name = self._goal(inputs, role), self._name
+        device = goal.device
         if key and not self._explains and (stored := cache.load(key)):
             _log.info("Loaded the plan for %s in %.2f s", name, time.perf_counter() - start)
             return Plans(stored, device)
@@ -123,7 +162,11 @@ class Runner:
         return Plans(planned.plans, device, planned if self._explains else None)
 
     def module(self, plan: Plan) -> BoundModule:
-        return self._modules.get(id(plan), lambda: (plan, emit(self.graph, plan, self.options)))[1]
+        def find() -> tuple[Plan, BoundModule]:
+            make = partial(emit, self.graph, plan, self.options)
+            return plan, self._emitted.get((plan.candidates, plan.sites), make)
+
+        return self._modules.get(id(plan), find)[1]  # which spares hashing it
 
     def run(self, plan: Plan, inputs: Sequence[Any]) -> Any:
         output, budget = self.module(plan).forward(*inputs), self.options.budget

@@ -25,7 +25,7 @@ from memsave_fx.devices.speeds import device_of
 from memsave_fx.emit.module import running_origin
 from memsave_fx.frontend.dynamo import find_caller
 from memsave_fx.ir.budget import SLACK, refusal
-from memsave_fx.ir.plan import Plan
+from memsave_fx.ir.plan import Plan, opens_checkpoints
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
@@ -109,7 +109,7 @@ class StepScope:
     def run_whole(self, plan: Plan, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
         """Runs the graph that is the whole step. Its plan holds the budget."""
         self._is_planned, self.limit = True, plan.budget
-        self._peak_of_plan = self.experience.peaks.get(id(plan), list)
+        self._peak_of_plan = None if plan.span else self.experience.peaks.get(id(plan), list)
         self._on_gpu = any(tensor.is_cuda for tensor in tensors_in(inputs[:8]))
         with private.no_mode(self.tape):
             return self._measured(run)
@@ -131,11 +131,11 @@ class StepScope:
             allowance = self.tape.allowance
             before = self.tape.ledger.held + allowance.spared
             allowance.eager = max(allowance.eager, before + plan.eager.own_peak)
-            spared = max(0, plan.eager.kept - plan.footprint.kept)
-            allowance.spared, self._graphs_spare = (
-                allowance.spared + spared,
-                self._graphs_spare + spared,
-            )
+            spared = plan.eager.kept - plan.footprint.kept
+            self._graphs_spare += max(0, spared)
+            # Checkpoints that are opened keep more than eager, until the tape evicts it.
+            allowance.spared += spared if opens_checkpoints(plan.candidates) else max(0, spared)
+            allowance.has_ceiling |= opens_checkpoints(plan.candidates)
 
     def backward(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
         try:

@@ -12,9 +12,9 @@ pytest.register_assert_rewrite("tests.helpers")
 
 from memsave_fx import runner
 from memsave_fx.compat.private import is_fake
-from memsave_fx.planner import choose
 from memsave_fx.planner.allowance import Allowance
 from memsave_fx.planner.evict import Facts
+from memsave_fx.planner.levels import Levels
 from memsave_fx.planner.simulate import simulate
 from memsave_fx.runner import Runner
 from memsave_fx.runtime import evicting
@@ -154,4 +154,4 @@ def replay_everything(monkeypatch):
             gone -= {v for r in schedule[index] for v in r.op.values if v.rank <= r.rank}
         return simulate(problem, schedule)
 
-    monkeypatch.setattr(choose._Levels, "leanest", leanest)
+    monkeypatch.setattr(Levels, "leanest", leanest)

@@ -22,14 +22,15 @@ BIG = 1 / 8  # of the largest tensor. Smaller ones are as well computed whole.
 _MAX_SEEDS = 4
 
 
-class TileSizes(NamedTuple):
-    """In elements. Between the two, tiles grow with the input, so one plan serves many sizes."""
+class Tiling(NamedTuple):
+    """How a region is tiled. Tiles grow with the input, so that one plan serves many sizes."""
 
-    most: int
+    most: int  # elements in a tile
     least: int
+    is_early: bool = False  # whether to take the gradients in the forward pass
 
     def of(self, largest: int) -> int:
-        return min(self.most, max(self.least, largest // 8))
+        return min(self.most, max(self.least, largest // 8), max(1, largest // 2))
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,7 +36,8 @@ def _guarded_callback() -> type:
 def _guard(callback: Any, decider: Decider) -> Any:
     """Dynamo has no hook for this, so its callback becomes one of a subclass."""
     if type(callback) is torch._dynamo.convert_frame.CatchErrorsWrapper:
-        callback.__class__, callback.decider = _guarded_callback(), decider
+        callback.__class__ = _guarded_callback()
+        vars(callback).update(decider=decider)
     return getattr(callback, "decider", decider)
 
 
@@ -62,34 +63,26 @@ def tracing(more_recompiles: int) -> Iterator[None]:
     backward: a side effect under a checkpoint, and `requires_grad_()` on a computed tensor."""
     tensor, config = torch._dynamo.variables.TensorVariable, torch._dynamo.config
     with private.compile_lock():
-        usual = tensor.method_requires_grad_
+        usual = tensor.call_method
 
-        def requires_grad_(self: Any, *args: Any, **kwargs: Any) -> Any:
-            example = self.as_proxy().node.meta["example_value"]
-            given = [*args[_takes_translator(usual) :], *kwargs.values()]
-            if (
-                self.source
-                or example.requires_grad
-                or not all(v.as_python_constant() for v in given)
-            ):
-                return usual(self, *args, **kwargs)
-            tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-            tracer.output.create_proxy("call_method", "requires_grad_", (self.as_proxy(),), {})
-            self.requires_grad = example.requires_grad_().requires_grad
-            return self
+        def call_method(self: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+            if name == "requires_grad_" and not self.source:
+                example = self.as_proxy().node.meta["example_value"]
+                is_on = all(flag.as_python_constant() for flag in (*args, *kwargs.values()))
+                if is_on and example.is_floating_point() and not example.requires_grad:
+                    tracer.output.create_proxy("call_method", name, (self.as_proxy(),), {})
+                    self.requires_grad = example.requires_grad_().requires_grad
+                    return self
+            return usual(self, tracer, name, args, kwargs)
 
         with (
-            mock.patch.object(tensor, "method_requires_grad_", requires_grad_),
+            mock.patch.object(tensor, "call_method", call_method),
             config.patch(
                 skip_fwd_side_effects_in_bwd_under_checkpoint=True,
                 recompile_limit=config.recompile_limit + more_recompiles,
             ),
         ):
             yield
-
-
-def _takes_translator(method: Callable[..., Any]) -> bool:
-    return "tx" in inspect.signature(method).parameters
 
 
 def _is_disabled(function: Any) -> bool:

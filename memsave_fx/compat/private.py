@@ -589,6 +589,12 @@ def symbols_in(example: Any) -> set[Any]:
     return set(example.node.expr.free_symbols) if hasattr(example, "node") else set()
 
 
+def formulas_of(example: Any) -> tuple[Any, ...]:
+    """Of the sizes and then the strides of an example tensor, or of the value of an integer."""
+    parts: Any = (*example.shape, *example.stride()) if isinstance(example, Tensor) else [example]
+    return tuple(part if type(part) is int else part.node.expr for part in parts)
+
+
 def size_symbols(graph: torch.fx.Graph) -> set[Any]:
     examples = (node.meta.get("example_value") for node in graph.nodes)
     return symbols_in([item for item in examples if isinstance(item, Tensor | tuple | list)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch import fx
 from memsave_fx.emit.recurrent import call_beside, split_recurrent
 from memsave_fx.emit.regions import outline
 from memsave_fx.ir.calls import canonical, picked
-from memsave_fx.ir.graph import COMMENT, Graph
+from memsave_fx.ir.graph import BODY, COMMENT, Graph
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.attention import attention_weights
@@ -36,11 +37,31 @@ def apply(graph: Graph, form: Form, options: Options) -> Graph:
     for candidate in form:
         if (name := candidate.nodes[0]) not in nodes:  # it may be one that an earlier edit made
             nodes = {node.name: node for node in graph.body.nodes}
-        if candidate.kind in _EDITS and not (candidate.kind is Kind.SWAP and name in in_regions):
+        if candidate.kind is Kind.OPEN:
+            _open(graph, nodes[name])
+        elif candidate.kind in _EDITS and not (candidate.kind is Kind.SWAP and name in in_regions):
             with graph.body.inserting_before(nodes[name]):
                 _EDITS[candidate.kind](nodes[name], candidate)
     outline(graph, regions, options)
     return graph
+
+
+def _open(graph: Graph, call: fx.Node) -> None:
+    fetch, *arguments = call.all_input_nodes[0], *call.args[1:]
+    inner: fx.Graph = graph.fetch(fetch.target).meta[BODY]
+    copies: dict[fx.Node, Any] = dict(
+        zip(inner.find_nodes(op="placeholder"), arguments, strict=True)
+    )
+    with graph.body.inserting_before(call):
+        results: Any = graph.body.graph_copy(inner, copies)
+    for node in inner.find_nodes(op="get_attr"):
+        copies[node].target = f"{fetch.target}.{node.target}"
+    for pick in list(call.users):
+        pick.replace_all_uses_with(results[pick.args[1]])
+        graph.body.erase_node(pick)
+    graph.body.erase_node(call)
+    if not fetch.users:
+        graph.body.erase_node(fetch)
 
 
 def _swap(node: fx.Node, candidate: Candidate) -> None:

@@ -12,7 +12,7 @@ from itertools import takewhile
 
 from torch import fx, nn
 
-from memsave_fx.analysis.loop import TileSizes
+from memsave_fx.analysis.loop import Tiling
 from memsave_fx.ir.calls import describe
 from memsave_fx.ir.graph import COMMENT, NUMBER, Graph
 from memsave_fx.ir.guards import copied_share
@@ -38,7 +38,7 @@ def outline(graph: Graph, regions: Sequence[Candidate], options: Options) -> Non
         if last.op == "call_module":
             with body.inserting_before(last):
                 last.args = body.create_node("get_attr", last.target), *last.args
-            last.target = graph.add(TiledModule(care, TileSizes(*region.numbers)), name, path)
+            last.target = graph.add(TiledModule(care, _tiling(region)), name, path)
             last.meta[COMMENT] = comment
             continue
         inner, inputs, outputs = _extract(inside)
@@ -64,7 +64,12 @@ def _callable(
     # A compiled kernel holds its numbers, so one that varies would be compiled at every step.
     is_compiled = options.compiler == "inductor" and not any(n.meta.get(NUMBER) for n in inputs)
     compiler = partial(compile_function, mode=options.inductor_mode) if is_compiled else None
-    return TiledGraph(inner, care, TileSizes(*region.numbers), compiler)
+    return TiledGraph(inner, care, _tiling(region), compiler)
+
+
+def _tiling(region: Candidate) -> Tiling:
+    most, least, is_early = region.numbers
+    return Tiling(most, least, bool(is_early))
 
 
 def _move_readers(inside: Sequence[fx.Node], anchor: fx.Node) -> None:

@@ -16,7 +16,7 @@ from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
 from memsave_fx.frontend.functions import autograd_function
 from memsave_fx.ir import source
-from memsave_fx.ir.graph import FIXED, NUMBER, Graph
+from memsave_fx.ir.graph import BODY, FIXED, NUMBER, SIZES, Graph
 from memsave_fx.ops.tensors import is_dense
 
 _CALL = "__memsave_call__"
@@ -87,11 +87,20 @@ def adopt(module: fx.GraphModule) -> Graph:
     innermost = find_caller().innermost
     named = innermost.named_modules() if innermost is not None else ()
     paths = {str(id(part)): path for path, part in named}
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            _replace_stand_ins(part)
-    body, copies, sizes = fx.Graph(), dict[fx.Node, fx.Node](), private.size_symbols(module.graph)
-    for node in module.graph.nodes:
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+    sizes = set().union(*(private.size_symbols(part.graph) for part in parts))
+    for part in parts:
+        _replace_stand_ins(part)
+    for part in parts:
+        for node in part.graph.find_nodes(op="call_function", target=user_checkpoint):
+            body: Any = part.get_submodule(node.args[0].target)
+            body.meta[BODY] = _adopted(body.graph, paths, sizes)
+    return Graph(module, _adopted(module.graph, paths, sizes))
+
+
+def _adopted(graph: fx.Graph, paths: dict[str, str], sizes: set[Any]) -> fx.Graph:
+    body, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
         origin = source.Origin(_module_path(node, paths), _line(node.meta.get("stack_trace") or ""))
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         copy = copies[node] = body.create_node(
@@ -101,7 +110,19 @@ def adopt(module: fx.GraphModule) -> Graph:
             copy.target = copy.name
         # Dynamo's own notes hold fake tensors, and through them the whole compilation.
         copy.meta = {source.ORIGIN: origin, **_marks(node, sizes)}
-    return Graph(module, body)
+        example = node.meta.get("example_value")
+        is_open = isinstance(example, Tensor | torch.SymInt) and private.symbols_in(example)
+        if node.op == "placeholder" and is_open and not copy.meta.get(FIXED):
+            is_known = not isinstance(example, Tensor) or is_dense(example)
+            copy.meta[SIZES] = private.formulas_of(example) if is_known else ()
+    return body
+
+
+def modules_in(graph: Graph) -> set[str]:
+    """The paths that its nodes come from, those inside its checkpoints included."""
+    parts = (part for part in graph.model.modules() if isinstance(part, fx.GraphModule))
+    bodies = graph.body, *(part.meta[BODY] for part in parts if BODY in part.meta)
+    return {source.origin(node).module for body in bodies for node in body.nodes}
 
 
 def _name(node: fx.Node, origin: source.Origin) -> str:

@@ -17,7 +17,9 @@ from memsave_fx.compat import private
 OPAQUE = "memsave_opaque"  # why a module is called whole
 FIXED = "memsave_fixed"  # on an input that cannot change in any way that matters to a plan
 NUMBER = "memsave_number"  # on a node whose result is a number: true if no size depends on it
+SIZES = "memsave_sizes"  # on an input with open sizes: the formulas of its shape, then its strides
 COMMENT = "memsave_comment"  # what a rewritten node saves
+BODY = "memsave_body"  # of the module that a checkpoint runs: its graph, with our notes
 
 MODEL = "_model"  # a target that starts with this is a path from the model itself
 

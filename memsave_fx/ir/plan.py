@@ -13,6 +13,7 @@ from memsave_fx.ir.trace import Storage
 class Kind(enum.StrEnum):
     """What a candidate does. Those before `SWAP` only respell nodes, to prepare for others."""
 
+    OPEN = enum.auto()  # puts the nodes of the user's checkpoint in its place
     SPLIT_ATTENTION = enum.auto()
     UNBIND = enum.auto()
     CHANNELS_LAST = enum.auto()
@@ -43,6 +44,10 @@ def only_respells(form: Form) -> bool:
     return not any(c.kind in (Kind.SWAP, Kind.TILE, Kind.FUSE, Kind.PIECES) for c in form)
 
 
+def opens_checkpoints(form: Form) -> bool:
+    return bool(form) and form[0].kind is Kind.OPEN
+
+
 class Swap(NamedTuple):
     """A swap, with the storages that its node would let go of and the bytes it would keep."""
 
@@ -62,6 +67,11 @@ class Candidates:
     is_fused: bool = False
     obstacle: str | None = None  # why there can be no replays and no regions
     notes: tuple[str, ...] = ()
+    opened: Candidates | None = None  # for the graph with the user's checkpoints opened
+
+    def of(self, form: Form) -> Candidates:
+        """Those on which `form` builds."""
+        return self.opened if self.opened and opens_checkpoints(form) else self
 
 
 class Source(NamedTuple):
@@ -136,6 +146,7 @@ class Plan(NamedTuple):
     notes: tuple[str, ...] = ()
     warning: str | None = None
     is_provisional: bool = False  # whether another try might give a better one
+    span: tuple[float, ...] = ()  # the lengths that it is for, as multiples of the one first seen
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> Plan:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
+
+import torch
 
 from memsave_fx.analysis.observe import Traced
 from memsave_fx.compat import private
@@ -11,6 +14,7 @@ from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidates, Form
 from memsave_fx.options import Options
 from memsave_fx.passes.fuse import offer_groups
+from memsave_fx.passes.open import open_checkpoints
 from memsave_fx.passes.respell import (
     defer_statistics,
     split_attention,
@@ -26,10 +30,24 @@ from memsave_fx.runtime.inductor import check_toolchain
 
 
 def offer(
-    trace_of: Callable[[Form], Traced], options: Options, device: Device
+    trace_of: Callable[[Form], Traced], options: Options, device: Device, is_last: bool = True
 ) -> Iterator[Candidates]:
     """For each spelling of the graph, the fastest first. The last is without Inductor."""
-    eager, obstacle, notes = trace_of(()), _hooks_in_the_way(), tuple[str, ...]()
+    opening: Form = ()
+    while torch.is_grad_enabled() and (more := open_checkpoints(trace_of(opening), options)):
+        opening += more  # which may lay bare the checkpoints that were nested in these
+    closed = _spellings(trace_of, options, device, is_last, ())
+    if not opening or trace_of(opening).trace.stopped:
+        return closed
+    opened = list(_spellings(trace_of, options, device, is_last, opening))
+    return (replace(each, opened=opened[0 if each.is_fused else -1]) for each in closed)
+
+
+def _spellings(
+    trace_of: Callable[[Form], Traced], options: Options, device: Device, is_last: bool, start: Form
+) -> Iterator[Candidates]:
+    eager, obstacle, notes = trace_of(start), _hooks_in_the_way(), tuple[str, ...]()
+    has_budget = options.budget is not None
     always = split_attention(eager, options) + unbind_loops(eager, options)
 
     def candidates(respellings: Form, is_fused: bool) -> Candidates:
@@ -41,11 +59,11 @@ def offer(
             """Moving nodes changes the order of sums, so they move only to be tiled."""
             sinks = offer_sinks(survey())
             if sinks and not (moved := trace_of(respellings + sinks)).trace.stopped:
-                tiler = Tiler(Survey(moved, options), device, options.budget is not None)
+                tiler = Tiler(Survey(moved, options), device, has_budget, is_last)
                 tiled = {name for region in tiler.offer(0) for name in region.nodes}
                 if any(not tiled.isdisjoint(sink.nodes) for sink in sinks):
                     return sinks, tiler
-            return (), Tiler(survey(), device, options.budget is not None)
+            return (), Tiler(survey(), device, has_budget, is_last)
 
         @cache
         def regions(level: int) -> Form:
@@ -66,9 +84,11 @@ def offer(
         if any(v.device.type == "cpu" and v.shape for op in eager.ops for v in op.inputs):
             check_toolchain()
         # A change of layout takes copies, which may lift the peak.
-        for layout in dict.fromkeys((to_channels_last(eager, options, trace_of), ())):
-            yield candidates(layout + defer_statistics(eager, options) + always, is_fused=True)
-    yield candidates(always, is_fused=False)
+        turned = to_channels_last(eager, options, lambda form: trace_of(start + form))
+        for layout in dict.fromkeys((turned, ())):
+            respellings = start + layout + defer_statistics(eager, options) + always
+            yield candidates(respellings, is_fused=True)
+    yield candidates(start + always, is_fused=False)
 
 
 def _hooks_in_the_way() -> str | None:

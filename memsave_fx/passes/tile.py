@@ -9,8 +9,9 @@ from functools import cached_property, partial
 from memsave_fx.analysis.alone import stand_ins
 from memsave_fx.analysis.calls import TracedCall, trace_module
 from memsave_fx.analysis.dataflow import Op, Value
+from memsave_fx.analysis.early import find_early
 from memsave_fx.analysis.flow import has_rule
-from memsave_fx.analysis.loop import BIG, Loop, TileSizes, find_loop, spared
+from memsave_fx.analysis.loop import BIG, Loop, Tiling, find_loop, spared
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait, traits_of
 from memsave_fx.ir.device import Device
@@ -20,12 +21,15 @@ from memsave_fx.runtime.faster import faster_way
 
 SMALLEST = 2**17  # no tensor of up to this many elements is tiled
 _PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels, between two regions
+_EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forward pass
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
 class Tiler:
-    def __init__(self, survey: Survey, device: Device, has_budget: bool) -> None:
-        self.survey, self._device, self._has_budget = survey, device, has_budget
+    def __init__(self, survey: Survey, device: Device, has_budget: bool, is_last: bool) -> None:
+        """`is_last` says whether backward is expected to follow this graph at once."""
+        self.survey, self._device = survey, device
+        self._has_budget, self._is_last = has_budget, is_last
 
     @cached_property
     def _modules(self) -> dict[int, TracedCall]:
@@ -43,7 +47,7 @@ class Tiler:
 
     def offer(self, tightness: int) -> Form:
         """The regions that cost little time; with `tightness`, also the largest tensors'."""
-        search = _Search(self.survey, self._device, tightness, self._has_budget)
+        search = _Search(self.survey, self._device, tightness, self._has_budget, self._is_last)
         for position, call in self._modules.items():
             values = [value for op in call.ops for value in op.results]
             if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
@@ -80,9 +84,11 @@ def _is_slow_to_rerun(op: Op) -> bool:
 
 
 class _Search:
-    def __init__(self, survey: Survey, device: Device, tightness: int, has_budget: bool) -> None:
+    def __init__(
+        self, survey: Survey, device: Device, tightness: int, has_budget: bool, is_last: bool
+    ) -> None:
         self.regions: list[Candidate] = []
-        self._has_budget = has_budget
+        self._has_budget, self._has_room = has_budget, is_last  # for early gradients of weights
         self._survey, self._device, self._tightness = survey, device, tightness
         self._free = dict(survey.ops)
         # Each seed may look at the whole graph, so the search gives up where it finds nothing.
@@ -90,9 +96,9 @@ class _Search:
         self._work = self._patience
         self._largest = next((seed.numel for seed in self.seeds(0)), 0)
 
-    def _sizes(self, weights: int) -> TileSizes:
+    def _sizes(self, weights: int) -> Tiling:
         """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
-        return TileSizes(max(self._device.tile, weights // 4), self._device.tile // 32)
+        return Tiling(max(self._device.tile, weights // 4), self._device.tile // 32)
 
     def tile_size(self, largest: Value, weights: int) -> int:
         sizes = self._sizes(weights)
@@ -194,12 +200,26 @@ class _Search:
                 yield window, loop
                 return
 
+    def _goes_early(self, loop: Loop) -> bool:
+        """That spares a head its second run, but the gradients wait for backward in memory."""
+        if self._tightness > _EARLY_TIGHTNESS or not any(
+            is_head(op, loop.size) for op in loop.body
+        ):
+            return False
+        waiting = [(value.nbytes, axis) for value, axis in loop.inputs if value.requires_grad]
+        has_weights = any(axis is None for _, axis in waiting)
+        is_small = 2 * sum(size for size, _ in waiting) <= sum(value.nbytes for value in loop.inner)
+        if not is_small or (has_weights and not self._has_room) or not find_early(loop):
+            return False
+        self._has_room &= not has_weights
+        return True
+
     def claim(self, window: range, loop: Loop, body: set[int]) -> bool:
         """Makes a region, unless the graph goes on to change a tensor that it would keep."""
         if self._survey.is_changed_later(window, body):
             return False
         weights = sum(value.numel for value, axis in loop.inputs if axis is None)
-        sizes = self._sizes(weights)
+        sizes = self._sizes(weights)._replace(is_early=self._goes_early(loop))
         if self._has_budget:
             size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
             # In whole rows, so that a smaller input never gets a larger tile than was planned for.

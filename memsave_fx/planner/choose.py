@@ -1,38 +1,28 @@
-"""Choosing among candidates and replays, by one measure: the time that a lower peak costs.
-
-Candidates change the graph, so each form of it has a trace and a ladder of its own. The rungs of
-all the ladders are merged by their time.
-"""
+"""Choosing the plans for a graph, to suit its budget and its place in the step."""
 
 from __future__ import annotations
 
 import enum
-import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from itertools import takewhile
-from operator import attrgetter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import SLACK, Budget, refusal
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidates, Footprint, Form, Kind, Plan
-from memsave_fx.ir.trace import Trace
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.planner.evict import Effort
-from memsave_fx.planner.ladder import Ladder
-from memsave_fx.planner.problem import Problem, Surroundings
+from memsave_fx.planner.growth import Growth
+from memsave_fx.planner.levels import CheckpointedLevels, Levels, Search, TraceOf
+from memsave_fx.planner.problem import Surroundings
 from memsave_fx.planner.simulate import LOSS_TENSORS, Schedule, simulate
-from memsave_fx.planner.swaps import choose_swaps
 from memsave_fx.planner.wiring import wire
 
-_LEVELS = 5  # untiled; tiled where that costs little time; and three that are ever tighter
-_USUAL = 2  # the levels that are always tried
-_MODEST_COST = 0.35  # of the step. Up to here, a plan does not wait for tighter levels to be tried.
-_WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
-_MARGIN = 0.98  # a level must lower the peak, or the price, by this much
+_SPANS = 3  # plans for each doubling of the length
+_SHORTEST = 1 / 8  # of the first length. Shorter batches share one plan.
 _PROBE_TO_EXPLAIN = 2**30  # how far probes may exceed a budget that is going to be refused
 _MOST_CHOICES = 48  # for one of several graphs
 _LIFTED = "A graph runs without Inductor, which would lift its peak above eager's."
@@ -41,9 +31,6 @@ _UNSURE = (
     "may go over the budget by {}, if the loss outside the model takes all that is allowed for it. "
     "memsave_fx.step() plans the loss too, and needs no such guess."
 )
-
-TraceOf = Callable[[Form, float], Trace]
-"""The trace of a form, with the measured workspace of the kernels of up to so many bytes."""
 
 
 class Role(enum.Enum):
@@ -60,6 +47,10 @@ class Goal(NamedTuple):
     budget: Budget | None
     device: Device
     role: Role
+
+    @property
+    def is_whole(self) -> bool:
+        return self.role in (Role.STEP, Role.MODEL)
 
 
 def choose(
@@ -83,19 +74,44 @@ def choose(
     return candidates, [plan._replace(notes=(*notes, *plan.notes)) for plan in plans]
 
 
+def choose_for_lengths(
+    candidates: Candidates,
+    trace_of: TraceOf,
+    growth_of: Callable[[Form], Growth],
+    factor: int,
+    goal: Goal,
+) -> list[Plan]:
+    """Plans within a limit for spans of lengths, up to `factor` times the present one.
+
+    `candidates` and `trace_of` are for the longest. There are none if the present length has none.
+    """
+    planner, plans = _Planner(candidates, trace_of, goal), list[Plan]()
+    steps = range(round(_SPANS * math.log2(_SHORTEST)), math.floor(_SPANS * math.log2(factor)) + 1)
+    if trace_of(planner.swapped, 0).stopped or candidates.obstacle:
+        return []
+    if opened := candidates.opened:
+        planner.search.swapped(opened)  # by the longest, like those of the graph as it is
+    shortest = 0.0
+    for scale in (2 ** (step / _SPANS) for step in steps):
+        if plan := planner.for_span(growth_of, shortest, scale):
+            plans.append(plan)
+        elif scale >= 1:
+            return plans if scale > 1 else []
+        shortest = scale
+    return plans
+
+
 class _Planner:
     def __init__(self, candidates: Candidates, trace_of: TraceOf, goal: Goal) -> None:
-        self.candidates, self.trace_of, self.goal, self.effort = (
-            candidates,
-            trace_of,
-            goal,
-            Effort(),
-        )
-        base = candidates.respellings
-        swaps = choose_swaps(trace_of(base, 0), candidates.swaps, lambda f: trace_of(base + f, 0))
-        self.swapped = base + swaps
-        self.forms: dict[Problem, Form] = {}
-        self.failure: str | None = None  # why a form could not be traced
+        self.candidates, self.trace_of, self.goal = candidates, trace_of, goal
+        self.search = Search(trace_of, goal.device, bool(goal.budget), goal.role is Role.PART)
+        self.swapped = self.search.swapped(candidates)
+
+    def _levels(
+        self, probed: float, surroundings: Surroundings, *rest: float, search: Search | None = None
+    ) -> Levels:
+        kind = CheckpointedLevels if self.candidates.opened else Levels
+        return kind(search or self.search, self.candidates, probed, surroundings, *rest)
 
     def plans(self) -> list[Plan]:
         budget, role, trace = self.goal.budget, self.goal.role, self.trace_of(self.swapped, 0)
@@ -112,23 +128,21 @@ class _Planner:
         if budget and role is Role.PART:
             return self._choices(budget.nbytes or math.inf)
         if budget:
-            return [self._fit(budget) if role in (Role.STEP, Role.MODEL) else self._form(budget)]
+            return [self._fit(budget) if self.goal.is_whole else self._form(budget)]
         # Later graphs pile on top of what this one keeps, so let that set the peak.
         is_followed = role is Role.PART and trace.loss_input_bytes
         reserve = self._least_held(0) if is_followed else 0
-        return [self._plan(_Levels(self, 0, Surroundings(reserve)).default())]
-
-    def problem(self, trace: Trace, surroundings: Surroundings) -> Problem:
-        return Problem(trace, self.goal.device, self.goal.budget is not None, surroundings)
+        return [self._plan(self._levels(0, Surroundings(reserve)).default())]
 
     def _least_held(self, probed: float) -> int:
         """What the graph takes at its fullest, however much it recomputes."""
-        return max(self.problem(self.trace_of(self.swapped, probed), Surroundings()).during)
+        return max(self.search.problem(self.swapped, probed, Surroundings()).during)
 
     def _plan(self, schedule: Schedule, **fields: object) -> Plan:
-        form = self.forms[schedule.problem]
-        notes = [f"A graph cannot be tiled or fused. {self.failure}"] if self.failure else []
-        notes += [_CUT_SHORT] * self.effort.is_spent
+        form = self.search.forms[schedule.problem]
+        failure = self.search.failure
+        notes = [f"A graph cannot be tiled or fused. {failure}"] if failure else []
+        notes += [_CUT_SHORT] * self.search.effort.is_spent
         has_regions = any(candidate.kind in (Kind.TILE, Kind.FUSE) for candidate in form)
         plan = Plan(
             form,
@@ -151,7 +165,7 @@ class _Planner:
         reserve = LOSS_TENSORS * unknown
         for probed in sorted({guess := limit_with(0), max(guess, _PROBE_TO_EXPLAIN)}):
             levels, limit = (
-                _Levels(self, probed, Surroundings(reserve, SLACK, True)),
+                self._levels(probed, Surroundings(reserve, SLACK, True)),
                 limit_with(probed),
             )
             if limit == math.inf:
@@ -161,24 +175,46 @@ class _Planner:
         # Eager takes at least this, whatever its loss is. What it may meet is not refused.
         leanest, eager = levels.leanest(), self.trace_of((), probed).peak - unknown
         if limit < eager:
-            raise _refusal(leanest, int(limit), self.effort.is_spent)
+            raise _refusal(leanest, int(limit), self.search.effort.is_spent)
         warning = unknown and _UNSURE.format(format_bytes(leanest.peak - int(limit)))
         return self._plan(leanest, budget=int(limit), warning=warning or None)
 
     def _form(self, budget: Budget) -> Plan:
         """No replays, in the form that would be best if the graph had `budget` to itself."""
-        eager = simulate(self.problem(self.trace_of((), 0), Surroundings()), {}).footprint
-        levels, limit = _Levels(self, 0, Surroundings()), budget.in_bytes(eager.own_peak)
-        best = (limit and levels.within(limit, is_retained=False)) or levels.leanest()
+        eager = self.search.eager()
+        levels, limit = self._levels(0, Surroundings()), budget.in_bytes(eager.own_peak)
+        best = (limit and levels.within(limit)) or levels.leanest()
         return self._plan(simulate(best.problem, {}), eager=eager)
+
+    def for_span(
+        self, growth_of: Callable[[Form], Growth], shortest: float, longest: float
+    ) -> Plan | None:
+        """As `_fit` or `_form` would make it, for every length between two scales."""
+        budget, is_evicted, eager = self.goal.budget, self.goal.role is Role.EVICTED, None
+        assert budget is not None
+        if budget.share is not None or is_evicted:
+            scale = shortest or longest / 4
+            eager = replace(self.search, trace_of=lambda f, _: growth_of(f).likely(scale)).eager()
+            shortest = scale if budget.share is not None else shortest
+        limit = budget.in_bytes(eager.own_peak if eager else 0) or 0
+        trace_of = cache(lambda form: growth_of(form).at_most(longest))
+        search = replace(self.search, trace_of=lambda form, _: trace_of(form), effort=Effort())
+        unknown = trace_of(self.swapped).loss_input_bytes * (self.goal.role is Role.MODEL)
+        surroundings = Surroundings(LOSS_TENSORS * unknown, SLACK, not is_evicted)
+        found = self._levels(0, surroundings, search=search).aimed_at(limit, longest == 1)
+        if found is None:
+            return None
+        if is_evicted:
+            return self._plan(simulate(found.problem, {}), eager=eager, span=(shortest, longest))
+        return self._plan(found, budget=limit, span=(shortest, longest))
 
     def _choices(self, probed: float) -> list[Plan]:
         """How much the graph keeps matters beside its peak, the more so the more graphs follow."""
         probed = max(probed, _PROBE_TO_EXPLAIN)
-        eager = simulate(self.problem(self.trace_of((), probed), Surroundings()), {}).footprint
+        eager = self.search.eager(probed)
         reserves = [self._least_held(probed), 2 * eager.own_peak, 0] if eager.loss else [0]
         searches = [
-            _Levels(self, probed, Surroundings(r), 1 / min(2, len(reserves)), math.inf)
+            self._levels(probed, Surroundings(r), 1 / min(2, len(reserves)), math.inf)
             for r in reserves
         ]
         lean = searches[0].leanest()
@@ -201,107 +237,6 @@ def _best(schedules: list[Schedule]) -> list[Schedule]:
             best.append(schedule)
     least = [min(best, key=lambda s, i=i: sizes(s.footprint)[i]) for i in range(4)]  # type: ignore[misc]
     return [*best[:: math.ceil(len(best) / _MOST_CHOICES)], *least]
-
-
-class _Levels:
-    """The ladders of a graph's forms, from untiled to tightly tiled, each made when wanted."""
-
-    def __init__(
-        self,
-        planner: _Planner,
-        probed: float,
-        surroundings: Surroundings,
-        share: float = 1,
-        ceiling: float | None = None,
-    ) -> None:
-        self._planner, self._probed = planner, probed
-        self._surroundings, self._share, self._ceiling = surroundings, share, ceiling
-        self._ladders: dict[Form, Ladder | None] = {}
-        self._untiled = self._ladder(0) or self._make(planner.swapped)  # if fusing has failed
-        self._top, self._ceiling = self._untiled.top, self._untiled.ceiling
-
-    def _make(self, form: Form) -> Ladder:
-        planner = self._planner
-        problem = planner.problem(planner.trace_of(form, self._probed), self._surroundings)
-        planner.forms[problem] = form
-        return Ladder(problem, planner.effort, self._share, self._ceiling)
-
-    def _ladder(self, level: int) -> Ladder | None:
-        form = self._planner.swapped + self._planner.candidates.regions(level)
-        if form not in self._ladders:
-            failure = self._planner.trace_of(form, 0).stopped
-            self._planner.failure = self._planner.failure or failure
-            self._ladders[form] = None if failure else self._make(form)
-        return self._ladders[form]
-
-    @cached_property
-    def _usual(self) -> list[Ladder]:
-        return list(dict.fromkeys((self._untiled, *filter(None, map(self._ladder, range(_USUAL))))))
-
-    @cached_property
-    def _all(self) -> list[Ladder]:
-        """With the tighter levels that lower what no plan can do without, or what is kept."""
-        ladders = list(self._usual)
-        for ladder in filter(None, map(self._ladder, range(_USUAL, _LEVELS))):
-            if all(
-                ladder.floor < _MARGIN * other.floor or ladder.top.peak < _MARGIN * other.top.peak
-                for other in ladders
-            ):
-                ladders.append(ladder)
-        return ladders
-
-    def every_rung(self) -> Iterator[Schedule]:
-        return (rung for ladder in self._all for rung in ladder.rungs())
-
-    def within(self, limit: float, is_retained: bool) -> Schedule | None:
-        """The first rung that fits, in an order that does not depend on `limit`.
-
-        With `is_retained` it also fits under `retain_graph=True`, if any does.
-        """
-
-        def first(ladders: list[Ladder], longest: float) -> Schedule | None:
-            streams = (
-                takewhile(lambda rung: rung.time <= longest, each.rungs())
-                for each in ladders
-                if each.floor <= limit
-            )
-            rungs = heapq.merge(*streams, key=attrgetter("time"))
-            return next((rung for rung in rungs if peak_of(rung.footprint) <= limit), None)
-
-        for peak_of in [attrgetter("retained_peak")] * is_retained + [attrgetter("peak")]:
-            if peak_of(self._top.footprint) <= limit:
-                return self._top
-            modest = (1 + _MODEST_COST) * self._top.time
-            if rung := first(self._usual, modest) or first(self._all, math.inf):
-                return rung
-        return None
-
-    def leanest(self) -> Schedule:
-        best = self._top
-        for ladder in reversed(self._all):
-            if ladder.floor <= best.peak and ladder.lowest.footprint.own_peak <= ladder.ceiling:
-                best = min(ladder.lowest, best, key=attrgetter("peak"))
-        return best
-
-    def default(self) -> Schedule:
-        """The best of the schedules that rerun no heavy op outside a tiled region."""
-
-        def price(ladder: Ladder, peak: int, time: int) -> float:
-            shares = peak / max(self._top.peak, 1), time / max(self._top.time, 1)
-            return (
-                shares[0]
-                + _WORTH_OF_TIME * shares[1]
-                + (1 - _MARGIN) * (ladder is not self._untiled)
-            )
-
-        best, lowest = self._top, math.inf
-        for ladder in reversed(self._usual):
-            if price(ladder, ladder.floor, ladder.top.time) > lowest:
-                continue  # which spares the search
-            for rung in ladder.cheap_rungs():
-                if (asked := price(ladder, rung.peak, rung.time)) < lowest:
-                    best, lowest = rung, asked
-        return best
 
 
 def _refusal(leanest: Schedule, limit: int, is_cut_short: bool) -> BudgetError:

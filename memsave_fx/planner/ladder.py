@@ -54,6 +54,25 @@ class Ladder:
     def lowest(self) -> Schedule:
         return self._heavy.lowest
 
+    def aimed_at(self, limit: float) -> Schedule | None:
+        """The quickest of a few schedules that are sought for this limit alone."""
+
+        def tries() -> Iterator[list[Schedule]]:
+            yield [self.top]
+            for allow_heavy, most in (False, _MAX_CHEAP_COST), (True, _MAX_COST):
+                if (facts := Facts(self.problem, allow_heavy)).floor > limit:
+                    return
+                cost = most * self.problem.cost
+                orders = (find_order(facts, int(limit), t, cost, self.effort) for t in _TASTES)
+                yield [simulate(self.problem, order) for order in orders if order is not None]
+
+        for found in tries():
+            if fit := [
+                s for s in found if s.peak <= limit and s.footprint.own_peak <= self.ceiling
+            ]:
+                return min(fit, key=lambda schedule: schedule.time)
+        return None
+
     def cheap_rungs(self) -> list[Schedule]:
         return self._cheap.rungs[self.top.footprint.own_peak > self.ceiling :]
 

@@ -56,7 +56,7 @@ def kept_storages(planned: Planned, plan: Plan, prefix: str = "") -> list[KeptSt
 
 class _Describer:
     def __init__(self, planned: Planned, plan: Plan, prefix: str) -> None:
-        self._candidates, self._prefix = planned.candidates, prefix
+        self._candidates, self._prefix = planned.candidates.of(plan.candidates), prefix
         before, after = (planned.traces[f] for f in (self._candidates.respellings, plan.candidates))
         self.eager, self._final = before.trace, after.trace
         self._nodes = {node.name: node for t in (after, before) for node in t.graph.body.nodes}

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from memsave_fx.analysis.calls import CONSTANTS, TracedCall, trace_function, trace_module
-from memsave_fx.analysis.loop import TileSizes, find_loop
+from memsave_fx.analysis.early import find_early
+from memsave_fx.analysis.loop import Tiling, find_loop
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.private import pytree
 from memsave_fx.ops.guard import Care
@@ -55,22 +56,24 @@ class TracedGraph(nn.Module):
 
 class TiledGraph(TracedGraph):
     def __init__(
-        self, graph: fx.Graph, care: Care, sizes: TileSizes, compiler: Compiler | None
+        self, graph: fx.Graph, care: Care, tiling: Tiling, compiler: Compiler | None
     ) -> None:
         super().__init__(graph, care)
-        self.sizes, self._compiler = sizes, compiler
+        self.tiling, self._compiler = tiling, compiler
 
     def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
-        return _in_tiles(trace, self.sizes, self._compiler, self.care)
+        return _in_tiles(trace, self.tiling, self._compiler, self.care)
 
 
 def _in_tiles(
-    trace: TracedCall, sizes: TileSizes, compiler: Compiler | None, care: Care
+    trace: TracedCall, tiling: Tiling, compiler: Compiler | None, care: Care
 ) -> Callable[[Any], Any] | None:
     made = (value.numel for op in trace.ops for value in op.results if not value.base)
-    size = sizes.of(max(made, default=0))
-    loop = find_loop(trace.ops, 0, size)
-    return partial(trace.run, TileLoop(loop, size, compiler, care).run) if loop else None
+    size = tiling.of(max(made, default=0))
+    if not (loop := find_loop(trace.ops, 0, size)):
+        return None
+    early = find_early(loop) if tiling.is_early else None
+    return partial(trace.run, TileLoop(loop, size, compiler, care, early).run)
 
 
 class _Code:
@@ -90,15 +93,15 @@ def _is_leaf(value: Any) -> bool:
 class TiledModule(nn.Module):
     """An opaque module, in tiles. It is traced at each call, as it may branch on its weights."""
 
-    def __init__(self, care: Care, sizes: TileSizes) -> None:
+    def __init__(self, care: Care, tiling: Tiling) -> None:
         super().__init__()
-        self.care, self.sizes = care, sizes
+        self.care, self.tiling = care, tiling
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         trace = trace_module(module, args, kwargs) if torch.is_grad_enabled() else None
-        if run := trace and _in_tiles(trace, self.sizes, None, self.care):
+        if run := trace and _in_tiles(trace, self.tiling, None, self.care):
             return run((args, kwargs))
         return module(*args, **kwargs)
 
     def extra_repr(self) -> str:
-        return f"size={self.sizes.most}"
+        return f"size={self.tiling.most}"

@@ -1,9 +1,12 @@
-"""Running a loop. It keeps only its inputs, from which backward makes each tile again."""
+"""Running a loop. It keeps its inputs, from which backward makes each tile again.
+
+A loss may take its gradients in the forward pass instead. Backward then only scales them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from memsave_fx.analysis.cost import adjusted
 from memsave_fx.analysis.dataflow import Op, Value
+from memsave_fx.analysis.early import Early
 from memsave_fx.analysis.flow import RESHAPES, VIEWS, Axis, Flow
 from memsave_fx.analysis.loop import Loop
 from memsave_fx.compat import modes, private
@@ -43,11 +47,16 @@ class TileLoop:
     """A loop with its tiles."""
 
     def __init__(
-        self, loop: Loop, size: int, compiler: Compiler | None = None, care: Care | None = None
+        self,
+        loop: Loop,
+        size: int,
+        compiler: Compiler | None = None,
+        care: Care | None = None,
+        early: Early | None = None,
     ) -> None:
         self.loop, self.tiles, self._instructions = loop, loop.tiles(size), list[_Instruction]()
         self._size, self._compiler = size, compiler
-        self.care = care or Care()
+        self.care, self.early = care or Care(), early
         self.largest = largest = max((value.nbytes for value in loop.made), default=0)
         self.small = self.care.small((value.nbytes for value, _ in loop.inputs), largest)
         self._compiled = dict[Hashable, Callable[..., Any]]()
@@ -92,6 +101,34 @@ class TileLoop:
                 found[port[0]] = _gather(found.get(port[0]), made.pop(0), port, tile)
         return found
 
+    def results_and_gradients(
+        self, inputs: Sequence[Tensor], needs: Sequence[bool]
+    ) -> tuple[dict[Value, Tensor], list[Any]]:
+        """With the gradients of `inputs` for a gradient of ones on the `early` output."""
+        assert self.early
+        loop, position = self.loop, self.early.output
+
+        def both(tile: range, *given: Tensor) -> list[Tensor | None]:
+            leaves = [t.detach().requires_grad_(need) for t, need in zip(given, needs, strict=True)]
+            with torch.enable_grad(), saving_instead(()):  # which keeps outer hooks out
+                made = self.run_tile(leaves, tile, for_grad=True, for_results=True)
+            roots, ones = _edges([made[position]]), [torch.ones_like(made[position])]
+            made = [tensor.detach() for tensor in made]
+            return made + _differentiate(roots, leaves, needs, ones, create_graph=False)
+
+        ports = *loop.outputs, *loop.inputs
+        totals: list[Any] = [None] * len(ports)
+        for tile in self.each_tile(inputs):
+            found = self._call(
+                (*needs, "early"), partial(both, tile), self.pieces(inputs, tile), tile
+            )
+            for index, port in enumerate(ports):
+                if (piece := found.pop(0)) is not None:
+                    totals[index] = _gather(totals[index], piece, port, tile)
+            del piece
+        results = {value: totals.pop(0) for value, _ in loop.outputs}
+        return results, totals
+
     def run(self, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:
         """Takes the values from outside, and returns them with those that are read later."""
         loop = self.loop
@@ -108,18 +145,22 @@ class TileLoop:
         pairs = zip(inputs, self.loop.inputs, strict=True)
         return [_piece(tensor, axis, tile) for tensor, (_, axis) in pairs]
 
-    def run_tile(self, pieces: Sequence[Tensor], tile: range, for_grad: bool) -> list[Any]:
-        """With `for_grad`, an output that no gradient depends on is None."""
+    def run_tile(
+        self, pieces: Sequence[Tensor], tile: range, for_grad: bool, for_results: bool = False
+    ) -> list[Any]:
+        """With `for_grad` alone, it leaves out all that backward does not need."""
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
         for op, flow, keys, done, is_unread, is_idle, faster in self._instructions:
-            if for_grad and is_idle:
+            is_unread &= not for_results
+            if for_grad and is_idle and not for_results:
                 for key in done:
                     tensors.pop(key, None)
                 continue
             operands = [tensors[key] for key in keys]
-            if faster and (op.records_grad or not for_grad):
+            is_recorded = op.records_grad and not is_idle
+            if faster and (is_recorded or not for_grad):
                 result = faster(op, for_grad and is_unread, *op.filled(operands))
-            elif for_grad and not op.records_grad:
+            elif for_grad and not is_recorded:
                 with torch.no_grad():
                     result = _call_on_tile(op, flow, operands, tile)
             elif for_grad and is_unread and (axis := flow.results[0]):
@@ -242,8 +283,12 @@ def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tens
 class _Tiled(private.Function):
     @staticmethod
     def forward(ctx: Any, tiled: TileLoop, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = zip(tiled.loop.inputs, inputs, strict=True)
-        found = tiled.results({value: tensor for (value, _), tensor in given})
+        ctx.units, needs = None, ctx.needs_input_grad[1:]
+        if tiled.early and any(needs) and not modes.is_capturing():
+            found, ctx.units = tiled.results_and_gradients(inputs, needs)
+        else:
+            given = zip(tiled.loop.inputs, inputs, strict=True)
+            found = tiled.results({value: tensor for (value, _), tensor in given})
         outputs = [value for value, _ in tiled.loop.outputs]
         ctx.mark_non_differentiable(*(found[v] for v in outputs if not v.requires_grad))
         ctx.set_materialize_grads(False)
@@ -257,6 +302,7 @@ class _Tiled(private.Function):
         tiled, inputs, needs = ctx.tiled, ctx.saved_tensors, ctx.needs_input_grad[1:]
         copied, old = list(ctx.guard.copies), ctx.guard.as_they_were(inputs)
         is_batched = any(grad is not None and private.is_batched(grad) for grad in grads)
+        units, ctx.units = ctx.units, None
         if (create_graph := torch.is_grad_enabled()) or is_batched:
             # One tile, on aliases, so that an input made from another is not differentiated twice.
             everything = range(tiled.tiles[0].start, tiled.tiles[-1].stop)
@@ -266,6 +312,16 @@ class _Tiled(private.Function):
                     roots = _edges(tiled.run_tile(aliases, everything, for_grad=True))
             return None, *_differentiate(roots, aliases, needs, grads, create_graph)
 
+        reached = [position for position, grad in enumerate(grads) if grad is not None]
+        if (
+            units
+            and reached == [tiled.early.output]
+            and all(_is_same(old[i], inputs[i]) for i in copied)
+        ):
+            scale = partial(tiled.early.scaled, grad=grads[tiled.early.output])
+            return None, *(None if unit is None else scale(i, unit) for i, unit in enumerate(units))
+
+        del units
         ports, totals = tiled.loop.outputs, list[Any]([None] * len(inputs))
         with ctx.context.entered():
             for tile in tiled.each_tile(inputs):
@@ -280,6 +336,11 @@ class _Tiled(private.Function):
                         totals[index] = _gather(totals[index], grad, port, tile)
                 del shares, grad
         return None, *totals
+
+
+def _is_same(copy: Tensor, tensor: Tensor) -> bool:
+    """Eager's backward would read a weight that was changed unseen since the forward pass."""
+    return private.is_fake(tensor) or not tensor.is_floating_point() or torch.equal(copy, tensor)
 
 
 def _edges(outputs: Sequence[Tensor | None]) -> list[GradientEdge | None]:

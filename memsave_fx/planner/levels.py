@@ -1,0 +1,219 @@
+"""The forms of one graph, from untiled to tightly tiled, and the best schedule among them.
+
+Candidates change the graph, so each form has a trace and a ladder of its own. The rungs of all the
+ladders are merged by their time.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
+from operator import attrgetter
+
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.plan import Candidates, Footprint, Form
+from memsave_fx.ir.trace import Trace
+from memsave_fx.planner.evict import Effort
+from memsave_fx.planner.ladder import Ladder
+from memsave_fx.planner.problem import Problem, Surroundings
+from memsave_fx.planner.simulate import Schedule, simulate
+from memsave_fx.planner.swaps import choose_swaps
+
+_LEVELS = 5  # untiled; tiled where that costs little time; and three that are ever tighter
+_USUAL = 2  # the levels that are always tried
+_MODEST_COST = 0.35  # of the step. Up to here, a plan does not wait for tighter levels to be tried.
+_WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
+_MARGIN = 0.98  # a level must lower the peak, or the price, by this much
+_STEP_DOWN, _MOST_STEPS = 0.9, 8  # by which to go under the peak of the user's checkpoints
+
+TraceOf = Callable[[Form, float], Trace]
+"""The trace of a form, with the measured workspace of the kernels of up to so many bytes."""
+
+
+@dataclass
+class Search:
+    """What all the levels of one graph share."""
+
+    trace_of: TraceOf
+    device: Device
+    has_budget: bool
+    is_followed: bool = False  # whether later graphs may pile on top of what this one keeps
+    effort: Effort = field(default_factory=Effort)
+    forms: dict[Problem, Form] = field(default_factory=dict)
+    swaps: dict[Form, Form] = field(default_factory=dict)  # by the respellings
+    failure: str | None = None  # why a form could not be traced
+
+    def swapped(self, candidates: Candidates) -> Form:
+        """The form with the swaps that pay, on which every level builds."""
+        if (base := candidates.respellings) not in self.swaps:
+            self.swaps[base] = choose_swaps(
+                self.trace_of(base, 0), candidates.swaps, lambda f: self.trace_of(base + f, 0)
+            )
+        return base + self.swaps[base]
+
+    def problem(self, form: Form, probed: float, surroundings: Surroundings) -> Problem:
+        problem = Problem(self.trace_of(form, probed), self.device, self.has_budget, surroundings)
+        self.forms[problem] = form
+        return problem
+
+    def eager(self, probed: float = 0) -> Footprint:
+        return simulate(self.problem((), probed, Surroundings()), {}).footprint
+
+
+class Levels:
+    """The ladders of one spelling of a graph, each made when it is wanted."""
+
+    def __init__(
+        self,
+        search: Search,
+        candidates: Candidates,
+        probed: float,
+        surroundings: Surroundings,
+        share: float = 1,
+        ceiling: float | None = None,
+    ) -> None:
+        """`share` and `ceiling` are as for a `Ladder`."""
+        self._search, self._candidates, self._probed = search, candidates, probed
+        self._surroundings, self._share, self._ceiling = surroundings, share, ceiling
+        self._ladders: dict[Form, Ladder | None] = {}
+        self._base = search.swapped(candidates)
+        self._untiled = self._ladder(0) or self._make(self._base)  # if fusing has failed
+        self._top, self._ceiling = self._untiled.top, self._untiled.ceiling
+
+    def _make(self, form: Form) -> Ladder:
+        problem = self._search.problem(form, self._probed, self._surroundings)
+        return Ladder(problem, self._search.effort, self._share, self._ceiling)
+
+    def _ladder(self, level: int) -> Ladder | None:
+        form = self._base + self._candidates.regions(level)
+        if form not in self._ladders:
+            failure = self._search.trace_of(form, 0).stopped
+            self._search.failure = self._search.failure or failure
+            self._ladders[form] = None if failure else self._make(form)
+        return self._ladders[form]
+
+    @cached_property
+    def _usual(self) -> list[Ladder]:
+        return list(dict.fromkeys((self._untiled, *filter(None, map(self._ladder, range(_USUAL))))))
+
+    @cached_property
+    def _all(self) -> list[Ladder]:
+        """With the tighter levels that lower what no plan can do without, or what is kept."""
+        ladders = list(self._usual)
+        for ladder in filter(None, map(self._ladder, range(_USUAL, _LEVELS))):
+            if all(
+                ladder.floor < _MARGIN * other.floor or ladder.top.peak < _MARGIN * other.top.peak
+                for other in ladders
+            ):
+                ladders.append(ladder)
+        return ladders
+
+    def _top_fits(self, peak: int, limit: float) -> bool:
+        return peak <= limit and self._top.footprint.own_peak <= self._untiled.ceiling
+
+    def every_rung(self) -> Iterator[Schedule]:
+        return (rung for ladder in self._all for rung in ladder.rungs())
+
+    def within(self, limit: float, is_retained: bool = False) -> Schedule | None:
+        """The first rung that fits, in an order that does not depend on `limit`.
+
+        With `is_retained` it also fits under `retain_graph=True`, if any does.
+        """
+
+        def first(ladders: list[Ladder], longest: float) -> Schedule | None:
+            streams = (
+                takewhile(lambda rung: rung.time <= longest, each.rungs())
+                for each in ladders
+                if each.floor <= limit
+            )
+            rungs = heapq.merge(*streams, key=attrgetter("time"))
+            return next((rung for rung in rungs if peak_of(rung.footprint) <= limit), None)
+
+        for peak_of in [attrgetter("retained_peak")] * is_retained + [attrgetter("peak")]:
+            if self._top_fits(peak_of(self._top.footprint), limit):
+                return self._top
+            modest = (1 + _MODEST_COST) * self._top.time
+            if rung := first(self._usual, modest) or first(self._all, math.inf):
+                return rung
+        return None
+
+    def aimed_at(self, limit: float, may_tighten: bool) -> Schedule | None:
+        """Like `within`, from a few walks at this very limit, in a fraction of the time."""
+        if self._top_fits(self._top.peak, limit):
+            return self._top
+        found = _quickest(ladder.aimed_at(limit) for ladder in self._usual)
+        if found or not may_tighten:
+            return found
+        return _quickest(ladder.aimed_at(limit) for ladder in self._all[len(self._usual) :])
+
+    def leanest(self) -> Schedule:
+        best = self._top
+        for ladder in reversed(self._all):
+            if ladder.floor <= best.peak and ladder.lowest.footprint.own_peak <= ladder.ceiling:
+                best = min(ladder.lowest, best, key=attrgetter("peak"))
+        return best
+
+    def _price(self, peak: int, time: int) -> float:
+        return peak / max(self._top.peak, 1) + _WORTH_OF_TIME * time / max(self._top.time, 1)
+
+    def default(self) -> Schedule:
+        """The best of the schedules that rerun no heavy op outside a tiled region."""
+        best, lowest = self._top, math.inf
+        for ladder in reversed(self._usual):
+            extra = (1 - _MARGIN) * (ladder is not self._untiled)
+            if extra + self._price(ladder.floor, ladder.top.time) > lowest:
+                continue  # which spares the search
+            for rung in ladder.cheap_rungs():
+                if (asked := extra + self._price(rung.peak, rung.time)) < lowest:
+                    best, lowest = rung, asked
+        return best
+
+
+class CheckpointedLevels(Levels):
+    """For a graph with the user's own checkpoints. They are a ceiling: a schedule that opens them
+    is taken only if it holds no more than one that leaves them as they are."""
+
+    @cached_property
+    def _opened(self) -> Levels:
+        assert self._candidates.opened
+        settings = self._probed, self._surroundings, self._share, self._top.footprint.own_peak
+        return Levels(self._search, self._candidates.opened, *settings)
+
+    def _under(self, ceiling: Schedule, found: Iterable[Schedule | None]) -> list[Schedule]:
+        sizes = attrgetter("peak", "own_peak", *["kept"] * self._search.is_followed)
+        most = sizes(ceiling.footprint)
+        return [s for s in found if s and all(map(int.__le__, sizes(s.footprint), most))]
+
+    def every_rung(self) -> Iterator[Schedule]:
+        yield from super().every_rung()
+        yield from self._under(self._top, self._opened.every_rung())
+
+    def within(self, limit: float, is_retained: bool = False) -> Schedule | None:
+        opened = self._opened.within(min(limit, self._top.peak), is_retained)
+        return _quickest([super().within(limit, is_retained), *self._under(self._top, [opened])])
+
+    def aimed_at(self, limit: float, may_tighten: bool) -> Schedule | None:
+        closed = super().aimed_at(limit, may_tighten)
+        opened = self._opened.aimed_at(min(limit, self._top.peak), may_tighten and not closed)
+        return _quickest([closed, *self._under(self._top, [opened])])
+
+    def leanest(self) -> Schedule:
+        closed = super().leanest()
+        return min([closed, *self._under(closed, [self._opened.leanest()])], key=attrgetter("peak"))
+
+    def default(self) -> Schedule:
+        """Whoever checkpoints wants memory, so this is the leanest that takes no more time."""
+        closed = super().default()
+        limits = (closed.peak * _STEP_DOWN**count for count in range(_MOST_STEPS))
+        aimed = (self._opened.aimed_at(limit, may_tighten=False) for limit in limits)
+        found = [self._opened.default(), *takewhile(lambda s: s and s.time <= closed.time, aimed)]
+        quick = (s for s in self._under(closed, found) if s.time <= closed.time)
+        return min([closed, *quick], key=attrgetter("peak"))
+
+
+def _quickest(found: Iterable[Schedule | None]) -> Schedule | None:
+    return min(filter(None, found), key=attrgetter("time"), default=None)
