@@ -45,7 +45,7 @@ class Gate:
             arguments = dict(frame.f_locals)
             if running.get():  # a teacher or a reference, within a step
                 if not tensors_in(arguments):
-                    return frames.skip(with_callees=False)
+                    return frames.skip(with_callees=not source.is_user_file(code.co_filename))
             elif not self.would_overflow(arguments):
                 return frames.skip(with_callees=True)
             if self._traces[code] >= _MOST_TRACES:

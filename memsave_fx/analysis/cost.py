@@ -52,7 +52,7 @@ def describe_kernel(
         return Kernel(name)
     tensors = list(tensors_in((args, result)))
     moved = max(1, _nbytes((*tensors, *tensors_in(kwargs))))
-    if not private.is_aten(func):
+    if Trait.KNOWN not in traits:
         return Kernel(str(func), moved, is_heavy=True)
     is_heavy = Trait.HEAVY in traits
     # An elementwise kernel needs no workspace unless it casts, or copies a strided operand.
@@ -85,7 +85,11 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
         is_backward = "backward" in func.__name__
         query, key = args[is_backward : is_backward + 2]
         return (10 if is_backward else 4) * query.numel() * key.size(-2)
-    if count := flop_registry.get(func.overloadpacket):
+    if "grouped_mm" in func.__name__:  # each row meets one of the groups
+        return 2 * args[0].numel() * args[1].size(-1)
+    if count := flop_registry.get(
+        aten.addmm if func is aten.addmm_.default else func.overloadpacket
+    ):
         return count(*args, **kwargs, out_val=result)
     return moved * _HEAVY_FLOPS_PER_BYTE
 

@@ -78,19 +78,19 @@ def _describe(values: Sequence[Any], tensors: list[Any] | None) -> tuple[Any, ..
 
 
 def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature | None:
-    """Of a call on real tensors. None if the op is not aten's, or an argument is unusual."""
+    """Of a call on real tensors. None if the op is not known, or an argument is unusual."""
     try:
         described = _describe((*args, *kwargs.values()), None)
     except _Unusual:
         return None
-    return Signature(func, described, tuple(kwargs)) if private.is_aten(func) else None
+    return Signature(func, described, tuple(kwargs)) if Trait.KNOWN in traits_of(func) else None
 
 
 def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:
     """Asks torch once for each kernel and layout, and repeats the answer many times faster."""
     traits, tensors = traits_of(func), list[Any]()
     try:
-        if Trait.ATEN not in traits:
+        if Trait.KNOWN not in traits:
             raise _Unusual
         described = _describe((*args, *kwargs.values()), tensors)
     except _Unusual:
@@ -157,6 +157,9 @@ def _is_new(tensor: Any, inputs: set[int]) -> bool:
 
 
 def _ask(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is private.grouped_mm and (dtype := args[0].dtype) == args[1].dtype == torch.float32:
+        # The real kernel takes float32, but the fake one refuses it.
+        return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(dtype)
     return with_real_strides(func, args, func(*args, **kwargs))
 
 

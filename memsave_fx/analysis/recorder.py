@@ -53,7 +53,7 @@ class Recorder(private.QuickMode):
         self.node, self._guesses = node, 0
         self.written: dict[Storage, None] = {}
         self.traits: set[Trait] = set()  # of each of its kernels
-        self.is_plain = True  # whether it ran only aten kernels, and none on made-up values
+        self.is_plain = True  # whether it ran only known kernels, and none on made-up values
         self._sequence_numbers.append(private.next_sequence_number())
         self._sequence_nodes.append(node)
 
@@ -106,7 +106,7 @@ class Recorder(private.QuickMode):
         step.working.append(self._node_at_work() if step.now >= step.forward_end else self.node)
         step.kernels.append(kernel)
         self.traits.add(traits)
-        self.is_plain &= Trait.ATEN in traits
+        self.is_plain &= Trait.KNOWN in traits
         for tensor in written_tensors(func, args, kwargs):
             if storage := self.storage_of(tensor):
                 self.written[storage] = None

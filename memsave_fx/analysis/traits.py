@@ -24,7 +24,8 @@ class Trait(enum.Flag):
     def __contains__(self, other: Trait) -> bool:
         return self._value_ & other._value_ == other._value_  # without the base's slow checks
 
-    ATEN = enum.auto()  # of any other op nothing is known
+    ATEN = enum.auto()
+    KNOWN = enum.auto()  # to do nothing but what its schema and tags say, as all of aten's do
     VIEW = enum.auto()  # it changes only how a storage is seen
     ATTENTION = enum.auto()
     HEAVY = enum.auto()  # it does much arithmetic for each byte, so only a budget reruns it
@@ -120,15 +121,24 @@ _TABLE = (
     (Trait.UNORDERED, "index_add index_put _index_put_impl index_reduce scatter_add put"),
     (Trait.UNORDERED, "scatter_reduce segment_reduce cumsum bincount histc _embedding_bag"),
 )
+# Quantised layers and mixtures of experts run on these kernels of other libraries.
+_FOREIGN = {
+    "bitsandbytes::dequantize_4bit": Trait(0),
+    "bitsandbytes::dequantize_blockwise": Trait(0),
+    "bitsandbytes::gemm_4bit": Trait.HEAVY,
+    "bitsandbytes::gemv_4bit": Trait.HEAVY,
+    "transformers::grouped_mm_fallback": Trait.HEAVY,
+}
 _FORM = re.compile(r"(_backward(_data|_impl)?)?_?$")
 
 
 @cache
 def traits_of(func: Any) -> Trait:
     if not private.is_aten(func):
-        return Trait(0)
+        known = _FOREIGN.get(func.name()) if private.is_overload(func) else None
+        return Trait(0) if known is None else known | Trait.KNOWN
     name = _FORM.sub("", func.overloadpacket.__name__)
-    found = Trait.ATEN
+    found = Trait.ATEN | Trait.KNOWN
     is_reshaped = torch.Tag.inplace_view in func.tags and "resize" not in name
     if func.is_view or is_reshaped or func is private.reshape_apart.default:
         found |= Trait.VIEW

@@ -66,6 +66,7 @@ batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
 math_attention = torch.ops.aten._scaled_dot_product_attention_math
 reshape_apart = torch.ops.aten._unsafe_view
 log_softmax_backward = torch.ops.aten._log_softmax_backward_data
+grouped_mm = torch.ops.aten._grouped_mm.default
 cudnn_rnn = torch.ops.aten._cudnn_rnn.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 read_scalar = torch.ops.aten._local_scalar_dense.default
@@ -309,6 +310,10 @@ def may_write_unseen(op: Any) -> bool:
     """Whether `op` is not aten's, and may change its arguments, perhaps after it has returned."""
     is_custom = type(op) is torch._ops.OpOverload and op.namespace != "aten"
     return is_custom and (op.namespace == "c10d" or op._schema.is_mutable)
+
+
+def is_overload(op: object) -> bool:
+    return type(op) is torch._ops.OpOverload
 
 
 def is_aten(op: object) -> bool:

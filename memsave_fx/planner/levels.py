@@ -15,7 +15,7 @@ from itertools import takewhile
 from operator import attrgetter
 
 from memsave_fx.ir.device import Device
-from memsave_fx.ir.plan import Candidates, Footprint, Form
+from memsave_fx.ir.plan import Candidates, Footprint, Form, opens_checkpoints
 from memsave_fx.ir.trace import Trace
 from memsave_fx.planner.evict import Effort
 from memsave_fx.planner.ladder import Ladder
@@ -56,7 +56,9 @@ class Search:
         return base + self.swaps[base]
 
     def problem(self, form: Form, probed: float, surroundings: Surroundings) -> Problem:
-        problem = Problem(self.trace_of(form, probed), self.device, self.has_budget, surroundings)
+        # Checkpoints rerun heavy ops, as a budget does, so they too forbid a write to a weight.
+        has_budget = self.has_budget or opens_checkpoints(form)
+        problem = Problem(self.trace_of(form, probed), self.device, has_budget, surroundings)
         self.forms[problem] = form
         return problem
 

@@ -17,7 +17,7 @@ from memsave_fx.analysis.cost import adjusted
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.early import Early
 from memsave_fx.analysis.flow import RESHAPES, VIEWS, Axis, Flow
-from memsave_fx.analysis.loop import Loop
+from memsave_fx.analysis.loop import Loop, Port
 from memsave_fx.compat import modes, private
 from memsave_fx.ops.context import Context
 from memsave_fx.ops.guard import Care, Guard, WithValues, saving_instead
@@ -28,6 +28,9 @@ aten = torch.ops.aten
 # By what their backward reads. It need not wait for the result of such an op.
 _READ_INPUTS = {aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mul, aten.div}
 _READ_NO_NUMBERS = {aten.add, aten.sub, aten.neg, aten.where}
+
+Sums = dict[int, Any]
+"""By position among the ports, what the tiles so far add up to; at first None."""
 
 Compiler = Callable[[Callable[..., Any], Sequence[Tensor]], Callable[..., Any]]
 """Makes a faster twin of a function of tensors, for tensors that are like the given ones."""
@@ -41,6 +44,7 @@ class _Instruction(NamedTuple):
     is_unread: bool
     is_idle: bool  # whether no gradient depends on it, as for a metric
     faster: Callable[..., Tensor] | None
+    weight: int | None  # among the inputs, if it is a product that can add to that one's gradient
 
 
 class TileLoop:
@@ -75,7 +79,8 @@ class TileLoop:
                 wanted.update(op.inputs)
             wanted.update(value for value in op.inputs if value.dtype == torch.bool)
             done, faster = [*{*operands, *op.results} - read], faster_way(op, bool(compiler))
-            instruction = _Instruction(op, flow, operands, done, is_unread, is_idle, faster)
+            weight = None if compiler else _weight_of(loop, op, flow)
+            instruction = _Instruction(op, flow, operands, done, is_unread, is_idle, faster, weight)
             self._instructions.insert(0, instruction)
             read.update(operands)
 
@@ -111,23 +116,20 @@ class TileLoop:
         def both(tile: range, *given: Tensor) -> list[Tensor | None]:
             leaves = [t.detach().requires_grad_(need) for t, need in zip(given, needs, strict=True)]
             with torch.enable_grad(), saving_instead(()):  # which keeps outer hooks out
-                made = self.run_tile(leaves, tile, for_grad=True, for_results=True)
+                made = self.run_tile(leaves, tile, True, sums, for_results=True)
             roots, ones = _edges([made[position]]), [torch.ones_like(made[position])]
             made = [tensor.detach() for tensor in made]
             return made + _differentiate(roots, leaves, needs, ones, create_graph=False)
 
-        ports = *loop.outputs, *loop.inputs
-        totals: list[Any] = [None] * len(ports)
+        results: Sums = dict.fromkeys(range(len(loop.outputs)))
+        sums: Sums = dict.fromkeys(range(len(inputs)))
         for tile in self.each_tile(inputs):
             found = self._call(
                 (*needs, "early"), partial(both, tile), self.pieces(inputs, tile), tile
             )
-            for index, port in enumerate(ports):
-                if (piece := found.pop(0)) is not None:
-                    totals[index] = _gather(totals[index], piece, port, tile)
-            del piece
-        results = {value: totals.pop(0) for value, _ in loop.outputs}
-        return results, totals
+            _gather_all(results, found, loop.outputs, tile)
+            _gather_all(sums, found, loop.inputs, tile)
+        return {value: results[i] for i, (value, _) in enumerate(loop.outputs)}, [*sums.values()]
 
     def run(self, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:
         """Takes the values from outside, and returns them with those that are read later."""
@@ -146,17 +148,28 @@ class TileLoop:
         return [_piece(tensor, axis, tile) for tensor, (_, axis) in pairs]
 
     def run_tile(
-        self, pieces: Sequence[Tensor], tile: range, for_grad: bool, for_results: bool = False
+        self,
+        pieces: Sequence[Tensor],
+        tile: range,
+        for_grad: bool,
+        sums: Sums | None = None,
+        for_results: bool = False,
     ) -> list[Any]:
-        """With `for_grad` alone, it leaves out all that backward does not need."""
+        """With `for_grad` alone, it leaves out all that backward does not need.
+
+        The gradient of a weight in `sums` may be added to that, and not be returned by autograd.
+        """
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
-        for op, flow, keys, done, is_unread, is_idle, faster in self._instructions:
+        for op, flow, keys, done, is_unread, is_idle, faster, weight in self._instructions:
             is_unread &= not for_results
             if for_grad and is_idle and not for_results:
                 for key in done:
                     tensors.pop(key, None)
                 continue
             operands = [tensors[key] for key in keys]
+            is_summed = sums and weight in sums and operands[-1].requires_grad
+            if is_summed := is_summed and operands[-2].requires_grad and not is_idle:
+                operands[-1] = operands[-1].detach()
             is_recorded = op.records_grad and not is_idle
             if faster and (is_recorded or not for_grad):
                 result = faster(op, for_grad and is_unread, *op.filled(operands))
@@ -168,6 +181,10 @@ class TileLoop:
                     result = _call_on_tile(op, flow, operands, tile)
             else:
                 result = _call_on_tile(op, flow, operands, tile)
+            if is_summed:
+                result.register_hook(
+                    partial(_add_product, sums, weight, *map(Tensor.detach, operands[-2:]))
+                )
             if isinstance(result, Tensor):
                 tensors[op.results[0]] = result
             else:
@@ -183,17 +200,19 @@ class TileLoop:
         live: dict[int, Tensor],
         needs: Sequence[bool],
         grads: Sequence[Any],
+        sums: Sums,
         tile: range,
     ) -> list[Any]:
         """`live` has, by position, the present form of each of the `pieces` that is a copy."""
         positions = tuple(live)
+        is_copy = any(instruction.weight in live for instruction in self._instructions)
 
         def differentiate(*given: Tensor) -> list[Tensor | None]:
             rest = iter(given[len(needs) :])
             pairs = zip(given, needs, strict=False)
             leaves = [piece.detach().requires_grad_(need) for piece, need in pairs]
             with torch.enable_grad(), saving_instead((leaves[i], next(rest)) for i in positions):
-                roots = _edges(self.run_tile(leaves, tile, for_grad=True))
+                roots = _edges(self.run_tile(leaves, tile, True, None if is_copy else sums))
             shares = [None if grad is None else next(rest) for grad in grads]
             return _differentiate(roots, leaves, needs, shares, create_graph=False)
 
@@ -280,6 +299,32 @@ def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tens
     return whole
 
 
+def _gather_all(sums: Sums, pieces: list[Any], ports: Sequence[Port], tile: range) -> None:
+    """Takes one piece for each port off the list, so that it is freed as soon as it is added."""
+    for index, port in enumerate(ports):
+        if (piece := pieces.pop(0)) is not None:
+            sums[index] = _gather(sums[index], piece, port, tile)
+
+
+def _weight_of(loop: Loop, op: Op, flow: Flow) -> int | None:
+    """Half precision is left out, as its sums are kept in float32."""
+    if op.func not in (aten.mm.default, aten.addmm.default) or op.kwargs or flow.inputs[-1]:
+        return None
+    weight = op.inputs[-1]
+    is_fit = op.records_grad and weight.dtype in (torch.float32, torch.float64)
+    return loop.inputs.index((weight, None)) if is_fit and weight not in loop.made else None
+
+
+def _add_product(sums: Any, index: Any, input: Tensor, weight: Tensor, grad: Tensor | None) -> None:
+    """Autograd would make a whole gradient of the weight for every tile."""
+    if grad is None:
+        return
+    if (total := sums[index]) is not None:
+        total.addmm_(input.t(), grad)
+    else:
+        sums[index] = input.t() @ grad if weight.is_contiguous() else (grad.t() @ input).t()
+
+
 class _Tiled(private.Function):
     @staticmethod
     def forward(ctx: Any, tiled: TileLoop, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -322,7 +367,7 @@ class _Tiled(private.Function):
             return None, *(None if unit is None else scale(i, unit) for i, unit in enumerate(units))
 
         del units
-        ports, totals = tiled.loop.outputs, list[Any]([None] * len(inputs))
+        ports, sums = tiled.loop.outputs, dict[int, Any].fromkeys(range(len(inputs)))
         with ctx.context.entered():
             for tile in tiled.each_tile(inputs):
                 shares = [
@@ -330,12 +375,10 @@ class _Tiled(private.Function):
                     for grad, (_, axis) in zip(grads, ports, strict=True)
                 ]
                 live = {i: _piece(inputs[i], tiled.loop.inputs[i][1], tile) for i in copied}
-                found = tiled.backward(tiled.pieces(old, tile), live, needs, shares, tile)
-                for index, port in enumerate(tiled.loop.inputs):
-                    if (grad := found.pop(0)) is not None:
-                        totals[index] = _gather(totals[index], grad, port, tile)
-                del shares, grad
-        return None, *totals
+                found = tiled.backward(tiled.pieces(old, tile), live, needs, shares, sums, tile)
+                _gather_all(sums, found, tiled.loop.inputs, tile)
+                del shares
+        return None, *sums.values()
 
 
 def _is_same(copy: Tensor, tensor: Tensor) -> bool:
