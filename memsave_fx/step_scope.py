@@ -88,13 +88,22 @@ class StepScope:
     def forward(self) -> Iterator[None]:
         token = running.set(self)
         try:
-            with private.capturing_more(), self.tape or contextlib.nullcontext():
+            with (
+                self.closed_on_error(),
+                private.capturing_more(),
+                self.tape or contextlib.nullcontext(),
+            ):
                 yield
+        finally:
+            running.reset(token)
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self._close()
             raise
-        finally:
-            running.reset(token)
 
     @property
     def is_untouched(self) -> bool:
@@ -153,9 +162,9 @@ class StepScope:
         finally:
             self._close()
 
-    def leave_backward(self, loss: Tensor) -> None:
+    def leave_backward(self, loss: Tensor | None) -> None:
         """For a caller who runs backward. Each node then enters the tape for its own kernels."""
-        if (tape := self._end_forward(loss)) is None or loss.grad_fn is None:
+        if loss is None or (tape := self._end_forward(loss)) is None or loss.grad_fn is None:
             self._close()
             return
         tape.take_over_saves()

@@ -35,9 +35,9 @@ class Step:
         functools.update_wrapper(self, function, updated=())
         self.function, self.options, self._backward = function, options, backward
         self._experience, self._mode = Experience(options), private.new_fake_mode()
-        self._gate = Gate(options)
-        backend = functools.partial(_backend, options, self._gate)
-        self._compiled = frames.compiled_apart(function, backend, self._gate)
+        self.gate = Gate(options)
+        backend = functools.partial(_backend, options, self.gate)
+        self._compiled = frames.compiled_apart(function, backend, self.gate)
         self._latest: tuple[Any, int | None, int | None] | None = None
         self._report: Report | None = None
 
@@ -50,20 +50,25 @@ class Step:
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            is_large = self._gate.would_overflow((args, kwargs), self.function)
+            is_large = self.gate.would_overflow((args, kwargs), self.function)
             return (self._compiled if is_large else self.function)(*args, **kwargs)
         arguments = replace_tensors((args, kwargs), self._stand_in)
         scope = StepScope(self._experience, arguments)
         with scope.forward():
-            result = self._compiled(*args, **kwargs)
+            results = [self._compiled(*args, **kwargs)]
+        result = self._finish(scope, results.pop())  # which then holds the only reference
+        self._latest, self._report = (arguments, scope.peak, scope.limit), None
+        self.gate.limit = scope.limit or self.gate.limit
+        return result
+
+    def _finish(self, scope: StepScope, result: Any) -> Any:
+        with scope.closed_on_error():
             loss = loss_in(result)
         if self._backward is False:
             scope.leave_backward(loss)
         else:
             result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
             scope.backward(loss, self._backward or Tensor.backward)
-        self._latest, self._report = (arguments, scope.peak, scope.limit), None
-        self._gate.limit = scope.limit or self._gate.limit
         return result
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -93,10 +98,10 @@ def explain_step(
     function: Callable[..., Any], args: Any, kwargs: Any, options: Options, device: Any = None
 ) -> Report:
     with torch.enable_grad():
-        return explain_compiled(function, args, kwargs, _loss_of, options, device, is_step=True)
+        return explain_compiled(function, args, kwargs, find_loss, options, device, is_step=True)
 
 
-def _loss_of(result: Any) -> Any:
+def find_loss(result: Any) -> Any:
     if isinstance(result, Mapping):
         return result.get("loss")
     if isinstance(result, tuple | list) and not hasattr(result, "loss"):
@@ -105,7 +110,7 @@ def _loss_of(result: Any) -> Any:
 
 
 def loss_in(result: Any) -> Tensor:
-    if not isinstance(loss := _loss_of(result), Tensor):
+    if not isinstance(loss := find_loss(result), Tensor):
         raise MemsaveError(
             f"The function given to `step` returned {type(result).__name__} with no loss. Return "
             "the loss, a tuple that starts with it, or a mapping or an object with `loss`."

@@ -658,8 +658,11 @@ def enters_compiled_code(frame: FrameType) -> bool:
 
 
 def capturing_more() -> contextlib.AbstractContextManager[None]:
-    """Lets Dynamo put a recurrent layer in a graph, as the one op that it is."""
-    return torch._dynamo.config.patch(allow_rnn=True)
+    """Lets Dynamo put a recurrent layer in a graph, as the one op that it is.
+
+    Nor need it cut a graph at DDP's buckets, since our backward yields each gradient as it is made.
+    """
+    return torch._dynamo.config.patch(allow_rnn=True, optimize_ddp=False)
 
 
 # Inductor, which takes seconds to import

@@ -1,0 +1,59 @@
+"""Attaching to a `LightningModule`."""
+
+from __future__ import annotations
+
+from typing import Any
+from unittest import mock
+
+import torch
+
+from memsave_fx.errors import OptionError
+from memsave_fx.options import Options
+from memsave_fx.trainers.method import Attached
+
+
+def attach(module: Any, options: Options) -> None:
+    names = [name for name in _STEPS if _is_written(module, name)]
+    if "training_step" not in names:
+        raise OptionError(f"{type(module).__name__} has no `training_step` to attach to.")
+    if not module.automatic_optimization:
+        raise OptionError(
+            "`attach` needs automatic optimization, since a manual `training_step` also updates "
+            "the weights. Wrap each of its losses instead: "
+            "memsave_fx.step(loss_of, backward=self.manual_backward)."
+        )
+    for name in names:
+        _Step.install(module, name, options)
+
+
+_STEPS = ("training_step", "validation_step", "test_step")
+
+
+def _is_written(module: Any, name: str) -> bool:
+    """Lightning takes a step that is not its own default as the wish to run that loop."""
+    home = getattr(getattr(module, name), "__module__", "")
+    return not home.endswith(("lightning.pytorch.core.module", "pytorch_lightning.core.module"))
+
+
+class _Log:
+    """Keeps the calls of `self.log` for later. Each would break the graph, and a break would make
+    all that the step still holds, such as the logits, exist whole."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Any, Any]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.calls.append((args, kwargs))
+
+
+class _Step(Attached):
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, log = self.owner, _Log()
+        if isinstance(training := module.training_step, Attached):
+            self.step.gate.limit = training.step.gate.limit
+        with mock.patch.object(module, "log", log):
+            result = self.step(*args, **kwargs)
+        for logged, settings in log.calls:
+            module.log(*logged, **settings)
+        return result
