@@ -41,8 +41,27 @@ def _guard(callback: Any, decider: Decider) -> Any:
     return getattr(callback, "decider", decider)
 
 
+def guard_every_compile(backend: Any, decider_for: Callable[[dict[str, Any]], Any]) -> None:
+    """Gives each later `torch.compile` with this backend a decider, before its first trace.
+
+    `decider_for` takes the keyword arguments that the backend will get.
+    """
+    kind: Any = torch._dynamo.convert_frame.CatchErrorsWrapper
+    usual = kind.__init__
+
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        usual(self, *args, **kwargs)
+        asked: Any = torch._dynamo.eval_frame.innermost_backend(self)
+        if getattr(asked, "compiler_fn", None) is backend and (
+            decider := decider_for(asked.kwargs)
+        ):
+            _guard(self, decider)
+
+    kind.__init__ = initialise
+
+
 def guard_running_compile(decider: Decider) -> Any:
-    """For a backend. Returns the decider of the `torch.compile` that called it, from now on."""
+    """For a backend: the decider of the `torch.compile` that calls it, by default `decider`."""
     code = torch._dynamo.convert_frame.CatchErrorsWrapper.__call__.__code__
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is code)
     return _guard(next((frame.f_locals["self"] for frame in stack), None), decider)

@@ -499,6 +499,9 @@ def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
     return own + [getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
 
 
+forward_hooks = operator.attrgetter("_forward_hooks")
+
+
 def has_own_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name) for name in HOOK_TABLES)
 

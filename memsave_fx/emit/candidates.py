@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -131,9 +132,10 @@ def _defer_statistics(node: fx.Node, _: Candidate) -> None:
     node.op, node.target, node.args, node.kwargs = "call_function", operator.getitem, (parts, 0), {}
 
 
-_EDITS = {
+_EDITS: dict[Kind, Callable[[fx.Node, Candidate], None]] = {
     Kind.SWAP: _swap,
     Kind.UNBIND: _unbind,
+    Kind.DROP: lambda node, _: node.graph.erase_node(node),
     Kind.SINK: _sink,
     Kind.PIECES: split_recurrent,
     Kind.SPLIT_ATTENTION: _split_attention,

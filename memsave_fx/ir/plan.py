@@ -16,6 +16,7 @@ class Kind(enum.StrEnum):
     OPEN = enum.auto()  # puts the nodes of the user's checkpoint in its place
     SPLIT_ATTENTION = enum.auto()
     UNBIND = enum.auto()
+    DROP = enum.auto()
     CHANNELS_LAST = enum.auto()
     RESHAPE = enum.auto()  # in place of a view, which the new layout may not allow
     RESTORE_STRIDES = enum.auto()

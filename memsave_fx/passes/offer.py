@@ -17,6 +17,7 @@ from memsave_fx.passes.fuse import offer_groups
 from memsave_fx.passes.open import open_checkpoints
 from memsave_fx.passes.respell import (
     defer_statistics,
+    drop_unread,
     split_attention,
     split_recurrent,
     to_channels_last,
@@ -49,6 +50,7 @@ def _spellings(
     eager, obstacle, notes = trace_of(start), _hooks_in_the_way(), tuple[str, ...]()
     has_budget = options.budget is not None
     always = split_attention(eager, options) + unbind_loops(eager, options)
+    always += drop_unread(eager, options)
 
     def candidates(respellings: Form, is_fused: bool) -> Candidates:
         traced = trace_of(respellings)

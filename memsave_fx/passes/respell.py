@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.source import origin
 from memsave_fx.ir.trace import Storage, Trace
 from memsave_fx.options import Options
+from memsave_fx.passes.tile import SMALLEST
 
 _MIN_SLICES = 4
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -78,6 +80,24 @@ def unbind_loops(traced: Traced, options: Options) -> Form:
         ):
             found.append(Candidate(Kind.UNBIND, (node.name,), (*dims,)))
     return tuple(found)
+
+
+def drop_unread(traced: Traced, options: Options) -> Form:
+    """Leaves out large elementwise results that nobody reads, which would have to exist whole.
+
+    Accelerate casts all of a model's outputs to float32, even logits that the trainer ignores.
+    """
+    unread, trace = dict[fx.Node, None](), traced.trace
+    for node in reversed(_nodes(traced, options) if "tile" in options.enabled else ()):
+        record, call = trace.nodes[node.name], traced.calls.get(node.name)
+        is_pure = call and call.is_for_result and not (record.hazard or record.writes)
+        is_large = any(s and math.prod(s.shape) > SMALLEST for s in record.results)
+        draws = any(kernel.is_random for kernel in trace.kernels_of(record))
+        is_idle = node.op.startswith("call") and unread.keys() >= node.users.keys()
+        if is_idle and is_pure and is_large and record.is_elementwise and not draws:
+            unread[node] = None
+    is_worth_it = any(trace.nodes[node.name].made for node in unread)
+    return tuple(Candidate(Kind.DROP, (node.name,)) for node in unread) * is_worth_it
 
 
 def defer_statistics(traced: Traced, options: Options) -> Form:
