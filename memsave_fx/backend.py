@@ -34,6 +34,10 @@ _NO_INDUCTOR = (
     "runs this step without Inductor. The step is not one graph, so its budget is held by "
     "following every kernel, and Inductor's kernels cannot be followed."
 )
+_FIRST_CALL = (
+    "memsave holds the budget from the second step on. In the first, Dynamo does not capture the "
+    "layers under Transformers' checkpointing. memsave_fx.attach and memsave_fx.step cover it too."
+)
 _OUT_OF_REACH = (
     "memsave cannot reach about {size} that this step keeps for backward, over a quarter of its "
     "peak. It is saved outside the graphs that Dynamo captured, from {line} on. {fix}"
@@ -70,10 +74,19 @@ class CompiledGraph:
         call.graphs += 1
         is_whole = caller.is_direct and call.graphs == 1 and not self._ends_in_break
         is_whole &= not is_sharded(caller.model)
+        if not is_whole:
+            self._gate.catch_up(caller)
         if not is_whole and "tile" in self.options.enabled:
             divert_formulas(caller, self._ends_in_branch, self.options, CompiledGraph)
         if (step := running.get()) and step.options is self.options:
             return self._run_in(step, is_whole and step.is_untouched, inputs, caller)
+        if call.is_provisional:
+            if self.options.budget:
+                self.shared_budget(caller).warn(_FIRST_CALL)
+            plans, run = self._planned(
+                Role.PART, inputs, caller, replace(self.options, budget=None)
+            )
+            return run(plans.plans[0])
         if self.options.budget:
             return self._run_within(self.shared_budget(caller), is_whole, inputs, caller)
         plans, run = self._planned(Role.MODEL if is_whole else Role.PART, inputs, caller)
@@ -160,7 +173,8 @@ class CompiledGraph:
         self._gate.limit = plan.budget or shared.limit or self._gate.limit
         line, step = self._break or user_line(caller.entry), running.get()
         reach.runs.append(reach.Run(first, private.next_sequence_number(), plan.footprint, line))
-        if not (step and step.tape) and shared not in self._surveyed:
+        is_covered = (step and step.tape) or caller.call().is_provisional
+        if not is_covered and shared not in self._surveyed:
             fix = "A budget would cover it too." if step else _USE_STEP
             reach.survey_backward(
                 output, partial(self._on_survey, shared, fix, caller.call().found)
@@ -206,7 +220,9 @@ def memsave(
         if mode is not None:
             raise OptionError(f"The memsave backend has no mode {mode!r}. Pass `options` instead.")
         parsed = Options.parse(options or {})
-        return CompiledGraph(module, parsed, frames.guard_running_compile(Gate(parsed)))
+        return CompiledGraph(
+            module, parsed, frames.guard_running_compile(Gate(parsed, is_late=True))
+        )
     except OptionError as error:
         message = str(error)
 

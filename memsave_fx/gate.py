@@ -8,8 +8,10 @@ A call without gradients is traced only where a tiled loss would help, and on an
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -18,6 +20,8 @@ from torch import nn
 
 from memsave_fx.analysis.snapshot import Snapshot
 from memsave_fx.compat import frames, private
+from memsave_fx.frontend import input_hook
+from memsave_fx.frontend.dynamo import Caller
 from memsave_fx.ir import source
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
@@ -30,7 +34,8 @@ _BYTES_PER_LOGIT = 12  # the logits, their copy in float32, and the log-probabil
 class Gate:
     """For one compiled model or function."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, is_late: bool = False) -> None:
+        self.is_late = is_late
         self.limit = options.budget and options.budget.nbytes  # a share sets it once it is known
         self.is_open = False  # set once the code is seen to switch gradients on by itself
         self._can_tile = "tile" in options.enabled
@@ -51,8 +56,31 @@ class Gate:
             if self._traces[code] >= _MOST_TRACES:
                 return frames.skip(with_callees=True)
             self._traces[code] += 1
-        with frames.tracing(more_recompiles=self._traces[code]):
-            return trace()
+        if source.is_user_file(code.co_filename):
+            roots = dict(frame.f_locals), [frame.f_globals.get(name) for name in code.co_names]
+            input_hook.replace_input_hooks(Snapshot(*roots).modules())
+        token = input_hook.is_tracing.set(True)
+        try:
+            with frames.tracing(more_recompiles=self._traces[code]):
+                return trace()
+        finally:
+            input_hook.is_tracing.reset(token)
+
+    def catch_up(self, caller: Caller) -> None:
+        """Call it at the first graph of a call that is not one graph.
+
+        Dynamo calls a backend only after its first trace, which no gate guards. If that broke at
+        Transformers' checkpoints, the next call is traced anew.
+        """
+        modules = caller.model.modules() if self.is_late and caller.model is not None else ()
+        if any(vars(m).get("gradient_checkpointing") and m.training for m in modules):
+            stack = takewhile(
+                lambda frame: frame is not caller.entry, source.frames(sys._getframe())
+            )
+            codes = [f.f_code for f in stack if source.is_user_file(f.f_code.co_filename)]
+            caller.call().is_provisional = True
+            weakref.finalize(caller.call(), frames.forget, codes)
+        self.is_late = False
 
     def _may_help(self) -> bool:
         is_in_function = private.in_autograd_function() and not torch.is_inference_mode_enabled()

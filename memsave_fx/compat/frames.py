@@ -6,10 +6,10 @@ import contextlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from types import CodeType
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -41,25 +41,6 @@ def _guard(callback: Any, decider: Decider) -> Any:
     return getattr(callback, "decider", decider)
 
 
-def guard_every_compile(backend: Any, decider_for: Callable[[dict[str, Any]], Any]) -> None:
-    """Gives each later `torch.compile` with this backend a decider, before its first trace.
-
-    `decider_for` takes the keyword arguments that the backend will get.
-    """
-    kind: Any = torch._dynamo.convert_frame.CatchErrorsWrapper
-    usual = kind.__init__
-
-    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
-        usual(self, *args, **kwargs)
-        asked: Any = torch._dynamo.eval_frame.innermost_backend(self)
-        if getattr(asked, "compiler_fn", None) is backend and (
-            decider := decider_for(asked.kwargs)
-        ):
-            _guard(self, decider)
-
-    kind.__init__ = initialise
-
-
 def guard_running_compile(decider: Decider) -> Any:
     """For a backend: the decider of the `torch.compile` that calls it, by default `decider`."""
     code = torch._dynamo.convert_frame.CatchErrorsWrapper.__call__.__code__
@@ -76,32 +57,19 @@ def skip(with_callees: bool) -> Any:
     return torch._dynamo.types.ConvertFrameReturn(strategy, apply_to_code=False)
 
 
-@contextlib.contextmanager
-def tracing(more_recompiles: int) -> Iterator[None]:
-    """Lets Dynamo capture what it refuses only for the sake of backends that make their own
-    backward: a side effect under a checkpoint, and `requires_grad_()` on a computed tensor."""
-    tensor, config = torch._dynamo.variables.TensorVariable, torch._dynamo.config
-    with private.compile_lock():
-        usual = tensor.call_method
+def tracing(more_recompiles: int) -> contextlib.AbstractContextManager[None]:
+    """Lets Dynamo capture a checkpoint whose code has a side effect, which then happens once."""
+    config = torch._dynamo.config
+    return config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        recompile_limit=config.recompile_limit + more_recompiles,
+    )
 
-        def call_method(self: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
-            if name == "requires_grad_" and not self.source:
-                example = self.as_proxy().node.meta["example_value"]
-                is_on = all(flag.as_python_constant() for flag in (*args, *kwargs.values()))
-                if is_on and example.is_floating_point() and not example.requires_grad:
-                    tracer.output.create_proxy("call_method", name, (self.as_proxy(),), {})
-                    self.requires_grad = example.requires_grad_().requires_grad
-                    return self
-            return usual(self, tracer, name, args, kwargs)
 
-        with (
-            mock.patch.object(tensor, "call_method", call_method),
-            config.patch(
-                skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-                recompile_limit=config.recompile_limit + more_recompiles,
-            ),
-        ):
-            yield
+def forget(codes: Iterable[CodeType]) -> None:
+    """Makes Dynamo trace these functions anew. A code object may be one that it has rewritten."""
+    for code in codes:
+        torch._C._dynamo.eval_frame.reset_code(torch._dynamo.utils.orig_code_map.get(code, code))
 
 
 def _is_disabled(function: Any) -> bool:
@@ -136,5 +104,4 @@ def compiled_once(
     try:
         yield compiled_apart(function, backend, decider, dynamic=False)
     finally:
-        for code in compiled_codes() - known:
-            torch._C._dynamo.eval_frame.reset_code(code)
+        forget(compiled_codes() - known)

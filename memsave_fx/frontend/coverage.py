@@ -24,11 +24,6 @@ RECOMPILES = (
 
 def known_gaps(model: Any, is_step: bool) -> Iterator[str]:
     modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
-    if any(vars(m).get("gradient_checkpointing") and m.training for m in modules.values()):
-        yield (
-            "Dynamo does not capture layers under Transformers' own gradient checkpointing. Call "
-            "`gradient_checkpointing_disable()` on the model, and give memsave a budget instead."
-        )
     recurrent = [path for path, module in modules.items() if isinstance(module, nn.RNNBase)]
     if recurrent and not is_step:
         yield (

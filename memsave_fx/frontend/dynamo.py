@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
 from memsave_fx.frontend.functions import autograd_function
+from memsave_fx.frontend.input_hook import requiring_grad
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import BODY, FIXED, NUMBER, SIZES, Graph
 from memsave_fx.ops.tensors import is_dense
@@ -33,6 +34,7 @@ class ModelCall:
         self.argument_storages = {private.storage_id(t) for t in tensors if is_dense(t)}
         self.graphs, self.diverted = 0, set[int]()  # the models whose formulas take a detour
         self.found: list[Any] = []  # the formulas that ran without one, for the last time
+        self.is_provisional = False  # whether Dynamo will trace the next call anew
         self.scope: Any = None  # of its step, if its graphs share a budget
 
     def __del__(self) -> None:
@@ -159,6 +161,8 @@ def _replace_stand_ins(module: fx.GraphModule) -> None:
             node.target, replaced = user_checkpoint, True
         elif private.is_traced_autograd_function(node.target):
             node.target, replaced = autograd_function, True
+        elif node.target is requiring_grad:
+            node.op, node.target, replaced = "call_method", "requires_grad_", True
     if replaced:
         module.recompile()
 

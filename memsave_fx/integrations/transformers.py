@@ -11,17 +11,15 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
 
-from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of
+from memsave_fx.frontend.input_hook import replace_input_hooks
+from memsave_fx.integrations.method import Attached
 from memsave_fx.options import Options
 from memsave_fx.step_scope import running
-from memsave_fx.trainers.method import Attached
 from memsave_fx.whole_step import Step
 
 _is_loss_only = ContextVar("is_loss_only", default=False)
-_INPUT_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 _BUDGET_PER_ELEMENT = 128  # bytes, so that six blocks in float32 take a fifth of a budget
 _WORDS = 128  # a block of the vocabulary has a multiple of this many
 
@@ -41,21 +39,12 @@ class _ComputeLoss(Attached):
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         step = self.step
-        _drop_repeated_hooks(self.owner.model)
+        replace_input_hooks(self.owner.model.modules())
         if _is_loss_only.get() and kwargs.get("return_outputs") and not torch.is_grad_enabled():
             step = self._loss_alone
             step.gate.limit = self.step.gate.limit
         with _smaller_blocks() if "tile" in self.options.enabled else contextlib.nullcontext():
             return step(*args, **kwargs)
-
-
-def _drop_repeated_hooks(model: nn.Module) -> None:
-    """Transformers adds the same hook each time that checkpointing is switched on, which TRL does
-    at every step. One does all that they do, and each new one would make Dynamo trace again."""
-    for hooks in (private.forward_hooks(module) for module in model.modules()):
-        same = [k for k, hook in hooks.items() if getattr(hook, "__qualname__", "") == _INPUT_HOOK]
-        for key in same[1:]:
-            del hooks[key]
 
 
 def _without_outputs(compute_loss: Any, /, *args: Any, **kwargs: Any) -> Any:

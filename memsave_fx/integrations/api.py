@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from memsave_fx.errors import OptionError
+from memsave_fx.integrations import lightning, transformers
 from memsave_fx.options import Options
-from memsave_fx.trainers import lightning, transformers
 
 T = TypeVar("T")
 _KINDS = {

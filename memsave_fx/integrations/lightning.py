@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 
 from memsave_fx.errors import OptionError
+from memsave_fx.integrations.method import Attached
 from memsave_fx.options import Options
-from memsave_fx.trainers.method import Attached
 
 
 def attach(module: Any, options: Options) -> None:
