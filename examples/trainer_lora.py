@@ -11,6 +11,7 @@ import peft
 import torch
 import transformers
 
+import memsave_fx
 from memsave_fx.meter import peak_bytes
 
 LOAD = """
@@ -30,7 +31,7 @@ class MeteredTrainer(transformers.Trainer):
         return losses[0]
 
 
-def train(args: argparse.Namespace, folder: str, backend: str | None) -> tuple[list[float], int]:
+def train(args: argparse.Namespace, folder: str, is_lean: bool) -> tuple[list[float], int]:
     """The loss curve and the highest peak."""
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -39,13 +40,12 @@ def train(args: argparse.Namespace, folder: str, backend: str | None) -> tuple[l
     data = [tokenizer(text, truncation=True, max_length=args.length) for text in texts if text]
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, use_cache=False)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-    if backend:
-        model.compile(backend=backend)  # the only difference. In place, so that no key changes.
     settings = transformers.TrainingArguments(
         folder,
         max_steps=args.steps,
         per_device_train_batch_size=args.batch,
         gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
         learning_rate=1e-3,
         logging_steps=1,
         save_strategy="no",
@@ -57,6 +57,8 @@ def train(args: argparse.Namespace, folder: str, backend: str | None) -> tuple[l
     trainer = MeteredTrainer(model, settings, collator, data)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.peaks = []
+    if is_lean:
+        memsave_fx.attach(trainer)  # the only difference
     trainer.train()
     trainer.save_model()
     return [log["loss"] for log in trainer.state.log_history if "loss" in log], max(trainer.peaks)
@@ -70,10 +72,10 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=160, help="the most tokens in a text")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for backend in (None, "memsave"):
-            losses, peak = train(args, folder, backend)
+        for name in ("eager", "memsave"):
+            losses, peak = train(args, folder, name == "memsave")
             curve = " ".join(f"{loss:.4f}" for loss in losses)
-            print(f"{backend or 'eager':8} peak {peak / 2**20:5.0f} MiB    losses {curve}")
+            print(f"{name:8} peak {peak / 2**20:5.0f} MiB    losses {curve}")
         subprocess.run([sys.executable, "-c", LOAD, folder], check=True)
     print("the checkpoint loads without memsave_fx")
 

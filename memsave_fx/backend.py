@@ -25,7 +25,7 @@ from memsave_fx.ir.source import Line, best_line, user_line
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
 from memsave_fx.planner.choose import Role
-from memsave_fx.runner import Plans, Runner, records_gradients
+from memsave_fx.runner import Plans, Runner, evaluating, records_gradients
 from memsave_fx.runtime import reach
 from memsave_fx.runtime.scope import MANY_CALLS, UNSEEN, Scope, SharedBudget
 from memsave_fx.step_scope import StepScope, running
@@ -94,11 +94,13 @@ class CompiledGraph:
 
     def _evaluate(self, inputs: Sequence[Any]) -> Any:
         """Nothing is kept for backward, so only tiles can lower the peak."""
-        if torch.is_grad_enabled() or not (running.get() or self.options.budget):
+        is_bound = torch.is_inference_mode_enabled() and self.graph.writes_inputs
+        if torch.is_grad_enabled() or is_bound or not (running.get() or self.options.budget):
             return self._module.forward(*inputs)
         options = self.options.without_inductor()
-        plans, run = self._planned(Role.EVALUATION, inputs, find_caller(), options)
-        return run(plans.plans[0])
+        with evaluating():
+            plans, run = self._planned(Role.EVALUATION, inputs, find_caller(), options)
+            return run(plans.plans[0])
 
     def tiles(self, inputs: Sequence[Any]) -> bool:
         """Whether it would have a tiled region with no budget."""

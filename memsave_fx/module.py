@@ -18,7 +18,7 @@ from memsave_fx.ir.plan import Plan
 from memsave_fx.options import Options
 from memsave_fx.passes.swap import suggest_swaps
 from memsave_fx.planner.choose import Role
-from memsave_fx.runner import Runner, records_gradients
+from memsave_fx.runner import Runner, evaluating, records_gradients
 from memsave_fx.runtime import keys
 from memsave_fx.runtime.recent import Recent
 
@@ -67,8 +67,8 @@ class Rewriter:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs)
-        found, runner, plan = self.prepare(arguments)
-        with modes.restored():
+        with modes.restored() if torch.is_grad_enabled() else evaluating():
+            found, runner, plan = self.prepare(arguments)
             output = runner.run(plan, arguments.inputs)
         found.after_call()
         return output

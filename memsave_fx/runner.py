@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -40,6 +41,13 @@ _log = logging.getLogger("memsave_fx")
 def records_gradients() -> bool:
     """Whether a call now would keep anything that a plan could save."""
     return torch.is_grad_enabled() and not private.is_transformed()
+
+
+@contextlib.contextmanager
+def evaluating() -> Iterator[None]:
+    """In inference mode torch hides the kernels of a layer, so tiles are made under `no_grad`."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 @dataclass(eq=False)

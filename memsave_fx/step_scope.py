@@ -25,7 +25,7 @@ from memsave_fx.devices.speeds import device_of
 from memsave_fx.emit.module import running_origin
 from memsave_fx.frontend.dynamo import find_caller
 from memsave_fx.ir.budget import SLACK, refusal
-from memsave_fx.ir.plan import Plan, opens_checkpoints
+from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
@@ -140,11 +140,9 @@ class StepScope:
             allowance = self.tape.allowance
             before = self.tape.ledger.held + allowance.spared
             allowance.eager = max(allowance.eager, before + plan.eager.own_peak)
-            spared = plan.eager.kept - plan.footprint.kept
-            self._graphs_spare += max(0, spared)
-            # Checkpoints that are opened keep more than eager, until the tape evicts it.
-            allowance.spared += spared if opens_checkpoints(plan.candidates) else max(0, spared)
-            allowance.has_ceiling |= opens_checkpoints(plan.candidates)
+            spared = max(0, plan.eager.kept - plan.footprint.kept)
+            allowance.spared += spared
+            self._graphs_spare += spared
 
     def backward(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
         try:

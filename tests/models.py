@@ -84,3 +84,23 @@ def tied():
 
 
 SHAPES = [chain, residual, unet, densenet, encoder_decoder, tied]
+
+
+def language_model(family="Llama", lora=False, words=6000, **settings):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": words}
+    config = getattr(transformers, f"{family}Config")(
+        **sizes | settings, use_cache=False, pad_token_id=0, bos_token_id=1, eos_token_id=2
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    return adapted(model) if lora else model
+
+
+def adapted(model):
+    import peft
+
+    settings = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, **settings))

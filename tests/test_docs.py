@@ -35,6 +35,10 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+# The tests of the integrations run the recipes for fine-tuning.
+SNIPPETS = [code for page in PAGES if "fine-tuning" not in page for code in blocks(page, "python")]
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text())
@@ -45,7 +49,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"\W+", "-", h.lower()).strip("-") for h in headings]
 
 
-@pytest.mark.parametrize("code", [code for page in PAGES for code in blocks(page, "python")])
+@pytest.mark.parametrize("code", SNIPPETS)
 def test_snippets_run(code, graphs):
     layers = (layer for _ in range(12) for layer in (nn.Linear(16, 16), nn.Tanh()))
     model, x = Net(lambda m, x: m.layers(x), layers=nn.Sequential(*layers)), torch.randn(512, 16)

@@ -105,6 +105,6 @@ def test_trainer_example(example):
         pytest.skip("needs to download distilgpt2")
     printed = example("trainer_lora", "--steps=2", "--batch=2", "--length=64")
     eager, lean = (line.split() for line in printed.splitlines() if " peak " in line)
-    assert int(lean[2]) < 0.9 * int(eager[2])
+    assert int(lean[2]) < 0.6 * int(eager[2])
     assert [*map(float, lean[5:])] == pytest.approx([*map(float, eager[5:])], abs=1e-3)
     assert "loads without memsave_fx" in printed

@@ -170,7 +170,9 @@ class Dataflow:
         )
         op = Op(func, args, kwargs, inputs, kernel, self.position, grad, is_movable)
         # Autograd has yet to mark the results.
-        passes = grad and Trait.CUTS_HISTORY not in traits and any(v.requires_grad for v in inputs)
+        # Even under `no_grad`, a view of a weight says that it requires a gradient.
+        passes = (grad or Trait.VIEW in traits) and Trait.CUTS_HISTORY not in traits
+        passes = passes and any(value.requires_grad for value in inputs)
         op.results = [_value(t, passes and t.dtype.is_floating_point, op) for t in results]
         return op
 
@@ -191,7 +193,12 @@ class Dataflow:
 
     def _note_write(self, op: Op, target: Any) -> None:
         # Under `no_grad`, a write changes the values of a tensor but leaves its history.
-        if not (op.is_movable and op.records_grad and (func := out_of_place(op.func))):
+        has_no_history = not any(value.requires_grad for value in op.inputs[:1])
+        if not (
+            op.is_movable
+            and (op.records_grad or has_no_history)
+            and (func := out_of_place(op.func))
+        ):
             op.is_movable = False
             return
         op.func, op.overwrites = func, op.inputs[0].root

@@ -217,11 +217,17 @@ def _pull(ops: Sequence[Op], body: dict[Op, Flow], end: int, big: float) -> None
 
 
 def _prune(ops: Sequence[Op], body: dict[Op, Flow], big: float) -> None:
-    """Takes out the views at either edge, which must stay views, and the small ops at the end."""
+    """Takes out the views at either edge, which must stay views, and the small ops at the end.
+
+    The sum of a head's loss stays in, so that the gradient of the loop is known but for a factor.
+    """
+    has_product = any(op.kernel.is_heavy for op in body)
     for op in ops:
         if op in body and op.is_view and op.inputs[0].op not in body:
             del body[op]
     for op in reversed(ops):
         is_last = not any(user in body for value in op.results for user in value.users)
+        result = op.results[0] if op in body and body[op].is_sum and has_product else None
+        is_last &= not (result and result.numel == 1 and result.requires_grad)
         if is_last and (op.is_view or all(v.numel < big for v in (*op.inputs, *op.results))):
             body.pop(op, None)

@@ -170,7 +170,20 @@ def _replace_stand_ins(module: fx.GraphModule) -> None:
 def user_checkpoint(body: fx.GraphModule, *args: object, **options: object) -> object:
     # Dynamo passes the weights as arguments, to which the reentrant kind would be no better.
     settings = {**options, **private.checkpoint_context(body), "use_reentrant": False}
-    return checkpoint(body, *args, **settings)
+    inputs = zip(body.graph.find_nodes(op="placeholder"), args, strict=True)
+    # A checkpoint refuses an argument that has changed, such as batch norm's count of batches.
+    written = {index: arg for index, (node, arg) in enumerate(inputs) if _is_written(node)}
+
+    def run(*given: object) -> object:
+        return body(*(written.get(index, arg) for index, arg in enumerate(given)))
+
+    given = (None if index in written else arg for index, arg in enumerate(args))
+    return checkpoint(run, *given, **settings)
+
+
+def _is_written(buffer: fx.Node) -> bool:
+    methods = (u for u in buffer.users if u.op == "call_method" and u.args[0] is buffer)
+    return "buffers" in buffer.name and any(str(user.target).endswith("_") for user in methods)
 
 
 def _module_path(node: fx.Node, paths: dict[str, str]) -> str:

@@ -21,6 +21,8 @@ SIZES = "memsave_sizes"  # on an input with open sizes: the formulas of its shap
 COMMENT = "memsave_comment"  # what a rewritten node saves
 BODY = "memsave_body"  # of the module that a checkpoint runs: its graph, with our notes
 
+_IN_PLACE = re.compile(r".*[^_]_|setitem|i(add|sub|mul|truediv|and|or)")
+
 MODEL = "_model"  # a target that starts with this is a path from the model itself
 
 
@@ -77,6 +79,18 @@ class Graph:
     def enables_gradients(self) -> bool:
         switches = self.body.find_nodes(op="call_function", target=private.set_grad_enabled)
         return any(node.args[0] for node in switches)
+
+    @functools.cached_property
+    def writes_inputs(self) -> bool:
+        """As far as the names of its ops show, on the inputs or on what is taken from them."""
+        taken = set(self.body.find_nodes(op="placeholder"))
+        for node in self.body.nodes:
+            if node.args and isinstance(node.args[0], fx.Node) and node.args[0] in taken:
+                name = str(getattr(node.target, "__name__", node.target))
+                if _IN_PLACE.fullmatch(name):
+                    return True
+                taken.update([node] * (name in ("getitem", "view", "narrow", "select", "detach")))
+        return False
 
     def __str__(self) -> str:
         return str(self.body)

@@ -30,7 +30,6 @@ class Allowance:
         self.peak, self.peak_kernel = 0, ""
         self.eager = learned.eager  # an estimate of eager's peak
         self.spared = 0  # the bytes that eager would hold now, beyond those that are held
-        self.has_ceiling = False  # whether the step must stay under eager's peak too
         self.work = 0  # the time of the kernels, without replays
         self._least = 0 if budget.is_limit else learned.least
         self._replayed = self._forgiven = 0.0
@@ -43,8 +42,7 @@ class Allowance:
     @property
     def limit(self) -> int:
         """What to evict down to."""
-        asked = min(self.asked or 0, self.eager) if self.has_ceiling else self.asked or 0
-        return max(int(_SEEN * asked) - SLACK, self._least)
+        return max(int(_SEEN * (self.asked or 0)) - SLACK, self._least)
 
     @property
     def minimum(self) -> int:

@@ -6,13 +6,14 @@ import enum
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import SLACK, Budget, refusal
 from memsave_fx.ir.device import Device
-from memsave_fx.ir.plan import Candidates, Footprint, Form, Kind, Plan
+from memsave_fx.ir.plan import Candidates, Footprint, Form, Kind, Plan, opens_checkpoints
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.planner.evict import Effort
 from memsave_fx.planner.growth import Growth
@@ -91,20 +92,24 @@ def choose_for_lengths(
         return []
     if opened := candidates.opened:
         planner.search.swapped(opened)  # by the longest, like those of the graph as it is
-    shortest = 0.0
-    for scale in (2 ** (step / _SPANS) for step in steps):
-        if plan := planner.for_span(growth_of, shortest, scale):
+    scales = [2 ** (step / _SPANS) for step in steps]
+    # Tighter tiles take more traces, so they are tried only if the present length needs them.
+    present = partial(planner.for_span, growth_of, 2 ** (-1 / _SPANS), 1)
+    is_tight = not present(may_tighten=False)
+    if is_tight and not present(may_tighten=True):
+        return []
+    for shortest, longest in pairwise([0, *scales]):
+        if plan := planner.for_span(growth_of, shortest, longest, is_tight):
             plans.append(plan)
-        elif scale >= 1:
-            return plans if scale > 1 else []
-        shortest = scale
+        elif longest > 1:
+            break
     return plans
 
 
 class _Planner:
     def __init__(self, candidates: Candidates, trace_of: TraceOf, goal: Goal) -> None:
         self.candidates, self.trace_of, self.goal = candidates, trace_of, goal
-        self.search = Search(trace_of, goal.device, bool(goal.budget), goal.role is Role.PART)
+        self.search = Search(trace_of, goal.device, bool(goal.budget), not goal.is_whole)
         self.swapped = self.search.swapped(candidates)
 
     def _levels(
@@ -184,10 +189,19 @@ class _Planner:
         eager = self.search.eager()
         levels, limit = self._levels(0, Surroundings()), budget.in_bytes(eager.own_peak)
         best = (limit and levels.within(limit)) or levels.leanest()
-        return self._plan(simulate(best.problem, {}), eager=eager)
+        return self._plan(self._for_the_tape(best), eager=eager)
+
+    def _for_the_tape(self, schedule: Schedule) -> Schedule:
+        """The tape chooses the replays, but only a plan is sure to stay under checkpoints."""
+        is_opened = opens_checkpoints(self.search.forms[schedule.problem])
+        return schedule if is_opened else simulate(schedule.problem, {})
 
     def for_span(
-        self, growth_of: Callable[[Form], Growth], shortest: float, longest: float
+        self,
+        growth_of: Callable[[Form], Growth],
+        shortest: float,
+        longest: float,
+        may_tighten: bool,
     ) -> Plan | None:
         """As `_fit` or `_form` would make it, for every length between two scales."""
         budget, is_evicted, eager = self.goal.budget, self.goal.role is Role.EVICTED, None
@@ -201,11 +215,11 @@ class _Planner:
         search = replace(self.search, trace_of=lambda form, _: trace_of(form), effort=Effort())
         unknown = trace_of(self.swapped).loss_input_bytes * (self.goal.role is Role.MODEL)
         surroundings = Surroundings(LOSS_TENSORS * unknown, SLACK, not is_evicted)
-        found = self._levels(0, surroundings, search=search).aimed_at(limit, longest == 1)
+        found = self._levels(0, surroundings, search=search).aimed_at(limit, may_tighten)
         if found is None:
             return None
         if is_evicted:
-            return self._plan(simulate(found.problem, {}), eager=eager, span=(shortest, longest))
+            return self._plan(self._for_the_tape(found), eager=eager, span=(shortest, longest))
         return self._plan(found, budget=limit, span=(shortest, longest))
 
     def _choices(self, probed: float) -> list[Plan]:

@@ -6,12 +6,14 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from memsave_fx.ir.device import Device
-from memsave_fx.ir.trace import Kernel, Trace
+from memsave_fx.ir.trace import Kernel, Storage, Trace, totals
 
 T = TypeVar("T")
+Phases = defaultdict[Hashable, list[T]]
 _TOLERANCE = 0.01  # of a power, for sizes that are rounded
 
 
@@ -26,17 +28,10 @@ class Growth:
     ) -> None:
         """`regions` names the nodes whose tiles do not shrink with the length."""
         self._short, self._long, self._factor, self._device = short, long, factor, device
-        self._storages = _twins(
-            *((t.storages, [s.born for s in t.storages], t) for t in (short, long))
-        )
-        self._kernels = _twins(*((t.kernels, range(len(t.kernels)), t) for t in (short, long)))
-        self._tiles = {
-            storage
-            for storage in long.storages
-            if storage.freed < len(long.working)
-            and long.working[storage.born] in regions
-            and _phase(long, storage.born) == _phase(long, storage.freed)
-        }
+        few, many = _tiles(short, regions), _tiles(long, regions)
+        self._storages = _twins(_lasting(short, few), _lasting(long, many))
+        self._kernels = _twins(_times(short), _times(long))
+        self._tiles = [(tiles, _peak(few[phase]), _peak(tiles)) for phase, tiles in many.items()]
 
     def _power(self, short: float, long: float) -> float:
         return math.log(long / short, self._factor) if short and long else 0
@@ -57,28 +52,31 @@ class Growth:
 
     def at_most(self, scale: float) -> Trace:
         """No size in it is below the true one."""
-        sizes = [
-            self._at_most(twin.nbytes, own.nbytes, max(scale, own in self._tiles))
-            if twin
-            else own.nbytes
-            for own, twin in zip(self._long.storages, self._storages, strict=True)
+        twins = self._storages.items()
+        sizes = {own: self._at_most(twin.nbytes, own.nbytes, scale) for own, twin in twins}
+        for tiles, short, long in self._tiles:
+            share = self._at_most(short, long, max(scale, 1)) / max(long, 1)
+            sizes |= {storage: math.ceil(share * storage.nbytes) for storage in tiles}
+        grown = cache(partial(self._kernel, scale=scale))
+        kernels = [
+            grown(own, self._short.kernels[self._kernels[time]] if time in self._kernels else None)
+            for time, own in enumerate(self._long.kernels)
         ]
-        pairs = zip(self._long.kernels, self._kernels, strict=True)
-        known: dict[Any, Kernel] = {}
-        kernels = [known.get(p) or known.setdefault(p, self._kernel(*p, scale)) for p in pairs]
         loss = self._at_most(self._short.loss_input_bytes, self._long.loss_input_bytes, scale)
         return self._with(sizes, kernels, loss)
 
     def likely(self, scale: float) -> Trace:
         """An estimate that errs low, for what eager takes."""
-        pairs = zip(self._long.storages, self._storages, strict=True)
-        sizes = [self._likely(twin.nbytes, own.nbytes, scale) if twin else 0 for own, twin in pairs]
+        sizes = dict.fromkeys(self._long.storages, 0) | {
+            own: self._likely(twin.nbytes, own.nbytes, scale)
+            for own, twin in self._storages.items()
+        }
         loss = self._likely(self._short.loss_input_bytes, self._long.loss_input_bytes, scale)
-        return self._with(sizes, [Kernel("")] * len(self._kernels), loss)
+        return self._with(sizes, [Kernel("")] * len(self._long.kernels), loss)
 
     def _kernel(self, own: Kernel, twin: Kernel | None, scale: float) -> Kernel:
         if twin is None:
-            return own
+            return own._replace(repeats=math.ceil(own.repeats * scale / self._factor))
         power = math.ceil(self._power(twin.moved, own.moved) - 10 * _TOLERANCE)
         return own._replace(
             moved=self._likely(twin.moved, own.moved, scale),
@@ -87,9 +85,11 @@ class Growth:
             workspace=math.ceil(twin.workspace * max(1, scale) ** max(power, twin != own)),
         )
 
-    def _with(self, sizes: list[int], kernels: list[Kernel], loss_input_bytes: int) -> Trace:
+    def _with(
+        self, sizes: dict[Storage, int], kernels: list[Kernel], loss_input_bytes: int
+    ) -> Trace:
         long, rounded = self._long, self._device.rounded
-        pairs = zip(long.storages, sizes, strict=True)
+        pairs = ((storage, sizes.get(storage, storage.nbytes)) for storage in long.storages)
         new: dict[Any, Any] = {None: None} | {s: replace(s, nbytes=rounded(n)) for s, n in pairs}
         for storage in long.storages:
             new[storage].copy_of = new[storage.copy_of]
@@ -121,18 +121,40 @@ def _phase(trace: Trace, time: int) -> Hashable:
     return (trace.working[time] if time >= 0 else None), time > trace.forward_end
 
 
-def _twins(
-    short: tuple[Sequence[T], Iterable[int], Trace], long: tuple[Sequence[T], Iterable[int], Trace]
-) -> list[T | None]:
-    """Each has items, their times and their trace. For every item of `long`, its match in `short`,
-    unless its node does something else at that length."""
-    phases = [defaultdict[Hashable, list[int]](list) for _ in range(2)]
-    for found, (_, times, trace) in zip(phases, (short, long), strict=True):
-        for index, time in enumerate(times):
-            found[_phase(trace, time)].append(index)
-    twins: list[T | None] = [None] * len(long[0])
-    for phase, indices in phases[1].items():
-        if len(indices) == len(phases[0][phase]):
-            for index, other in zip(indices, phases[0][phase], strict=True):
-                twins[index] = short[0][other]
-    return twins
+def _grouped(pairs: Iterable[tuple[Hashable, T]]) -> Phases[T]:
+    found = defaultdict[Hashable, list[T]](list)
+    for phase, item in pairs:
+        found[phase].append(item)
+    return found
+
+
+def _times(trace: Trace) -> Phases[int]:
+    return _grouped((_phase(trace, time), time) for time in range(len(trace.kernels)))
+
+
+def _tiles(trace: Trace, regions: Collection[str]) -> Phases[Storage]:
+    """What a region makes and frees again. The number of its tiles depends on the length."""
+    freed = (s for s in trace.storages if not s.is_external and s.freed < len(trace.kernels))
+    brief = (s for s in freed if _phase(trace, s.born) == _phase(trace, s.freed))
+    return _grouped((_phase(trace, s.born), s) for s in brief if trace.working[s.born] in regions)
+
+
+def _lasting(trace: Trace, tiles: Phases[Storage]) -> Phases[Storage]:
+    brief = set().union(*tiles.values())
+    return _grouped((_phase(trace, s.born), s) for s in trace.storages if s not in brief)
+
+
+def _peak(storages: Sequence[Storage]) -> int:
+    first, last = (
+        min((s.born for s in storages), default=0),
+        max((s.freed for s in storages), default=0),
+    )
+    return max(
+        totals(((s.born - first, s.freed - first, s.nbytes) for s in storages), last - first + 1)
+    )
+
+
+def _twins(short: Phases[T], long: Phases[T]) -> dict[T, T]:
+    """For each item of `long`, its match, unless its node does something else at that length."""
+    pairs = ((own, short[phase]) for phase, own in long.items() if len(own) == len(short[phase]))
+    return {a: b for own, twins in pairs for a, b in zip(own, twins, strict=True)}

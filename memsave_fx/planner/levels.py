@@ -190,18 +190,22 @@ class CheckpointedLevels(Levels):
         most = sizes(ceiling.footprint)
         return [s for s in found if s and all(map(int.__le__, sizes(s.footprint), most))]
 
+    def _either(self, closed: Schedule | None, opened: Schedule | None) -> Schedule | None:
+        """Of two within a limit. If the checkpoints cannot meet it, it is the lower ceiling."""
+        return _quickest([closed, *self._under(self._top, [opened])]) if closed else opened
+
     def every_rung(self) -> Iterator[Schedule]:
         yield from super().every_rung()
         yield from self._under(self._top, self._opened.every_rung())
 
     def within(self, limit: float, is_retained: bool = False) -> Schedule | None:
         opened = self._opened.within(min(limit, self._top.peak), is_retained)
-        return _quickest([super().within(limit, is_retained), *self._under(self._top, [opened])])
+        return self._either(super().within(limit, is_retained), opened)
 
     def aimed_at(self, limit: float, may_tighten: bool) -> Schedule | None:
         closed = super().aimed_at(limit, may_tighten)
         opened = self._opened.aimed_at(min(limit, self._top.peak), may_tighten and not closed)
-        return _quickest([closed, *self._under(self._top, [opened])])
+        return self._either(closed, opened)
 
     def leanest(self) -> Schedule:
         closed = super().leanest()

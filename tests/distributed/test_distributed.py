@@ -27,6 +27,7 @@ def start(*args):
         pytest.param("no_sync fsdp_minimum", marks=pytest.mark.slow),
         pytest.param("ddp_round_the_backend ddp_round_rewrite", marks=pytest.mark.slow),
         pytest.param("ddp_in_step fsdp_in_step", marks=pytest.mark.slow),
+        pytest.param("trainer_on_ddp trainer_on_fsdp", marks=pytest.mark.slow),
     ],
 )
 def test_workers(cases, tmp_path):

@@ -1,6 +1,7 @@
 """One of two processes. It asserts for itself; `test_distributed.py` starts both."""
 
 import copy
+import os
 import sys
 import warnings
 from functools import partial
@@ -138,6 +139,43 @@ def fsdp_in_step():
     check_step(fsdp, 0.85, gathered=2 * sum(w.nbytes for w in blocks()[0][0].parameters()))
 
 
+def check_attached(make):
+    from tests.integrations import runs
+
+    results = []
+    for attach in (lambda trainer: trainer), memsave_fx.attach:
+        graphs.clear()
+        peak, (logged, weights) = runs.train(attach(make(runs)))
+        local = {name: getattr(w, "to_local", w.detach)() for name, w in weights.items()}
+        results.append((peak, (logged, local)))
+    (most, expected), (peak, found) = results
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    assert peak < 0.6 * most, (peak, most)
+    assert graphs
+
+
+def trainer_on_ddp():
+    def make(runs):
+        trainer = runs.plain(FOLDER, steps=3, gradient_accumulation_steps=2, ddp_backend="gloo")
+        assert trainer.accelerator.num_processes == 2
+        return trainer
+
+    check_attached(make)
+
+
+def trainer_on_fsdp():
+    def make(runs):
+        model = runs.language_model()
+        for part in (*model.model.layers, model):
+            fully_shard(part)
+        trainer = runs.plain(FOLDER, model=model, ddp_backend="gloo", max_grad_norm=0)
+        # Accelerate shards only on a GPU, so keep it from wrapping this model in DDP.
+        trainer.accelerator.prepare_model = lambda model, *_, **__: model
+        return trainer
+
+    check_attached(make)
+
+
 def no_sync():
     model, x = blocks()
     results = []
@@ -179,6 +217,9 @@ def collectives():
 
 if __name__ == "__main__":
     store, rank, *cases = sys.argv[1:]
+    FOLDER = f"{store}.{rank}"
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    os.environ.update(ranks, MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "memsave left")
     run = Runner.run

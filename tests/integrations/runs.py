@@ -1,7 +1,6 @@
 """Short runs of the real trainers, on a small language model."""
 
 import lightning
-import peft
 import torch
 import torch.nn.functional as F
 import transformers
@@ -10,24 +9,9 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from memsave_fx.meter import peak_bytes
+from tests.models import language_model
 
 WORDS = 6000
-
-
-def language_model(family="Llama", lora=False, words=WORDS, **settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": words}
-    config = getattr(transformers, f"{family}Config")(
-        **sizes | settings, use_cache=False, pad_token_id=0, bos_token_id=1, eos_token_id=2
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).train()
-    return adapted(model) if lora else model
-
-
-def adapted(model):
-    settings = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, **settings))
 
 
 def tokenizer():

@@ -175,11 +175,13 @@ def test_says_what_to_do_about_an_lstm():
     assert "LSTM in `lstm`" in str(explain(model, (image(40, 5, 8),)))
 
 
-def test_says_what_to_do_about_transformers_checkpointing():
+def test_transformers_checkpointing_is_captured():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9, use_cache=False)
     model = transformers.GPT2Model(config)
     model.gradient_checkpointing_enable()
-    assert "gradient_checkpointing_disable" in str(explain(model, (torch.ones(2, 4).long(),)))
+    report = explain(model, (torch.ones(2, 4).long(),))
+    assert not any("Dynamo" in note for note in report.notes)
+    assert report.peak <= report.eager_peak
 
 
 def test_says_what_to_do_about_the_recompile_limit():
