@@ -206,6 +206,8 @@ class _Search:
             is_head(op, loop.size) for op in loop.body
         ):
             return False
+        if loop.head and not self._has_budget:  # its tiles would add to the whole logits
+            return False
         waiting = [(value.nbytes, axis) for value, axis in loop.inputs if value.requires_grad]
         has_weights = any(axis is None for _, axis in waiting)
         is_small = 2 * sum(size for size, _ in waiting) <= sum(value.nbytes for value in loop.inner)

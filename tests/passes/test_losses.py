@@ -143,7 +143,7 @@ def test_a_batch_with_no_target_has_gradients_of_zero(loops):
 
 def test_logits_that_are_returned_may_get_a_gradient_too(loops):
     case = Case(lambda z, y, _: (cross_entropy(z, y), z))
-    lean = memsave_fx.step(lambda: case(), backward=False)
+    lean = memsave_fx.step(lambda: case(), backward=False, budget=2 * LOGITS)
     found, expected = (
         case.gradients(loss + logits.square().mean())[1] for loss, logits in (lean(), case())
     )
