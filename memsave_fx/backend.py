@@ -23,7 +23,8 @@ from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Kind, Plan
 from memsave_fx.ir.source import Line, best_line, user_line
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.options import Options
+from memsave_fx.ops.tensors import tensors_in
+from memsave_fx.options import NO_OFFLOAD, Options
 from memsave_fx.planner.choose import Role
 from memsave_fx.runner import Plans, Runner, evaluating, records_gradients
 from memsave_fx.runtime import reach
@@ -78,16 +79,28 @@ class CompiledGraph:
             self._gate.catch_up(caller)
         if not is_whole and "tile" in self.options.enabled:
             divert_formulas(caller, self._ends_in_branch, self.options, CompiledGraph)
-        if (step := running.get()) and step.options is self.options:
+        if (step := running.get()) and step.experience.options is self.options:
             return self._run_in(step, is_whole and step.is_untouched, inputs, caller)
+        run = partial(self._run_alone, is_whole, inputs, caller)
+        if call.options:
+            return run(call.options)
+        model = caller.model
+        return self._gate.room.run(
+            lambda: [*model.parameters()] if model is not None else tensors_in(inputs), run
+        )
+
+    def _run_alone(self, is_whole: bool, inputs: Any, caller: Caller, options: Options) -> Any:
+        """Outside any `step`."""
+        call = caller.call()
+        call.options = options
+        if options.offload:
+            self.shared_budget(caller).warn(NO_OFFLOAD)
         if call.is_provisional:
-            if self.options.budget:
+            if options.budget:
                 self.shared_budget(caller).warn(_FIRST_CALL)
-            plans, run = self._planned(
-                Role.PART, inputs, caller, replace(self.options, budget=None)
-            )
+            plans, run = self._planned(Role.PART, inputs, caller, replace(options, budget=None))
             return run(plans.plans[0])
-        if self.options.budget:
+        if options.budget:
             return self._run_within(self.shared_budget(caller), is_whole, inputs, caller)
         plans, run = self._planned(Role.MODEL if is_whole else Role.PART, inputs, caller)
         return run(plans.plans[0])
@@ -95,9 +108,11 @@ class CompiledGraph:
     def _evaluate(self, inputs: Sequence[Any]) -> Any:
         """Nothing is kept for backward, so only tiles can lower the peak."""
         is_bound = torch.is_inference_mode_enabled() and self.graph.writes_inputs
-        if torch.is_grad_enabled() or is_bound or not (running.get() or self.options.budget):
+        if torch.is_grad_enabled() or is_bound or not (running.get() or self._gate.limit):
             return self._module.forward(*inputs)
         options = self.options.without_inductor()
+        if options.memory is not None:
+            options = replace(options, memory=None, budget=Budget(self._gate.limit or None))
         with evaluating():
             plans, run = self._planned(Role.EVALUATION, inputs, find_caller(), options)
             return run(plans.plans[0])
@@ -106,14 +121,17 @@ class CompiledGraph:
         """Whether it would have a tiled region with no budget."""
         if not records_gradients():
             return False
-        options = replace(self.options.without_inductor(), budget=None)
+        options = replace(self.options.without_inductor(), budget=None, memory=None)
         plans, _ = self._planned(Role.PART, inputs, find_caller(), options)
         return any(candidate.kind is Kind.TILE for candidate in plans.plans[0].candidates)
+
+    def _options_of(self, caller: Caller) -> Options:
+        return caller.call().options or self.options
 
     def _planned(
         self, role: Role, inputs: Sequence[Any], caller: Caller, options: Options | None = None
     ) -> tuple[Plans, Callable[[Plan], Any]]:
-        runner, step = self._runner_for(caller, options or self.options), running.get()
+        runner, step = self._runner_for(caller, options or self._options_of(caller)), running.get()
         with private.no_mode(step.tape if step else None):
             plans = runner.plans_for(inputs, role, caller.path)
         return plans, partial(self.run, runner, plans, inputs, caller)
@@ -142,9 +160,9 @@ class CompiledGraph:
         return output
 
     def _run_in(self, step: StepScope, is_whole: bool, inputs: Any, caller: Caller) -> Any:
-        options = self.options
-        if is_whole:
-            plans, run = self._planned(Role.STEP, inputs, caller)
+        options = step.settle()
+        if is_whole and not step.is_spilling:
+            plans, run = self._planned(Role.STEP, inputs, caller, options)
             if (plan := plans.plans[0]).footprint:
                 return step.run_whole(plan, partial(run, plan), inputs)
         if step.is_higher_order:
@@ -186,9 +204,9 @@ class CompiledGraph:
     def shared_budget(self, caller: Caller) -> SharedBudget:
         compiled = caller.compiled()
         budgets = _budgets.setdefault(self if compiled is None else compiled, {})
-        if self.options not in budgets:
-            budgets[self.options] = SharedBudget(self.options.budget or Budget())
-        return budgets[self.options]
+        if (options := self._options_of(caller)) not in budgets:
+            budgets[options] = SharedBudget(options.budget or Budget())
+        return budgets[options]
 
     def make_runner(self, options: Options) -> Runner:
         return Runner(self.graph, options)

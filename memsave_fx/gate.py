@@ -25,6 +25,7 @@ from memsave_fx.frontend.dynamo import Caller
 from memsave_fx.ir import source
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
+from memsave_fx.runtime.room import Room
 from memsave_fx.step_scope import running
 
 _MOST_TRACES = 4  # of one function without gradients: in two modes, at fixed sizes and at any
@@ -35,7 +36,7 @@ class Gate:
     """For one compiled model or function."""
 
     def __init__(self, options: Options, is_late: bool = False) -> None:
-        self.is_late = is_late
+        self.is_late, self.room = is_late, Room(options)
         self.limit = options.budget and options.budget.nbytes  # a share sets it once it is known
         self.is_open = False  # set once the code is seen to switch gradients on by itself
         self._can_tile = "tile" in options.enabled

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from memsave_fx.errors import CaptureError, OptionError
 from memsave_fx.frontend.symbolic import Arguments, Capture, capture
 from memsave_fx.gate import Gate
 from memsave_fx.ir.plan import Plan
-from memsave_fx.options import Options
+from memsave_fx.options import NO_OFFLOAD, Options
 from memsave_fx.passes.swap import suggest_swaps
 from memsave_fx.planner.choose import Role
 from memsave_fx.runner import Runner, evaluating, records_gradients
@@ -30,12 +32,14 @@ class Rewriter:
         self.model, self.options = model, options
         self.latest: BoundModule | None = None
         self.gate = Gate(options)
+        if options.offload:
+            warnings.warn(NO_OFFLOAD, stacklevel=4)
         self._captures = Recent[tuple[Capture, Runner]](8)
         self._runners = Recent[Runner](8)
 
-    def _capture(self, arguments: Arguments) -> tuple[Capture, Runner]:
-        found = capture(self.model, arguments, self.options)
-        options = self.options if torch.is_grad_enabled() else self.options.without_inductor()
+    def _capture(self, arguments: Arguments, given: Options) -> tuple[Capture, Runner]:
+        found = capture(self.model, arguments, given)
+        options = given if torch.is_grad_enabled() else given.without_inductor()
         new = Runner(found.graph, options.for_model(self.model))
         # Most changes of Python state leave the graph as it was, or change only a number that
         # scales a tensor. Its plans then still apply.
@@ -47,10 +51,15 @@ class Rewriter:
         return found, new
 
     def prepare(self, arguments: Arguments) -> tuple[Capture, Runner, Plan]:
-        key: Any = arguments.form, keys.situation(), self.model.training
+        return self.gate.room.run(
+            lambda: [*self.model.parameters()], partial(self._prepare, arguments)
+        )
+
+    def _prepare(self, arguments: Arguments, options: Options) -> tuple[Capture, Runner, Plan]:
+        key: Any = options, arguments.form, keys.situation(), self.model.training
         if key in self._captures.items and not self._captures.items[key][0].holds():
             del self._captures.items[key]
-        found, runner = self._captures.get(key, lambda: self._capture(arguments))
+        found, runner = self._captures.get(key, lambda: self._capture(arguments, options))
         if not torch.is_grad_enabled():
             return found, runner, runner.plans_for(arguments.inputs, Role.EVALUATION).plans[0]
         (plan,) = runner.plans_for(arguments.inputs).plans

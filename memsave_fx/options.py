@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+import psutil
 from torch import nn
 
 from memsave_fx.compat import private
@@ -17,7 +21,15 @@ from memsave_fx.ir.budget import Budget
 NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "recompute", "tile")
 """The rules and passes that `only` and `skip` choose among."""
 
-OPTIONS = ("budget", "only", "skip", "exclude", "compiler", "inductor_mode", "verbose")
+OPTIONS = (
+    *("budget", "memory", "offload", "only", "skip", "exclude"),
+    *("compiler", "inductor_mode", "verbose"),
+)
+NO_OFFLOAD = (
+    "memsave offloads nothing here. That needs the whole step: use memsave_fx.step or "
+    "memsave_fx.attach."
+)
+_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,8 @@ class Options:
     budget: Budget | None = None
     compiler: str = "eager"
     inductor_mode: str | None = None
+    memory: int | Literal["auto"] | None = None
+    offload: str | None = None  # "cpu", or a directory
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -40,7 +54,7 @@ class Options:
         if verbose not in (True, False, None):
             raise OptionError(f"`verbose` must be True or False, not {verbose!r}.")
         exclude = _strings("exclude", given.get("exclude"))
-        budget = None if given.get("budget") is None else Budget.parse(given["budget"])
+        budget, memory = _limits(given.get("budget"), given.get("memory"))
         compiler, mode = given.get("compiler") or "eager", given.get("inductor_mode")
         _check_known("compiler", [compiler], ("eager", "inductor"))
         if mode is not None:
@@ -48,13 +62,23 @@ class Options:
             if compiler != "inductor":
                 raise OptionError('`inductor_mode` has no effect without compiler="inductor".')
         enabled = frozenset(only) - frozenset(skip)
-        return cls(enabled, exclude, bool(verbose), budget, compiler, mode)
+        return cls(
+            enabled,
+            exclude,
+            bool(verbose),
+            budget,
+            compiler,
+            mode,
+            memory,
+            _place(given.get("offload")),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """What `parse` would turn into these options, in this release or one with more rules."""
         skip = [name for name in NAMES if name not in self.enabled]
         budget = self.budget and self.budget.spelled()
         others = {name: getattr(self, name) for name in ("compiler", "inductor_mode", "verbose")}
+        others |= {name: value for name in ("memory", "offload") if (value := getattr(self, name))}
         return {"budget": budget, "skip": skip, "exclude": [*self.exclude], **others}
 
     def without_inductor(self) -> Options:
@@ -83,6 +107,50 @@ class Options:
         excluded = {id(module) for path, module in modules.items() if self.excludes(path)}
         others = (p for p, m in modules.items() if id(m) in excluded and not self.excludes(p))
         return replace(self, exclude=(*self.exclude, *others))
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def _limits(budget: Any, memory: Any) -> tuple[Budget | None, Any]:
+    if _is_auto(budget):
+        budget, memory = None, "auto" if memory is None else memory
+    parsed = None if budget is None else Budget.parse(budget)
+    if memory is None:
+        return parsed, None
+    if parsed and parsed.nbytes is None:
+        raise OptionError("Beside `memory`, a `budget` must be a size. Give one of the two.")
+    if _is_auto(memory):
+        return parsed, "auto"
+    with contextlib.suppress(OptionError):
+        if size := Budget.parse(memory).nbytes:
+            return parsed, size
+    raise OptionError(
+        f'Cannot read the memory {memory!r}. Give a size, such as "24GiB", or "auto".'
+    )
+
+
+def _place(offload: Any) -> str | None:
+    if offload is None or offload is False:
+        return None
+    text = os.fsdecode(offload).strip() if isinstance(offload, str | os.PathLike) else ""
+    if not text:
+        raise OptionError(f'`offload` must be False, "cpu" or a directory, not {offload!r}.')
+    if isinstance(offload, str) and text.lower() == "cpu":
+        return "cpu"
+    path = Path(text).expanduser().resolve()
+    there = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not there.is_dir() or not os.access(there, os.W_OK):
+        raise OptionError(f"Cannot offload to {path}, as {there} is no directory to write in.")
+    mounts = {Path(disk.mountpoint): disk.fstype for disk in psutil.disk_partitions(all=True)}
+    kind = next((mounts[folder] for folder in (there, *there.parents) if folder in mounts), None)
+    if kind in _IN_MEMORY:
+        raise OptionError(
+            f"{path} is itself in memory ({kind}), so offloading to it would free nothing. "
+            "Give a directory on a disk."
+        )
+    return str(path)
 
 
 def _matches(path: str, pattern: str) -> bool:

@@ -8,6 +8,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ class _Forms:
     """The traces of a graph's forms, for some inputs. It reads only their sizes."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Any], options: Options, goal: Goal) -> None:
+        if options.budget and not goal.is_whole:  # another graph may add to the same gradients
+            options = replace(options, budget=replace(options.budget, update=None))
         self._graph, self._inputs, self._options, self._device = graph, inputs, options, goal.device
         self.traces: dict[Form, Traced] = {}
         self._measured: dict[tuple[Form, float], Trace] = {}

@@ -172,6 +172,7 @@ def explain_compiled(
         # The first step is not typical: compiling leaves cycles that hold what the graphs return,
         # and the budget is not shared out yet.
         stage.rehearsal = _Rehearsal(device)
+        stage.rehearsal.update = options.budget.update if options.budget else None
         stage.rehearsal.run(forward)
 
     lean, rows = stage.rehearsal, list[KeptStorage]()

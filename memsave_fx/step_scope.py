@@ -27,12 +27,13 @@ from memsave_fx.frontend.dynamo import find_caller
 from memsave_fx.ir.budget import SLACK, refusal
 from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.ops.tensors import tensors_in
+from memsave_fx.ops.tensors import is_plain, tensors_in
 from memsave_fx.options import Options
 from memsave_fx.planner.allowance import Allowance, Learned
 from memsave_fx.runtime import keys
 from memsave_fx.runtime.evicting import EvictingTape
 from memsave_fx.runtime.recent import Recent
+from memsave_fx.runtime.shelf import Shelf
 
 running = ContextVar["StepScope | None"]("running", default=None)
 
@@ -45,6 +46,8 @@ class Experience:
         self.forecasts, self.learned = Recent[Forecasts](4), Recent[Learned](256)
         self.peaks = Recent[list[int]](64)  # by plan: nothing, or its measured peak
         self.is_higher_order = False
+        self.shelf = Shelf(options.offload) if options.offload else None
+        self.is_spilling = False  # whether no plan fits, so that the tape must offload
         self._warned: set[Hashable] = set()
 
     def warn(self, kind: Hashable, message: str) -> None:
@@ -54,8 +57,18 @@ class Experience:
 
 
 class StepScope:
-    def __init__(self, experience: Experience, arguments: Any) -> None:
-        self.experience, self.options = experience, experience.options
+    def __init__(
+        self,
+        experience: Experience,
+        arguments: Any,
+        options_for: Callable[[int], Options] | None = None,
+    ) -> None:
+        """`options_for` takes the bytes that the step holds, and gives its budget by then."""
+        self.experience, self._options_for = experience, options_for
+        self.options = options_for(0) if options_for else experience.options
+        self.is_spilling = experience.is_spilling
+        self.has_begun_backward = False
+        self.may_undo: Callable[[], bool] = lambda: True
         self.tape: EvictingTape | None = None
         self.peak: int | None = None  # once the step is over, if it was measured
         self.limit: int | None = None
@@ -67,11 +80,41 @@ class StepScope:
             self._stream = torch.get_rng_state(), gpus
             tensors = tensors_in(arguments)
             learned = experience.learned.get(keys.sizes_of(tensors), Learned)
+            has_fitted = learned.eager and 2 * learned.eager < (budget.nbytes or 0)
+            if has_fitted and experience.options.memory is not None:
+                return  # with room to spare, so its kernels need not be followed
             self.tape = EvictingTape(
                 Allowance(budget, device_of(tensors), learned),
                 experience.forecasts.get(probe.situation(), Forecasts),
                 self._pinning(),
+                experience.shelf,
             )
+
+    def settle(self) -> Options:
+        """Call it before each graph. Tracing that one may have taken some of the memory."""
+        if self._options_for:
+            self.options = self._options_for(self.tape.ledger.held if self.tape else 0)
+            if self.tape and self.options.budget:
+                self.tape.allowance.budget = self.options.budget
+        return self.options
+
+    @contextlib.contextmanager
+    def updating(self, state: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
+        """What the block overwrites is gone for good, and its `state` is outside the budget."""
+        if self.tape is None:
+            yield
+            return
+        ledger, self.tape.ledger.keeps_copies = self.tape.ledger, False
+        try:
+            yield
+        finally:
+            ledger.keeps_copies = True
+        for tensor in filter(ledger.is_new, filter(is_plain, state())):
+            ledger.add(tensor, is_external=True)
+
+    @property
+    def is_one_graph(self) -> bool:
+        return self._is_planned
 
     def _pinning(self) -> Callable[[], bool] | None:
         options = self.options
@@ -118,7 +161,8 @@ class StepScope:
     def run_whole(self, plan: Plan, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
         """Runs the graph that is the whole step. Its plan holds the budget."""
         self._is_planned, self.limit = True, plan.budget
-        self._peak_of_plan = None if plan.span else self.experience.peaks.get(id(plan), list)
+        is_measured = not plan.span and self.experience.options.memory is None  # as that takes some
+        self._peak_of_plan = self.experience.peaks.get(id(plan), list) if is_measured else None
         self._on_gpu = any(tensor.is_cuda for tensor in tensors_in(inputs[:8]))
         with private.no_mode(self.tape):
             return self._measured(run)
@@ -145,6 +189,7 @@ class StepScope:
             self._graphs_spare += spared
 
     def backward(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
+        self.has_begun_backward = True
         try:
             if (tape := self._end_forward(loss)) is None:
                 self._measured(partial(backward, loss))
@@ -220,7 +265,7 @@ class StepScope:
 
     def _undo(self, tape: EvictingTape, loss: Tensor) -> bool:
         with torch.no_grad():
-            if not tape.ledger.undo():
+            if not self.may_undo() or not tape.ledger.undo():
                 return False
         for node in saves.walk([loss.grad_fn]):
             grad = node.variable.grad if hasattr(node, "variable") else None

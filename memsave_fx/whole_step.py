@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MethodType
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
+from torch.optim import Optimizer
 
 from memsave_fx.backend import CompiledGraph
 from memsave_fx.compat import frames, private
@@ -20,6 +21,8 @@ from memsave_fx.options import Options
 from memsave_fx.rehearsal import explain_compiled
 from memsave_fx.report import Report
 from memsave_fx.step_scope import Experience, StepScope
+from memsave_fx.updates.fitter import Fitter
+from memsave_fx.updates.updater import Updater, check_arguments
 
 Backward = Callable[[Tensor], Any] | Literal[False] | None
 
@@ -27,7 +30,14 @@ Backward = Callable[[Tensor], Any] | Literal[False] | None
 class Step:
     """What `step` returns."""
 
-    def __init__(self, function: Callable[..., Any], backward: Backward, options: Options) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        backward: Backward,
+        options: Options,
+        update: tuple[Optimizer, int, float | None] | None = None,
+    ) -> None:
+        """`update` has the `optimizer`, `accumulate` and `clip` of `step`."""
         if not callable(function):
             raise OptionError(
                 f"`step` takes a function that returns the loss, not {type(function).__name__}."
@@ -35,17 +45,19 @@ class Step:
         functools.update_wrapper(self, function, updated=())
         self.function, self.options, self._backward = function, options, backward
         self._experience, self._mode = Experience(options), private.new_fake_mode()
-        self.gate = Gate(options)
+        self.gate, self._update = Gate(options), update
+        self._updater = Updater(*update, self._experience.shelf) if update else None
+        self._fitter = Fitter(self._experience, self.gate.room, self._updater, (function, backward))
         backend = functools.partial(_backend, options, self.gate)
         self._compiled = frames.compiled_apart(function, backend, self.gate)
-        self._latest: tuple[Any, int | None, int | None] | None = None
+        self._latest: tuple[Any, Options, int | None, int | None] | None = None
         self._report: Report | None = None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Step, (self.function, self._backward, self.options)
+        return Step, (self.function, self._backward, self.options, self._update)
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,11 +65,14 @@ class Step:
             is_large = self.gate.would_overflow((args, kwargs), self.function)
             return (self._compiled if is_large else self.function)(*args, **kwargs)
         arguments = replace_tensors((args, kwargs), self._stand_in)
-        scope = StepScope(self._experience, arguments)
+        attempt = functools.partial(self._attempt, args, kwargs, arguments)
+        return self._fitter.run((args, kwargs), arguments, attempt, find_loss)
+
+    def _attempt(self, args: Any, kwargs: Any, arguments: Any, scope: StepScope) -> Any:
         with scope.forward():
             results = [self._compiled(*args, **kwargs)]
         result = self._finish(scope, results.pop())  # which then holds the only reference
-        self._latest, self._report = (arguments, scope.peak, scope.limit), None
+        self._latest, self._report = (arguments, scope.options, scope.peak, scope.limit), None
         self.gate.limit = scope.limit or self.gate.limit
         return result
 
@@ -66,9 +81,12 @@ class Step:
             loss = loss_in(result)
         if self._backward is False:
             scope.leave_backward(loss)
-        else:
-            result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
-            scope.backward(loss, self._backward or Tensor.backward)
+            return result
+        result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
+        backward = self._backward or Tensor.backward
+        if self._updater:
+            backward = functools.partial(self._updater.backward, backward, scope.is_one_graph)
+        scope.backward(loss, backward)
         return result
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -84,8 +102,8 @@ class Step:
         if self._latest is None:
             raise MemsaveError("No step has run yet. Run one, or use memsave_fx.explain().")
         if self._report is None:
-            (args, kwargs), peak, limit = self._latest
-            report = explain_step(self.function, args, kwargs, self.options)
+            (args, kwargs), options, peak, limit = self._latest
+            report = explain_step(self.function, args, kwargs, options)
             self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
         return self._report
 
@@ -127,22 +145,31 @@ def loss_in(result: Any) -> Tensor:
     return loss
 
 
-@overload
-def step(function: Callable[..., Any], /, *, backward: Backward = None, **options: Any) -> Step: ...
-@overload
-def step(*, backward: Backward = None, **options: Any) -> Callable[[Callable[..., Any]], Step]: ...
-def step(function: Any = ..., /, *, backward: Backward = None, **options: Any) -> Any:
+def step(
+    function: Any = ...,
+    /,
+    *,
+    backward: Backward = None,
+    optimizer: Optimizer | None = None,
+    accumulate: int = 1,
+    clip: float | None = None,
+    **options: Any,
+) -> Any:
     """Wraps or decorates a function that returns a loss, so that a call of it also runs backward.
 
-    The call returns what the function does, detached, and leaves the gradients in `.grad`.
+    The call returns what the function does, detached.
 
     Args:
         backward: Takes the loss, in place of `Tensor.backward`. With `False` the result comes back
             as it is, for the caller's own backward.
+        optimizer: Updates the weights and clears the gradients. Without one they stay in `.grad`.
+        accumulate: Updates on every n-th call, with the mean of the losses' gradients.
+        clip: The limit on the norm of all the gradients, as for `clip_grad_norm_`.
     """
     parsed = Options.parse(options)
     if backward is not None and backward is not False and not callable(backward):
         raise OptionError(f"`backward` must be a function of the loss or False, not {backward!r}.")
-    if function is ...:
-        return lambda function: Step(function, backward, parsed)
-    return Step(function, backward, parsed)
+    check_arguments(optimizer, accumulate, clip, backward)
+    update = None if optimizer is None else (optimizer, accumulate, clip)
+    wrap = functools.partial(Step, backward=backward, options=parsed, update=update)
+    return wrap if function is ... else wrap(function)

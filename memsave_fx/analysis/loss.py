@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memsave_fx.analysis.saves import walk
 from memsave_fx.compat import modes, private
@@ -43,12 +44,20 @@ def roots_of(results: Any) -> list[Tensor]:
     return [root for root in roots if root.dim() == 0 or root.grad_fn not in upstream]
 
 
-def backward_from(loss: Tensor) -> list[Tensor]:
-    """Returns the leaves that got a gradient."""
+def _use_up(temporaries: int, weight: Tensor) -> None:
+    weight.new_empty((temporaries, *weight.shape))
+    weight.grad = None
+
+
+def backward_from(loss: Tensor, update: int | None = None) -> list[Tensor]:
+    """Returns the leaves that got a gradient. `update` is as in `Budget`."""
     leaves = [node.variable for node in walk([loss.grad_fn]) if hasattr(node, "variable")]
     # A real tensor that slipped in must not get a fake gradient. But a reentrant checkpoint
     # refuses `inputs`, so they are named only when that is needed.
     if fakes := [leaf for leaf in leaves if private.is_fake(leaf)]:
+        for leaf in fakes:
+            if update is not None and isinstance(leaf, nn.Parameter):
+                leaf.register_post_accumulate_grad_hook(partial(_use_up, update))
         # On this thread, which holds the lock for planning and the context of the analysis.
         with modes.no_autocast(), torch.autograd.set_multithreading_enabled(False):
             torch.autograd.backward(loss, inputs=None if len(fakes) == len(leaves) else fakes)

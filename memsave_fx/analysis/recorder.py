@@ -42,6 +42,7 @@ class Recorder(private.QuickMode):
         self.step, self._device = Trace(), device  # the step so far
         self.dataflow: Dataflow | None = None  # is told of each kernel, while it is set
         self.node: str | None = None
+        self.update: int | None = None  # as in `Budget`
         self.branch: bool | None = False  # the way that a branch on a value goes; None stops it
         self._live: dict[int | None, tuple[Storage, weakref.ref[Any]]] = {}
         self._sequence_numbers: list[int] = []
@@ -176,7 +177,7 @@ class Recorder(private.QuickMode):
                 self.step.forward_end = self.step.now
                 del roots
                 if loss is not None:
-                    leaves = backward_from(loss)
+                    leaves = backward_from(loss, self.update)
         except BudgetError:
             raise
         except Exception as error:

@@ -273,6 +273,23 @@ def saved_by(node: Any) -> Iterator[tuple[str, Any, Tensor]]:
                 yield name, saved, saved.data
 
 
+def code_of_backward(node: Any) -> Iterator[str]:
+    """The modules whose Python runs in the backward of `node`, in a function or in a hook."""
+    if function := getattr(node, "_forward_cls", None):
+        yield function.__module__
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        with contextlib.suppress(RuntimeError):  # backward has freed them
+            found = getattr(node, name)
+            for saved in found if type(found) is tuple else (found,):
+                if saved is not None and (hook := saved.unpack_hook) is not None:
+                    yield getattr(hook, "__module__", None) or ""
+
+
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    everywhere = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    return bool(optimizer._optimizer_step_pre_hooks or everywhere)
+
+
 def is_unchanged(node: Any, name: str) -> bool:
     """Whether autograd is known to accept the version of what `node` saved under `name`."""
     try:

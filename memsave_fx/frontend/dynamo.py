@@ -35,6 +35,7 @@ class ModelCall:
         self.graphs, self.diverted = 0, set[int]()  # the models whose formulas take a detour
         self.found: list[Any] = []  # the formulas that ran without one, for the last time
         self.is_provisional = False  # whether Dynamo will trace the next call anew
+        self.options: Any = None  # with the budget that `memory` leaves for this call
         self.scope: Any = None  # of its step, if its graphs share a budget
 
     def __del__(self) -> None:
@@ -174,7 +175,10 @@ def user_checkpoint(body: fx.GraphModule, *args: object, **options: object) -> o
     # A checkpoint refuses an argument that has changed, such as batch norm's count of batches.
     written = {index: arg for index, (node, arg) in enumerate(inputs) if _is_written(node)}
 
-    def run(*given: object) -> object:
+    # By these, an update in backward knows that the weights may yet be read.
+    aliases = [arg.detach() for arg in args if isinstance(arg, nn.Parameter) and arg.requires_grad]
+
+    def run(*given: object, _: object = aliases) -> object:
         return body(*(written.get(index, arg) for index, arg in enumerate(given)))
 
     given = (None if index in written else arg for index, arg in enumerate(args))

@@ -31,6 +31,8 @@ class Budget:
     nbytes: int | None = None
     share: float | None = None
     is_retained: bool = False  # whether backward has been seen to retain the graph
+    # If each weight's gradient is freed as it is made: the temporaries of that size which it takes.
+    update: int | None = None
 
     @classmethod
     def parse(cls, value: Any) -> Budget:

@@ -24,6 +24,7 @@ from memsave_fx.analysis.traits import Trait, traits_of, written_tensors
 from memsave_fx.compat import modes, private
 from memsave_fx.ir import source
 from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
+from memsave_fx.ir.trace import Kernel
 from memsave_fx.ops import checks
 from memsave_fx.ops.context import Context
 from memsave_fx.ops.tensors import is_plain, storage_id, tensors_in, with_tensors, without_tensors
@@ -31,8 +32,10 @@ from memsave_fx.planner.allowance import Allowance
 from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.lineage import Eviction, Hold, Making, Value
 from memsave_fx.runtime.replay import placement
+from memsave_fx.runtime.shelf import Shelf
 
 aten = torch.ops.aten
+_FETCH = "fetch from the shelf"
 _TINY = 2048  # bytes. To evict a storage of this size would save little more than its check.
 _CHAIN_WEIGHT = 0.5  # how much it counts to join a long chain of replays
 _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of bytes is evicted
@@ -40,7 +43,11 @@ _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of 
 
 class EvictingTape(private.ThreadMode, private.QuickMode):
     def __init__(
-        self, allowance: Allowance, forecasts: Forecasts, is_pinned: Callable[[], bool] | None
+        self,
+        allowance: Allowance,
+        forecasts: Forecasts,
+        is_pinned: Callable[[], bool] | None,
+        shelf: Shelf | None = None,
     ) -> None:
         """`is_pinned` says whether the code that is running may not be replayed."""
         super().__init__()
@@ -54,6 +61,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self._clock, self._tolerance = 0, 0.0
         self._context: Context | None = None
         self._stream = private.current_stream_id()
+        self._spill = shelf.spill() if shelf else None
+        self._speed = shelf.speed if shelf else 0.0
         self._ranked: list[tuple[float, int, weakref.ref[Value]]] = []
         self._evicted_since_ranking = 0
 
@@ -185,25 +194,45 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
     def _rank(self) -> None:
         self.take_over_saves()
         held = [value for value in list(self.ledger.values.values()) if value.holds]
-        found = filter(None, map(Eviction.of, held))
+        found = filter(None, map(self._eviction, held))
         self._ranked = [(self._score(e), i, weakref.ref(e.value)) for i, e in enumerate(found)]
         heapq.heapify(self._ranked)
         self._evicted_since_ranking = 0
 
+    def _eviction(self, value: Value) -> Eviction | None:
+        """By a replay, or by way of the shelf if that is quicker."""
+        found = Eviction.of(value)
+        if not self._spill or value.is_external or not value.is_idle(holds := value.full_holds()):
+            return found
+        time = int(2 * value.nbytes / self._speed)
+        if found and self._cost(found) <= time + self.allowance.replay:
+            return found
+        fetch = Making(None, ((), {}), [], ())
+        fetch.index, fetch.line = value.maker.index if value.maker else 0, None
+        fetch.context = Context([])
+        fetch.forecast = Forecast(Kernel(_FETCH), value.nbytes, 0, time, True)
+        fetch.results[0] = weakref.ref(value), ((value.nbytes,), (1,), 0, torch.uint8)  # type: ignore[assignment]
+        return Eviction(value, holds, [fetch], {hold.chain.root() for hold in holds if hold.chain})
+
+    def _cost(self, eviction: Eviction) -> float:
+        cost = sum(making.forecast.time + self.allowance.replay for making in eviction.missing)
+        return cost + _CHAIN_WEIGHT * sum(chain.cost for chain in eviction.joined)
+
     def _score(self, eviction: Eviction) -> float:
         """What is cheap to make for its size, and has lain unread for long, goes first."""
-        cost = sum(making.forecast.time + self.allowance.replay for making in eviction.missing)
-        cost += _CHAIN_WEIGHT * sum(chain.cost for chain in eviction.joined)
-        value = eviction.value
+        cost, value = self._cost(eviction), eviction.value
         return (cost + 1) / max(value.nbytes, 1) / (1 + self._clock - value.touched) ** 0.5
 
     def _evict_next(self) -> bool:
         _, number, reference = heapq.heappop(self._ranked)
-        if not (value := reference()) or not (eviction := Eviction.of(value)):
+        if not (value := reference()) or not (eviction := self._eviction(value)):
             return False
         if self._ranked and (score := self._score(eviction)) > 1.1 * self._ranked[0][0]:
             heapq.heappush(self._ranked, (score, number, reference))  # a neighbour has gone since
             return False
+        if self._spill and eviction.missing and (fetch := eviction.missing[0]).func is None:
+            fetch.func, value.maker, value.port = self._spill(value.tensor()), fetch, 0
+            value.kept, value.unset = None, 0
         if not value.is_spared and not all(hold.chain for hold in eviction.holds):
             value.is_spared = True
             self.allowance.spared += value.nbytes
@@ -268,7 +297,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self.allowance.note_replay(making.forecast.time)
         for port, tensor in enumerate((*tensors_in(result), *written)):
             value = making.results[port][0]() if port in making.results else None
-            if value and value.storage() is None:
+            if value and value.storage() is None and value.maker is making:
                 self.ledger.add(tensor, value).touched = self._clock
                 self.allowance.spared -= value.nbytes * value.is_spared
                 value.is_spared, value.fingerprint = False, None

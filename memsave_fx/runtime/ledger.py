@@ -18,6 +18,7 @@ SMALL = 2**16  # bytes. What is no larger, and cannot be made again, is kept or 
 class Ledger:
     def __init__(self) -> None:
         self.held = 0  # above what was there before the step
+        self.keeps_copies = True  # of small tensors that are overwritten
         self.values: dict[int, Value] = {}  # by storage
         self._watches: dict[int, tuple[weakref.ref[Any], int]] = {}  # with the bytes counted
         self._overwritten: dict[int, tuple[Tensor, Tensor] | None] = {}  # from before the step
@@ -60,7 +61,7 @@ class Ledger:
         new = Value(old.nbytes, old.device, old.is_external)
         new.is_written, new.is_checked = True, old.is_checked
         if old.is_external and key not in self._overwritten:
-            is_copied = old.nbytes <= SMALL and old.storage() is not None
+            is_copied = self.keeps_copies and old.nbytes <= SMALL and old.storage() is not None
             self._overwritten[key] = (old.tensor(), old.tensor().clone()) if is_copied else None
         holds = old.full_holds()
         for hold in (hold for hold in holds if not hold.chain):  # autograd reads what is there
@@ -73,7 +74,7 @@ class Ledger:
 
     def _move_to_copy(self, value: Value, is_needed: bool = False) -> None:
         """Parts `value` from its storage. It lives on in a copy if it is small, or `is_needed`."""
-        is_kept = not value.maker and value.nbytes <= SMALL
+        is_kept = self.keeps_copies and not value.maker and value.nbytes <= SMALL
         if value.storage() is None or not (is_needed or is_kept):
             value.raw = value.kept = None
             return

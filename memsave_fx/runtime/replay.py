@@ -40,7 +40,7 @@ def _view(tensor: Tensor, place: Placement) -> Tensor:
 class Slot:
     """One reader's claim on a tensor: the tensor itself, or the replay that will make it."""
 
-    __slots__ = ("__weakref__", "is_shared", "placement", "replay", "tensor", "version")
+    __slots__ = ("__weakref__", "alias", "is_shared", "placement", "replay", "tensor", "version")
     placement: Placement | None  # None if it is that of the port
 
     def __init__(self, tensor: Tensor | None) -> None:
@@ -56,6 +56,8 @@ class Slot:
         """
         if self.tensor is not None and not self.tensor.is_leaf:
             self.tensor = self.tensor.detach()
+        elif self.tensor is not None and self.tensor.requires_grad:
+            self.alias = self.tensor.detach()  # by which an update in backward knows to wait
         return self.tensor
 
     @private.never_compiled

@@ -1,0 +1,1 @@
+"""The optimizer's part of a step: accumulating, clipping and updating, in an order that fits."""

@@ -1,0 +1,32 @@
+"""The orders in which a step may update its weights, and what each asks of memory."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+
+class Gradients(enum.Enum):
+    """What becomes of each as backward makes it."""
+
+    KEPT = enum.auto()
+    USED = enum.auto()  # for the update, at once
+    MEASURED = enum.auto()  # for the norm, and used in a second backward pass
+    SHELVED = enum.auto()
+
+
+class Order(NamedTuple):
+    gradients: Gradients
+    shelves_state: bool = False
+
+
+def orders(needs_all: bool, is_summed: bool, may_go_early: bool, may_shelve: bool) -> list[Order]:
+    """The cheapest first. With `needs_all`, no weight can be updated before backward is over."""
+    found = [Order(Gradients.KEPT)]
+    if may_go_early and not needs_all and not is_summed:
+        found.append(Order(Gradients.USED))
+    elif may_go_early and may_shelve:
+        found.append(Order(Gradients.SHELVED))
+    elif may_go_early and not is_summed:
+        found.append(Order(Gradients.MEASURED))
+    return found + [found[-1]._replace(shelves_state=True)] * may_shelve
