@@ -46,6 +46,7 @@ class Step:
         self.function, self.options, self._backward = function, options, backward
         self._experience, self._mode = Experience(options), private.new_fake_mode()
         self.gate, self._update = Gate(options), update
+        self.optimizer = update[0] if update else None
         self._updater = Updater(*update, self._experience.shelf) if update else None
         self._fitter = Fitter(self._experience, self.gate.room, self._updater, (function, backward))
         backend = functools.partial(_backend, options, self.gate)

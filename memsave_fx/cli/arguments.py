@@ -12,10 +12,13 @@ import torch
 from memsave_fx.cli.freeze import KINDS
 from memsave_fx.cli.inputs import Input, parse_dtype
 from memsave_fx.cli.models import SPELLINGS
+from memsave_fx.devices.speeds import gpu_named
 from memsave_fx.errors import OptionError
 from memsave_fx.options import NAMES, OPTIONS, Options
 from memsave_fx.report.plot import check_path
+from memsave_fx.sizing.run import optimizer_named
 
+_OF_A_RUN = ("memory", "gpu", "optimizer", "frozen_bits")
 _EXAMPLE = "memsave-fx explain torchvision:resnet101 --input 64,3,224,224 --budget 6GiB"
 
 
@@ -29,7 +32,16 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any
     flags = _parser().parse_args(argv)
     options = {name: getattr(flags, name) for name in OPTIONS}
     budget = Options.parse(options).budget
-    if flags.largest_batch and (budget is None or budget.nbytes is None):
+    flags.is_run = any(getattr(flags, name) is not None for name in _OF_A_RUN)
+    if flags.is_run and flags.measure:
+        raise OptionError("--measure runs one step, so leave out the flags of the whole run.")
+    if flags.lora is not None and flags.lora < 1:
+        raise OptionError("--lora takes the rank of the adapters, such as 16.")
+    if flags.is_run:
+        options |= {"gpu": flags.gpu, "frozen_bits": flags.frozen_bits}
+        options["optimizer"] = optimizer_named(flags.optimizer or "adamw")
+        flags.largest_batch = False  # which the verdict has anyway
+    elif flags.largest_batch and (budget is None or budget.nbytes is None):
         raise OptionError("--largest-batch needs a size to fit, such as --budget 6GiB.")
     if flags.plot:
         check_path(flags.plot)
@@ -64,6 +76,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--autocast", type=_told(_floating), metavar="DTYPE", help="run under autocast")
     add("--device", type=_told(_device), default="auto", help="cpu or cuda (default: a GPU if any)")
 
+    add("--lora", type=int, metavar="RANK", help="train only adapters on the linear layers")
+
+    add = explain.add_argument_group("the whole run, for a verdict").add_argument
+    add("--memory", metavar="SIZE", help="of the process or the card, such as 24GB, or auto")
+    add("--gpu", type=_told(_card), metavar="CARD", help='such as "RTX 4090" or "A100 80GB"')
+    add("--optimizer", help="adamw (the default), sgd, sgd-momentum, or another of torch.optim")
+    add("--frozen-bits", "--bits", type=int, choices=(4, 8), help="of frozen linear layers")
+    add("--offload", metavar="PLACE", help="cpu, or a directory")
+
     add = explain.add_argument_group("memsave's options").add_argument
     add("--budget", help="such as 6GiB, 25%% or min")
     add("--only", **words, metavar="NAMES", help=f"of: {', '.join(NAMES)}")
@@ -93,6 +114,11 @@ def _told(read: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return telling
+
+
+def _card(text: str) -> str:
+    gpu_named(text)
+    return text
 
 
 def _floating(text: str) -> torch.dtype:

@@ -29,6 +29,7 @@ from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.report import Report
 from memsave_fx.runtime.progress import doing
+from memsave_fx.sizing.depth import Stack
 
 _SAFE_SHARE = 0.7  # of the memory, as a CPU's process that runs out is killed without a word
 
@@ -59,7 +60,8 @@ def _work_out(flags: Namespace, options: dict[str, Any]) -> tuple[Report, dict[s
     with doing("Building the model"):
         given = {field.name: getattr(flags, field.name) for field in fields(Setup)[1:]}
         training = Training(Setup(find_factory(flags.model), **given), is_real=False)
-        training.eager_step()
+        with stack.cut_to(1) if (stack := Stack.of(training.model)) else contextlib.nullcontext():
+            training.eager_step()
     found: dict[str, Any] = {}
     with contextlib.nullcontext() if flags.measure else light_probes():
         if flags.largest_batch:
@@ -128,8 +130,13 @@ def _memory(device: torch.device) -> float:
 
 
 def _as_text(report: Report, found: dict[str, Any]) -> str:
-    weights, trained, inputs = map(format_bytes, found["held"].values())
+    if report.fit:
+        return "\n\n".join(filter(None, (str(report), found.get("graph"))))
+    weights, trained, inputs = map(format_bytes, (held := found["held"]).values())
+    total = format_bytes(report.peak + held["weights"] + held["inputs"] + 2 * held["trained"])
     parts = [
+        f"These figures are for one step. With the weights and Adam's state it holds {total}. For "
+        "a verdict on that, give --memory or --gpu.",
         found.get("graph"),
         str(report),
         f"Beside the peak: {weights} of weights and {inputs} of inputs. {trained} of the weights "

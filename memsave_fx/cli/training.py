@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from memsave_fx.analysis.fake import fill_with_fakes
 from memsave_fx.analysis.loss import roots_of, unknown_loss
 from memsave_fx.api import explain, own_loss
+from memsave_fx.cli.adapters import add_adapters
 from memsave_fx.cli.freeze import set_trained
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.models import Factory
@@ -39,6 +40,7 @@ class Setup:
     train: Sequence[str]
     is_eval: bool
     input_grad: bool
+    lora: int | None = None
 
 
 class Training:
@@ -48,6 +50,8 @@ class Training:
         model.train(not setup.is_eval)
         if setup.dtype:
             model.to(setup.dtype)
+        if setup.lora:
+            add_adapters(model, setup.lora)
         set_trained(model, setup.freeze, setup.train)
         is_meta = any(weight.is_meta for weight in model.parameters())
         fill_with_fakes(model, setup.device) if is_meta and not is_real else model.to(setup.device)

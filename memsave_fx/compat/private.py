@@ -545,6 +545,16 @@ def call_with_forward(
         put_back()
 
 
+@contextlib.contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own, vars(module)["forward"] = vars(module).get("forward"), forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update({"forward": own} if own else {})
+
+
 def divert_calls(module: nn.Module, to: Callable[..., Any] | None) -> bool:
     """By the means of `module.compile()`, unless they are in use. None ends it."""
     if to is None:

@@ -34,12 +34,17 @@ GPUS = (
     _gpu("RTX 4090", 1010, 83, 165),
     _gpu("RTX 3090", 940, 36, 71),
 )
+# In GiB, as torch reports them. A card that comes in two sizes has the smaller.
+_SIZES = {"H200": 139, "H100": 79, "A100": 39, "A10": 22, "L40S": 44, "L4": 22, "V100": 15.7}
+_SIZES |= {"T4": 14.7, "RTX 4090": 23.5, "RTX 3090": 23.5}
+_USABLE = 0.98  # of the size in a card's name
 _TYPICAL_GPU = _gpu("GPU", 2000, 156, 312)
 
 
 def _find(name: str) -> Device | None:
     """Such as "h100", "rtx4090", "4090" or "NVIDIA A100-SXM4-80GB"."""
-    words = re.findall(r"[a-z0-9]+", name.lower().replace("rtx", " "))
+    spaced = re.sub(r"\b([ahltv])[ -](?=\d)", r"\1", name.lower().replace("_", " "))
+    words = re.findall(r"[a-z0-9]+", spaced.replace("rtx", " ").replace("a10g", "a10"))
     return next((gpu for gpu in GPUS if gpu.name.lower().split()[-1] in words), None)
 
 
@@ -48,6 +53,24 @@ def gpu_named(name: object) -> Device:
         return gpu
     known = ", ".join(gpu.name for gpu in GPUS)
     raise OptionError(f"Unknown `gpu`: {name!r}. The known ones are: {known}.")
+
+
+def memory_of_card(name: str) -> int:
+    """A size in the name, as in "A100 80GB", counts."""
+    gpu, size = gpu_named(name), re.search(r"(?<![a-z\d])(\d{2,3}) ?gi?b?\b", name.lower())
+    named = size and int(size[1]) * _USABLE
+    is_other = named and abs(named - _SIZES[gpu.name]) > named / 8
+    return int(2**30 * (named if named and is_other else _SIZES[gpu.name]))
+
+
+def card_that_holds(size: int) -> str | None:
+    return min(
+        (n for n in _SIZES if _SIZES[n] * 2**30 >= size), key=_SIZES.__getitem__, default=None
+    )
+
+
+def is_present(name: str) -> bool:
+    return torch.cuda.is_available() and _find(torch.cuda.get_device_name()) == gpu_named(name)
 
 
 def device_of(tensors: Iterable[Tensor]) -> Device:

@@ -23,7 +23,7 @@ from memsave_fx.ops.tensors import is_dense
 _CALL = "__memsave_call__"
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _MANGLING = re.compile(r"^[lg]_(self_|fn_)?|(?<![a-z0-9])(modules|parameters|buffers)_")
-_VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.__self__)?\.?")  # L['self'].
+_VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.args)?(\[\d+\])?(\.__self__)?\.?")  # L['self'].
 
 
 class ModelCall:

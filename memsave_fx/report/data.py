@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tabulate import tabulate
@@ -16,14 +18,16 @@ from memsave_fx.emit.module import readable
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.trace import Trace
 from memsave_fx.ir.units import format_bytes
+from memsave_fx.report.fit import Fit
 from memsave_fx.report.plot import Curve, check_path, draw
 
 _ESTIMATE = (
     "This is an estimate for the {}: the plan goes by its speeds, but kernels and their workspace "
     "are those of the device that the tensors are on."
 )
-_ROWS = 15
-_NO_DATA = ("code", "_curves")
+_ROWS, _FEWEST_EQUAL = 15, 4
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")  # of a layer, in a path
+_NO_DATA = ("code", "curves")
 
 
 @dataclass(frozen=True)
@@ -52,26 +56,33 @@ class Report:
     stopped: str | None  # if set, the figures cover only the step up to there
     budget: int | None
     code: str  # of the rewritten graphs
-    _curves: tuple[Curve, Curve]
+    curves: tuple[Curve, Curve]
     measured_peak: int | None = None  # of the real step, in the report of a `step`
+    fit: Fit | None = None  # of the whole run, if that was asked about
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report but for `code`, in the types of JSON."""
         storages = [{**asdict(row), "shape": list(row.shape)} for row in self.storages]
         public = {name: value for name, value in vars(self).items() if name not in _NO_DATA}
-        return {**public, "storages": storages, "notes": list(self.notes)}
+        return {
+            **public,
+            "storages": storages,
+            "notes": list(self.notes),
+            "fit": self.fit and self.fit.to_dict(),
+        }
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws memory over the step, saves it to `path` if given, and returns the figure."""
         check_path(path)
-        figure = draw(*self._curves, self.budget)
+        figure = draw(*self.curves, self.budget)
         if path is not None:
             figure.savefig(path, dpi=150)
         return figure
 
     def __str__(self) -> str:
         stopped = self.stopped and f"{self.stopped} The figures cover the step up to there."
-        parts = (stopped, self._peaks(), self._table(), "\n".join(self.notes))
+        figures = str(self.fit) if self.fit else self._peaks()
+        parts = (stopped, figures, self._table(), "\n".join(self.notes))
         return "\n\n".join(filter(None, parts))
 
     __repr__ = __str__
@@ -93,24 +104,42 @@ class Report:
     def _table(self) -> str:
         if not self.storages:
             return "Nothing is kept for the backward pass."
+        shown = _grouped(self.storages)[:_ROWS]
         rows = [
             (
-                format_bytes(row.bytes),
+                f"{count} x " * (count > 1) + format_bytes(row.bytes),
                 row.module or "(model)",
                 os.path.basename(row.source),
                 row.op,
                 row.action,
                 row.reason,
             )
-            for row in self.storages[:_ROWS]
+            for row, count in shown
         ]
         headers = ("eager keeps", "module", "line", "made by", "action", "why")
         table = tabulate(rows, headers, disable_numparse=True, colalign=("right",))
         totals: dict[str, int] = {}
         for row in self.storages:
             totals[row.action] = totals.get(row.action, 0) + row.bytes
+        listed = sum(count for _, count in shown)
         sums = ", ".join(f"{format_bytes(size)} {action}" for action, size in totals.items())
-        return f"{table}\nThe largest {len(rows)} of {len(self.storages)} storages. In all: {sums}."
+        return f"{table}\nThe largest {listed} of {len(self.storages)} storages. In all: {sums}."
+
+
+def _grouped(rows: tuple[KeptStorage, ...]) -> list[tuple[KeptStorage, int]]:
+    """Equal layers are one row, with their number."""
+
+    def general(row: KeptStorage) -> KeptStorage:
+        return replace(row, module=_INDEX.sub("*", row.module), reason="")
+
+    counts = Counter(map(general, rows))
+    found: dict[Any, tuple[KeptStorage, int]] = {}
+    for index, row in enumerate(rows):
+        if (count := counts[kind := general(row)]) >= _FEWEST_EQUAL and "*" in kind.module:
+            found.setdefault(kind, (replace(kind, reason=_INDEX.sub("*", row.reason)), count))
+        else:
+            found[index] = row, 1
+    return sorted(found.values(), key=lambda pair: -pair[0].bytes * pair[1])
 
 
 def make_report(

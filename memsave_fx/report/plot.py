@@ -9,17 +9,32 @@ from typing import Any, NamedTuple
 
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.ir.device import Device
-from memsave_fx.ir.trace import Trace
+from memsave_fx.ir.trace import FOREVER, Trace, totals
 from memsave_fx.ir.units import format_bytes
 
 
 class Curve(NamedTuple):
     times: list[int]  # in nanoseconds
     levels: list[int]
+    forward: int  # the time of the forward pass
+    kept: int  # when that is over
+    gradients: int
+    activations: int  # the peak without them
 
     @classmethod
     def of(cls, trace: Trace, device: Device) -> Curve:
-        return cls([0, *accumulate(map(device.time, trace.kernels))], [0, *trace.timeline])
+        times, levels = [0, *accumulate(map(device.time, trace.kernels))], [0, *trace.timeline]
+        turn, own = (
+            min(trace.forward_end, trace.now),
+            [s for s in trace.storages if not s.is_external],
+        )
+        lasting = [
+            (s.born + 1, FOREVER, s.nbytes) for s in own if turn < s.born and s.freed == FOREVER
+        ]
+        gradients = totals(lasting, len(levels))
+        kept = sum(s.nbytes for s in own if s.born <= turn < s.freed)
+        activations = max(map(int.__sub__, levels, gradients))
+        return cls(times, levels, times[turn + 1], kept, gradients[-1], activations)
 
 
 def check_path(path: str | os.PathLike[str] | None) -> None:

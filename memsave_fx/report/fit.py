@@ -1,0 +1,81 @@
+"""The answer to "will it fit?"."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, astuple, dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from memsave_fx.ir.units import format_bytes
+
+_ROWS = ("weights", "gradients", "optimizer state", "activations", "overhead", "total")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """In bytes, at the fullest moment of a run."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    overhead: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Fit:
+    memory: int | None  # None if no limit was given
+    place: str  # the limit in words
+    is_estimate: bool  # for a card that is not present
+    batch: int
+    eager: Totals
+    memsave: Totals  # with the least extra time that fits; failing that, the leanest
+    extra_time: float  # as a share of eager's
+    means: tuple[str, ...]  # what memsave does beyond its cheap savings
+    largest_batch: dict[str, int]  # in "eager" and with "memsave"; empty with no limit
+    remedies: tuple[str, ...]  # if no batch fits
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.memory is None else self.memsave.total <= self.memory
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = {name: getattr(self, name) for name in ("eager", "memsave")}
+        lists = {"means": list(self.means), "remedies": list(self.remedies), "fits": self.fits}
+        return asdict(self) | lists | {n: asdict(t) | {"total": t.total} for n, t in totals.items()}
+
+    def _verdict(self) -> str:
+        ours, theirs = format_bytes(self.memsave.total), format_bytes(self.eager.total)
+        label = " (an estimate, as that card is not here)" * self.is_estimate
+        if self.memory is None:
+            return f"It needs {ours} with memsave, and {theirs} in eager."
+        if not self.fits:
+            return f"No: it needs {ours} even with memsave, and does not fit {self.place}{label}."
+        if self.eager.total <= self.memory:
+            return f"Yes: it fits {self.place} as it is, in {theirs}{label}."
+        return (
+            f"Yes, with memsave: it fits {self.place} in {ours}, where eager needs {theirs}{label}."
+        )
+
+    def __str__(self) -> str:
+        columns = ((*astuple(totals), totals.total) for totals in (self.eager, self.memsave))
+        rows = [
+            (name, *map(format_bytes, sizes)) for name, *sizes in zip(_ROWS, *columns, strict=True)
+        ]
+        headers = "estimated" if self.is_estimate else "predicted", "eager", "memsave"
+        means = f" It would {' and '.join(self.means)}." * bool(self.means)
+        lines = [f"Predicted extra time with memsave: {max(0, self.extra_time):.0%}.{means}"]
+        if self.largest_batch.get("memsave"):
+            lines.append(
+                "The largest batch that fits is about {memsave} with memsave, and {eager} in "
+                "eager.".format(**self.largest_batch)
+            )
+        elif self.largest_batch:
+            lines += ["No batch fits. What would:", *(f"- {each}" for each in self.remedies)]
+        table = tabulate(rows, headers, colalign=("left", "right", "right"))
+        return "\n\n".join((self._verdict(), table, "\n".join(lines)))
