@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from benchmarks.large import LARGE
+from benchmarks.tuning import TUNING
 from benchmarks.untidy import UNTIDY
 from benchmarks.workloads import MODELS, Workload
 
-WORKLOADS = MODELS | UNTIDY | LARGE
+WORKLOADS = MODELS | UNTIDY | TUNING | LARGE
 
 
 def build(name: str, device: str) -> Workload:

@@ -19,6 +19,7 @@ import torch
 from benchmarks.catalog import WORKLOADS
 from benchmarks.measure import METHODS, Row, add_arguments, compare
 from benchmarks.present import draw, table
+from benchmarks.tuning import TUNING
 from benchmarks.untidy import UNTIDY
 from benchmarks.workloads import MODELS
 
@@ -28,8 +29,8 @@ STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12"]
 
 
 def methods_for(workload: str) -> list[str]:
-    has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta")
-    if workload in UNTIDY:
+    has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta", "checkpointed")
+    if workload in UNTIDY | TUNING:
         return STEPS + PEERS[:has_blocks]
     ours = [*OURS, "rewrite"] if workload.endswith("branching") else OURS
     return ours + PEERS[not has_blocks :]
@@ -56,7 +57,7 @@ def main() -> None:
     torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
     args.results.parent.mkdir(parents=True, exist_ok=True)
 
-    for workload in args.workloads or MODELS | UNTIDY:
+    for workload in args.workloads or MODELS | UNTIDY | TUNING:
         known = {row["method"] for row in read(args.results) if row["workload"] == workload}
         wanted = methods_for(workload) if args.methods is None else args.methods
         if missing := [method for method in wanted if method not in known]:

@@ -12,6 +12,8 @@ from memsave_fx.analysis.saves import walk
 from memsave_fx.compat import modes, private
 from memsave_fx.ops.tensors import tensors_in
 
+_MOST_COPIES = 6  # of a weight, in its update
+
 
 class _UnknownLoss(private.Function):
     """Sends a dense gradient to every output."""
@@ -44,8 +46,8 @@ def roots_of(results: Any) -> list[Tensor]:
     return [root for root in roots if root.dim() == 0 or root.grad_fn not in upstream]
 
 
-def _use_up(temporaries: int, weight: Tensor) -> None:
-    weight.new_empty((temporaries, *weight.shape))
+def _use_up(most: int, weight: Tensor) -> None:
+    weight.new_empty(min(most, _MOST_COPIES * weight.nbytes), dtype=torch.uint8)
     weight.grad = None
 
 

@@ -25,6 +25,7 @@ from memsave_fx.ops.tensors import Layout
 _MAX_CPU_BYTES = 2**31
 _MAX_CPU_TIME = 2 * 10**9  # nanoseconds
 _MAX_LIGHT_BYTES = 2**29
+_BLOCK = 16  # channels
 _HALF_SLOWDOWN = 100  # of a product, on a CPU that has to emulate half precision
 _is_light = ContextVar("is_light", default=False)
 _measured: dict[Hashable, int] = {}
@@ -57,6 +58,8 @@ def measure_workspaces(traces: Iterable[Trace], limit: float) -> list[Trace]:
             _probe_all(due)
         failed = [kernel for kernel in due if keys[kernel] not in _measured]
         sizes = {kernel: cautious_workspace(kernel) for kernel in (*unsafe, *failed)}
+        held_back = (k for k in missing if k not in due and _fits(k, limit, with_padding=False))
+        sizes |= {k: k.workspace + padding(k) for k in held_back if k not in unsafe}
         sizes |= {kernel: _measured[key] for kernel, key in keys.items() if key in _measured}
         exact = {k: k._replace(workspace=n) for k, n in sizes.items() if n != k.workspace}
         kernels = [exact.get(kernel, kernel) for kernel in trace.kernels]
@@ -81,10 +84,20 @@ def cautious_workspace(kernel: Kernel) -> int:
     return max(kernel.workspace, operands + signature.result_bytes) if operands else 0
 
 
-def _fits(kernel: Kernel, limit: float) -> bool:
+def padding(kernel: Kernel) -> int:
+    """A convolution may pad its operands' channels to whole blocks, and its results' alike."""
+    layouts = kernel.signature.layouts() if kernel.name.startswith("convolution") else ()
+    maps = [layout for layout in layouts if len(layout.shape) > 2 and layout.device.type == "cpu"]
+    extra = sum(m.nbytes * (-m.shape[1] % _BLOCK) // max(1, m.shape[1]) for m in maps)
+    outputs = maps[-1].shape[0] if maps else _BLOCK  # the channels that the weight makes
+    return extra + kernel.signature.result_bytes * (-outputs % _BLOCK) // max(1, outputs)
+
+
+def _fits(kernel: Kernel, limit: float, with_padding: bool = True) -> bool:
     signature = kernel.signature
     devices = {layout.device.type for layout in signature.layouts()}
     size = _operand_bytes(signature) + signature.result_bytes + kernel.workspace
+    size += padding(kernel) * with_padding
     if "cuda" in devices:
         return torch.cuda.is_available() and size <= limit
     is_emulated = _is_light.get() and kernel.is_half and kernel.is_heavy
@@ -127,7 +140,12 @@ def _probe_all(kernels: list[Kernel]) -> None:
         for signature in on_host:
             probe(signature, [])
 
-    modes.apart(probe_host)  # or our profiler would blind the caller's
+    if private.is_profiling():
+        modes.apart(probe_host)  # or our profiler would blind the caller's
+        return
+    # The C library would never give back what another thread has freed last.
+    with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
+        probe_host()
 
 
 def _operand_bytes(signature: Signature) -> int:

@@ -44,7 +44,7 @@ class Host:
 
     def allowance(self, room: int) -> int:
         """For what is resident but is no tensor, and for the time that it takes to give back."""
-        return 24 * 2**20 + room // 50
+        return 16 * 2**20 + room // 50
 
     @contextlib.contextmanager
     def bounded(self, limit: int) -> Iterator[None]:

@@ -31,7 +31,8 @@ class Budget:
     nbytes: int | None = None
     share: float | None = None
     is_retained: bool = False  # whether backward has been seen to retain the graph
-    # If each weight's gradient is freed as it is made: the temporaries of that size which it takes.
+    is_resident: bool = False  # whether it is all that `memory` leaves, even for a probe
+    # If each weight's gradient is freed as it is made: the most bytes that its update takes.
     update: int | None = None
 
     @classmethod

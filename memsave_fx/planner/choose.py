@@ -131,7 +131,9 @@ class _Planner:
                 )
             ]
         if budget and role is Role.PART:
-            return self._choices(budget.nbytes or math.inf)
+            return self._choices(
+                max(budget.nbytes or math.inf, _PROBE_TO_EXPLAIN * (not budget.is_resident))
+            )
         if budget:
             return [self._fit(budget) if self.goal.is_whole else self._form(budget)]
         # Later graphs pile on top of what this one keeps, so let that set the peak.
@@ -168,7 +170,8 @@ class _Planner:
 
         unknown = self.trace_of((), 0).loss_input_bytes * (self.goal.role is Role.MODEL)
         reserve = LOSS_TENSORS * unknown
-        for probed in sorted({guess := limit_with(0), max(guess, _PROBE_TO_EXPLAIN)}):
+        most = 0 if budget.is_resident else _PROBE_TO_EXPLAIN
+        for probed in sorted({guess := limit_with(0), max(guess, most)}):
             levels, limit = (
                 self._levels(probed, Surroundings(reserve, SLACK, True)),
                 limit_with(probed),
@@ -224,7 +227,6 @@ class _Planner:
 
     def _choices(self, probed: float) -> list[Plan]:
         """How much the graph keeps matters beside its peak, the more so the more graphs follow."""
-        probed = max(probed, _PROBE_TO_EXPLAIN)
         eager = self.search.eager(probed)
         reserves = [self._least_held(probed), 2 * eager.own_peak, 0] if eager.loss else [0]
         searches = [

@@ -12,6 +12,8 @@ from memsave_fx.ir.device import Device
 from memsave_fx.ir.trace import FOREVER, Trace, totals
 from memsave_fx.ir.units import format_bytes
 
+_MAPPED = 2**25  # bytes. Glibc maps a larger block by itself, and unmaps it when it is freed.
+
 
 class Curve(NamedTuple):
     times: list[int]  # in nanoseconds
@@ -20,6 +22,7 @@ class Curve(NamedTuple):
     kept: int  # when that is over
     gradients: int
     activations: int  # the peak without them
+    heap_share: float  # the peak of the storages under `_MAPPED`, as a share of that of all
 
     @classmethod
     def of(cls, trace: Trace, device: Device) -> Curve:
@@ -34,7 +37,11 @@ class Curve(NamedTuple):
         gradients = totals(lasting, len(levels))
         kept = sum(s.nbytes for s in own if s.born <= turn < s.freed)
         activations = max(map(int.__sub__, levels, gradients))
-        return cls(times, levels, times[turn + 1], kept, gradients[-1], activations)
+        small = totals(
+            ((s.born, s.freed, s.nbytes) for s in own if s.nbytes < _MAPPED), len(levels)
+        )
+        share = max(small) / max(*levels, 1)
+        return cls(times, levels, times[turn + 1], kept, gradients[-1], activations, share)
 
 
 def check_path(path: str | os.PathLike[str] | None) -> None:

@@ -20,7 +20,7 @@ from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
 
 T = TypeVar("T")
-STARTUP = 64 * 2**20  # what a first step adds for good: plans, and the pages of libraries
+STARTUP = 72 * 2**20  # what a first step adds for good: plans, and the pages of libraries
 _SAFE_SHARE = 0.9  # of what is free, for "auto"
 _STATE_COPIES = 2  # of the trained weights, for an optimizer that is out of sight, as Adam needs
 _NO_ROOM_FOR_STATE = (
@@ -101,7 +101,7 @@ class Room:
                 known = self._budgets[kind] = _rounded_down(available)
         if given and given.nbytes is not None:
             known = min(known, given.nbytes - needs.staying)
-        return replace(options, budget=_for(Budget(known), needs), memory=None)
+        return replace(options, budget=_for(Budget(known, is_resident=True), needs), memory=None)
 
     def tighten(self) -> None:
         """After the device ran out of memory within the limit."""

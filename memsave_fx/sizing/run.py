@@ -23,7 +23,7 @@ from memsave_fx.updates import weights as each
 
 Step = Planned | Extrapolated
 _CONTEXT = 2**29  # of a GPU
-_MALLOC_WASTE = 0.15  # of eager's peak, which the C library holds on to as freed blocks
+_MALLOC_WASTE = 0.3  # of the blocks in its heap: what the C library holds on to once freed
 _SCALE_BITS = {4: 0.5, 8: 0.05}  # for each quantised weight
 _ADAPTERS = 0.01  # of the weights: about what LoRA adds, with its gradients and state
 _EARLY = "update each weight during backward"
@@ -58,7 +58,7 @@ class Run:
     gradients: int
     largest: int  # of the gradients
     state: int
-    temporaries: int  # as a multiple of one weight, in its update
+    scratch: int  # for the update of one weight
     is_separable: bool
     offloads: bool
     is_gpu: bool
@@ -80,14 +80,15 @@ class Run:
             count = sum(weight.numel() for weight in quantised)
             size += int(count * (bits + _SCALE_BITS[bits]) / 8) - _bytes(quantised)
             size += max(weight.nbytes for weight in quantised)  # one is whole while it is used
+        largest = max((weight.nbytes for weight in trained), default=0)
         real = [t for t in tensors if t.is_cpu and not private.is_fake(t)]
         host = memory.memory_of(torch.device("cpu"))
         return cls(
             size,
             _bytes(trained),
-            max((weight.nbytes for weight in trained), default=0),
+            largest,
             int(each.state_share(optimizer, optimizer.param_groups[0]) * _bytes(trained)),
-            each.temporaries(optimizer),
+            2 * largest if is_gpu else each.scratch(optimizer, trained),
             not each.why_inseparable(optimizer),
             offloads,
             is_gpu,
@@ -96,9 +97,13 @@ class Run:
 
     def eager(self, cost: Cost) -> Totals:
         # On a GPU an optimizer works on all the weights at once.
-        update = self.gradients if self.is_gpu else self.temporaries * self.largest
+        update = self.gradients if self.is_gpu else 2 * self.largest
         peak = max(cost.peak, self.gradients + update)
-        waste = memory.fragmentation(peak) if self.is_gpu else int(_MALLOC_WASTE * peak)
+        waste = (
+            memory.fragmentation(peak)
+            if self.is_gpu
+            else int(_MALLOC_WASTE * cost.heap_share * peak)
+        )
         return Totals(
             self.weights, self.gradients, self.state, peak - self.gradients, self.baseline + waste
         )
@@ -111,14 +116,14 @@ class Run:
         """The state in memory, the gradients there if they go early, and that in words."""
         yield self.state, None, ()
         if self.is_separable:
-            early = self.largest * (1 + self.temporaries)
+            early = self.largest + self.scratch
             yield self.state, min(early, self.gradients), (_EARLY,)
             if self.offloads and self.state:
                 yield 0, early + 2 * self.largest, (_EARLY, "offload the optimizer's state")
 
     def lean(self, cost: Cost, state: int, early: int | None) -> Totals:
         if early is None:
-            update = self.gradients + self.temporaries * self.largest
+            update = self.gradients + self.scratch
             gradients, activations = self.gradients, max(cost.peak, update) - self.gradients
         else:
             gradients, activations = early, cost.activations
@@ -139,7 +144,7 @@ def _bytes(tensors: Sequence[Tensor]) -> int:
 def _scaled(cost: Cost, scale: float, gradients: int) -> Cost:
     activations = int(cost.activations * scale)
     peak = max(gradients, activations, cost.peak + activations - cost.activations)
-    return Cost(peak, activations, cost.time)
+    return cost._replace(peak=peak, activations=activations)
 
 
 def judge(run: Run, step: Step, batch: int, limit: int | None, place: str, is_absent: bool) -> Fit:
@@ -163,6 +168,10 @@ def judge(run: Run, step: Step, batch: int, limit: int | None, place: str, is_ab
             fitting, key=lambda way: (len(way[2]) > 1, way[1].time), default=found[-1]
         )
         means += ("recompute more than the cheap ops",) * (cost != step.default)
+    if not run.is_gpu:  # freed pages are given back only as the limit nears
+        waste = int(_MALLOC_WASTE * cost.heap_share * (totals.gradients + totals.activations))
+        waste = waste if limit is None else max(0, min(waste, limit - totals.total))
+        totals = replace(totals, overhead=totals.overhead + waste)
     largest, remedies = dict[str, int](), tuple[str, ...]()
     if limit is not None:
         largest = {
@@ -193,7 +202,7 @@ def _largest(totals_at: Any, limit: int) -> int:
 
 def _remedies(run: Run, step: Step, scale: float, limit: int) -> Iterator[str]:
     """Each is for a batch of one."""
-    adapted = replace(run, gradients=0, largest=0, state=int(_ADAPTERS * run.weights))
+    adapted = replace(run, gradients=0, largest=0, scratch=0, state=int(_ADAPTERS * run.weights))
     others = {
         "Offloading the optimizer's state": replace(run, offloads=True),
         "Training adapters alone, as with LoRA": adapted,
@@ -204,5 +213,6 @@ def _remedies(run: Run, step: Step, scale: float, limit: int) -> Iterator[str]:
             yield f"{words}: about {format_bytes(total)}."
     if share := _largest(lambda percent: run.least(step, scale * percent / 100), limit):
         yield f"Inputs of about {share}% of this size."
-    card = card_that_holds(least := run.least(step, scale).total) if run.is_gpu else None
+    least = run.least(step, scale).total
+    card = card_that_holds(least) if run.is_gpu else None
     yield f"{format_bytes(least)} of memory" + (f", as on one {card}." if card else ".")

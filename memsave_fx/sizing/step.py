@@ -24,6 +24,7 @@ class Cost(NamedTuple):
     peak: int  # with the gradients that are there at the time
     activations: int  # the peak if each gradient goes as it is made
     time: float
+    heap_share: float  # of the peak, in blocks that a CPU's allocator does not map by themselves
 
 
 class Planned:
@@ -69,7 +70,12 @@ class Extrapolated:
 
         def whole(curve: Curve, each: int, time: float) -> Cost:
             peak = max(curve.levels) + later * max(each, gradients)
-            return Cost(peak, curve.activations + later * each, curve.times[-1] + later * time)
+            return Cost(
+                peak,
+                curve.activations + later * each,
+                curve.times[-1] + later * time,
+                curve.heap_share,
+            )
 
         self.eager = whole(more, kept, time)
         self.default = whole(ours, cheaply, time * (1 + _CHEAP_REPLAYS * bool(spared)))
@@ -89,8 +95,10 @@ class Extrapolated:
         ranges = (high.activations - low.activations, high.peak - low.peak)
         share = min(1, max(0, *(a / max(b, 1) for a, b in zip(excesses, ranges, strict=True))))
         sizes = (int(a + share * (b - a)) for a, b in zip(high[:2], low[:2], strict=True))
-        return Cost(*sizes, high.time + share * (low.time - high.time))  # type: ignore[call-arg]
+        return Cost(
+            next(sizes), next(sizes), high.time + share * (low.time - high.time), high.heap_share
+        )
 
 
 def _cost(curve: Curve) -> Cost:
-    return Cost(max(curve.levels), curve.activations, curve.times[-1])
+    return Cost(max(curve.levels), curve.activations, curve.times[-1], curve.heap_share)

@@ -121,8 +121,8 @@ class Updater:
         while True:
             needs, size = self.needs(), self._missing_gradients()
             largest = max((weight.nbytes for weight in self._weights), default=0)
-            least = largest * (needs.update + 1) if needs.update is not None else size
-            least += largest * each.temporaries(self.optimizer) * (needs.update is None)
+            least = size if needs.update is None else largest
+            least += needs.update or each.scratch(self.optimizer, self._weights)
             is_free = (
                 self.order.gradients is Gradients.KEPT and Order(Gradients.USED) in self._orders()
             )
@@ -149,7 +149,8 @@ class Updater:
         staying.update(w for w in self._weights if is_kept or not self._is_alone(w))
         size = sum(weight.nbytes for weight in staying if weight.grad is None)
         # State that is fetched from the shelf is there beside the update's own temporaries.
-        update = each.temporaries(optimizer) + 2 * shelves_state
+        fetched = 2 * max((weight.nbytes for weight in self._weights), default=0) * shelves_state
+        update = each.scratch(optimizer, self._weights) + fetched
         return Needs(coming, update, gradients is Gradients.MEASURED, size)
 
     def _is_alone(self, weight: Tensor) -> bool:

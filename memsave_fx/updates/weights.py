@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,9 +17,9 @@ from memsave_fx.compat import modes, private
 from memsave_fx.ops.tensors import is_plain, tensors_in
 from memsave_fx.runtime.shelf import Shelf
 
-_SEPARATE = """
-    ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam
-"""
+_ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
+_SEPARATE = f"{_ELEMENTWISE} Adafactor Muon SparseAdam"
+_PIECE, _GRAIN, _VECTOR = 2**18, 2**15, 64  # in elements. Torch gives no thread less than a grain.
 _TEMPORARIES = {"SGD": 2, "AdamW": 2, "Adam": 3}  # of the size of the weight, in one update
 _MOST_TEMPORARIES = 4
 _UNKNOWN_STATE = 2.0  # as a multiple of the weights
@@ -44,17 +47,59 @@ def why_inseparable(optimizer: Optimizer) -> str | None:
     return None
 
 
-def temporaries(optimizer: Optimizer) -> int:
-    return _TEMPORARIES.get(type(optimizer).__name__, _MOST_TEMPORARIES)
+def scratch(optimizer: Optimizer, weights: Iterable[Tensor]) -> int:
+    """The most bytes of temporaries in the update of one of `weights`."""
+    sizes = (_piece_size(optimizer, weight) * weight.element_size() for weight in weights)
+    return max(sizes, default=0) * _TEMPORARIES.get(type(optimizer).__name__, _MOST_TEMPORARIES)
 
 
-def update(optimizer: Optimizer, weight: Tensor, group: dict[str, Any], state: Any = None) -> None:
+def _piece_size(optimizer: Optimizer, weight: Tensor) -> int:
+    """A large weight is updated in pieces, if that gives the same bits. On a CPU the last elements
+    of each thread's share may round otherwise, unless they fill whole vectors."""
+    unit = _VECTOR * torch.get_num_threads()
+    size = max(_PIECE, _GRAIN * torch.get_num_threads()) // unit * unit
+    is_elementwise = type(optimizer).__name__ in _ELEMENTWISE.split()
+    is_even = weight.is_cpu and weight.is_contiguous() and not weight.numel() % unit
+    is_worth_it = weight.numel() >= 2 * size
+    return 2 * size if is_elementwise and is_even and is_worth_it else weight.numel()
+
+
+def update(optimizer: Optimizer, weight: Tensor, group: dict[str, Any]) -> None:
+    grad, state = weight.grad, optimizer.state
+    size, own = _piece_size(optimizer, weight) // 2, state.get(weight, {})
+    tensors = [grad, *(t for t in tensors_in(own) if t.dim())]
+    is_plain_run = all(t is not None and is_plain(t) and t.is_contiguous() for t in tensors)
+    if 2 * size >= weight.numel() - 1 or not is_plain_run or group.get("fused") or grad is None:
+        _update_whole(optimizer, weight, group, state)
+        return
+    starts, before, whole = range(0, weight.numel() - size + 1, size), dict(own), dict(own)
+    for start, stop in pairwise((*starts, weight.numel())):  # the last takes what is left over
+
+        def part(value: Any, start: int = start, stop: int = stop) -> Any:
+            is_full = isinstance(value, Tensor) and value.dim()
+            return value.detach().view(-1)[start:stop] if is_full else copy.deepcopy(value)
+
+        (piece := part(weight)).grad = part(grad)
+        given = {name: part(value) for name, value in before.items()}
+        states = defaultdict[Tensor, Any](dict, {piece: dict(given)} if given else {})
+        _update_whole(optimizer, piece, group, states)
+        for name, value in states.get(piece, {}).items():
+            if not isinstance(value, Tensor) or not value.dim():
+                whole[name] = value
+            elif value is not given.get(name):
+                if name not in whole:
+                    whole[name] = value.new_empty(weight.shape)
+                part(whole[name]).copy_(value)
+    if whole:
+        state[weight].update(whole)
+
+
+def _update_whole(optimizer: Optimizer, weight: Tensor, group: dict[str, Any], state: Any) -> None:
     """The optimizer's own code, on one weight and without the hooks."""
     twin = object.__new__(type(optimizer))
     alone: dict[str, Any] = {"params": [weight]}
     if group.get("foreach", False) is None and not group.get("fused"):
         alone["foreach"] = False
-    state = optimizer.state if state is None else state
     vars(twin).update(vars(optimizer), param_groups=[group | alone], state=state)
     with torch.no_grad(), modes.no_autocast():
         inspect.unwrap(type(optimizer).step)(twin)
@@ -68,7 +113,7 @@ def state_share(optimizer: Optimizer, group: dict[str, Any]) -> float:
     weight.grad = torch.ones_like(weight)
     plain = {name: False for name in ("fused", "capturable", "foreach") if name in group}
     try:
-        update(optimizer, weight, group | plain, state)
+        _update_whole(optimizer, weight, group | plain, state)
     except (RuntimeError, KeyError):  # it wants a sparse gradient, or makes its state beforehand
         return _UNKNOWN_STATE
     return sum(tensor.nbytes for tensor in tensors_in(state[weight])) / weight.nbytes

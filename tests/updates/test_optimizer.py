@@ -93,6 +93,12 @@ def test_each_weight_is_updated_as_its_gradient_is_made(kind):
     assert peak_bytes(lambda: train(batches(1)[0])) <= 0.75 * WEIGHTS
 
 
+@pytest.mark.parametrize("kind", [*KINDS, partial(optim.SGD, momentum=0.9, nesterov=True)])
+def test_a_large_weight_is_updated_in_pieces_with_the_same_bits(kind):
+    layers = nn.Linear(WIDTH, 16, bias=False), nn.Linear(16, 2**16 + 2**12, bias=False)
+    check(nn.Sequential(*layers), kind, is_captured=False, steps=2, budget="1GiB")
+
+
 def test_with_no_limit_it_is_the_ordinary_loop():
     train = check(network(), partial(optim.SGD, momentum=0.9), accumulate=2, clip=0.1)
     assert train._updater.order == Order(Gradients.KEPT)

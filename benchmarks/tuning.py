@@ -1,0 +1,81 @@
+"""The steps of fine-tuning a language model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.workloads import Workload
+
+Run = Callable[..., Any]
+
+
+def causal(family: str = "Llama", **more: Any) -> tuple[Any, tuple[type, ...]]:
+    import transformers as hf
+
+    config = getattr(hf, f"{family}Config")(
+        hidden_size=256, intermediate_size=704, num_hidden_layers=4, num_attention_heads=4,
+        num_key_value_heads=2, vocab_size=16000, use_cache=False, **more,
+    )  # fmt: skip
+    model = hf.AutoModelForCausalLM.from_config(config)
+    return model.train(), (type(model.model.layers[0]),)
+
+
+def lora(model: nn.Module) -> Any:
+    import peft
+
+    adapter = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, adapter)
+
+
+def own_loss(model: nn.Module, blocks: tuple[type, ...]) -> Workload:
+    tokens = torch.randint(16000, (4, 384))
+    return Workload(model, (), lambda run: run(input_ids=tokens, labels=tokens).loss, blocks)
+
+
+def checkpointed() -> Workload:
+    """Nearly every recipe switches this on, so here eager is already checkpointed."""
+    model, _ = causal()
+    model.gradient_checkpointing_enable()
+    return own_loss(lora(model), ())
+
+
+def experts() -> Workload:
+    return own_loss(*causal("Mixtral", num_local_experts=4, num_experts_per_tok=2))
+
+
+def preference() -> Workload:
+    """DPO: the reference is the same model with its adapter off."""
+    base, blocks = causal()
+    model, pair = lora(base), torch.randint(16000, (2, 2, 384))
+
+    def score(run: Run, tokens: Tensor) -> Tensor:
+        logits = run(input_ids=tokens).logits[:, :-1]
+        return logits.log_softmax(-1).gather(2, tokens[:, 1:, None]).sum((1, 2))
+
+    def loss(run: Run) -> Tensor:
+        with torch.no_grad(), model.disable_adapter():
+            reference = score(run, pair[0]) - score(run, pair[1])
+        return -F.logsigmoid(0.01 * (score(run, pair[0]) - score(run, pair[1]) - reference)).mean()
+
+    return Workload(model, (), loss, blocks)
+
+
+def distill() -> Workload:
+    (student, blocks), teacher = causal(), causal()[0].eval().requires_grad_(False)
+    tokens = torch.randint(16000, (4, 384))
+
+    def loss(run: Run) -> Tensor:
+        with torch.no_grad():
+            target = (teacher(input_ids=tokens).logits / 2).softmax(-1)
+        found = (run(input_ids=tokens).logits / 2).log_softmax(-1)
+        return F.kl_div(found, target, reduction="batchmean")
+
+    return Workload(student, (), loss, blocks)
+
+
+TUNING = {make.__name__: make for make in (checkpointed, experts, preference, distill)}
