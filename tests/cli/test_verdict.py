@@ -1,0 +1,105 @@
+"""Will it fit?"""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import memsave_fx
+from memsave_fx.cli.main import main
+from memsave_fx.devices.speeds import memory_of_card
+from memsave_fx.sizing import depth
+from tests.helpers import Net
+
+GIB = 2**30
+LLAMA = "explain hf:llama --input 1x2048 --dtype bf16"
+
+
+def test_a_7b_llama_with_adapters_fits_a_4090_only_with_memsave(capsys):
+    assert main([*LLAMA.split(), "--optimizer", "adamw", "--lora", "16", "--gpu", "RTX 4090"]) == 0
+    verdict, *lines = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("Yes, with memsave")
+    assert "estimate" in verdict
+    assert ["weights", "12.7", "GiB", "12.7", "GiB"] in map(str.split, lines)
+    assert any(line.startswith("32 x") and "layers.*.mlp" in line for line in lines)
+
+
+@pytest.mark.slow
+def test_training_all_of_it_does_not_and_four_bits_shrink_the_weights(capsys):
+    assert main([*LLAMA.split(), "--memory", "24GB", "--json"]) == 0
+    fit = json.loads(capsys.readouterr().out)["fit"]
+    assert fit["fits"] is False
+    assert fit["eager"]["optimizer"] == 2 * fit["eager"]["gradients"] > 25 * GIB
+    assert fit["largest_batch"] == {"eager": 0, "memsave": 0}
+    assert any("LoRA" in remedy for remedy in fit["remedies"])
+    assert main([*LLAMA.split(), "--lora=8", "--bits=4", "--gpu=t4", "--json"]) == 0
+    fit = json.loads(capsys.readouterr().out)["fit"]
+    assert fit["fits"]
+    assert 3.8 * GIB < fit["memsave"]["weights"] < 4.3 * GIB
+
+
+def stack():
+    def block():
+        layers = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
+        return Net(lambda m, x: x + m.layers(x), layers=layers)
+
+    with torch.device("meta"):
+        blocks = nn.Sequential(*(block() for _ in range(10)))
+        return Net(lambda m, x: m.blocks(x).square().mean(), blocks=blocks), torch.empty(2**16, 256)
+
+
+def test_the_first_layers_tell_what_all_of_them_take(monkeypatch):
+    model, x = stack()
+    whole = memsave_fx.explain(model, (x,), optimizer="SGD", gpu="H100")
+    monkeypatch.setattr(depth, "_LEAST_WEIGHTS", 0)
+    short = memsave_fx.explain(model, (x,), optimizer=torch.optim.SGD, gpu="H100")
+    assert "first 2 of 10" in str(short)
+    assert len(model.blocks) == 10
+    assert len(short.storages) == len(whole.storages)
+    assert short.eager_peak == pytest.approx(whole.eager_peak, rel=0.05)
+    assert short.peak == pytest.approx(whole.peak, rel=0.15)
+    assert short.fit.eager.optimizer == 0
+    assert short.fit.fits
+
+
+def test_the_largest_batch_fits_and_a_tenth_more_does_not(monkeypatch):
+    monkeypatch.setattr(depth, "_LEAST_WEIGHTS", 0)
+    model, x = stack()
+
+    def fit(batch):
+        given = torch.empty(batch, 256, device="meta")
+        return memsave_fx.explain(model, (given,), gpu="T4", memory="4GiB").fit
+
+    largest = fit(len(x)).largest_batch
+    assert largest["eager"] < largest["memsave"]
+    assert fit(int(0.98 * largest["memsave"])).fits
+    assert not fit(int(1.1 * largest["memsave"])).fits
+
+
+@pytest.mark.parametrize(
+    ("names", "size"),
+    [
+        (["RTX 4090", "rtx4090", "4090", "NVIDIA GeForce RTX 4090", "rtx_4090 24GB"], 23.5),
+        (["A100", "a-100", "A100 40GB"], 39),
+        (["A100 80GB", "NVIDIA A100-SXM4-80GB", "a100-80g"], 78.4),
+    ],
+)
+def test_cards_as_people_spell_them(names, size):
+    assert {round(memory_of_card(name) / GIB, 1) for name in names} == {size}
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"),
+    [
+        ("--gpu Voodoo", "RTX 4090"),
+        ("--optimizer adamz", "adamw"),
+        ("--memory 50%", "a size"),
+        ("--memory 8GB --budget 1GB", "one step"),
+        ("--memory 8GB --bits 4 --freeze conv", "frozen"),
+        ("--lora 0", "rank"),
+    ],
+)
+def test_mistakes(flags, word, capsys):
+    assert main(f"explain torchvision:resnet18 --input 2,3,32,32 {flags}".split()) == 2
+    assert word in capsys.readouterr().err
