@@ -141,20 +141,22 @@ def explain_compiled(
     loss_fn: Callable[[Any], Any],
     options: Options,
     device: Device | None,
-    is_step: bool = False,
+    experience: Experience | None = None,
 ) -> Report:
+    """With an `experience`, `model` is the function of a `step`."""
+    is_step = experience is not None
     device = device or _device_of(model, args, kwargs)
     eager, hooks = rehearse_eager(model, args, kwargs, loss_fn, device)
     with torch.no_grad():
         floor, _ = rehearse_eager(model, args, kwargs, loss_fn, device)
 
     stage, limits_hit = _Stage(options, device), private.recompile_limits_hit()
-    gaps, experience = list(coverage.known_gaps(model, is_step)), Experience(options)
+    gaps = list(coverage.known_gaps(model, is_step))
     scope: StepScope | None = None
 
     def forward() -> Any:
         nonlocal scope
-        if not is_step:
+        if experience is None:
             return loss_fn(compiled(*fakes[0], **fakes[1]))
         scope = StepScope(experience, fakes)
         if scope.tape:

@@ -104,7 +104,8 @@ class Step:
             raise MemsaveError("No step has run yet. Run one, or use memsave_fx.explain().")
         if self._report is None:
             (args, kwargs), options, peak, limit = self._latest
-            report = explain_step(self.function, args, kwargs, options)
+            is_spilling = self._experience.is_spilling
+            report = explain_step(self.function, args, kwargs, options, is_spilling=is_spilling)
             self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
         return self._report
 
@@ -114,10 +115,17 @@ def _backend(options: Options, gate: Gate, module: fx.GraphModule, inputs: Any) 
 
 
 def explain_step(
-    function: Callable[..., Any], args: Any, kwargs: Any, options: Options, device: Any = None
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    options: Options,
+    device: Any = None,
+    is_spilling: bool = False,
 ) -> Report:
+    experience = Experience(options)
+    experience.is_spilling = is_spilling
     with torch.enable_grad():
-        return explain_compiled(function, args, kwargs, find_loss, options, device, is_step=True)
+        return explain_compiled(function, args, kwargs, find_loss, options, device, experience)
 
 
 def find_loss(result: Any) -> Any:

@@ -82,6 +82,8 @@ class Shelf:
 
         def write(data: Tensor) -> Callable[[], Tensor]:
             device, size = data.device, len(data)
+            if private.is_fake(data):  # as in a rehearsal
+                return partial(torch.empty, size, dtype=torch.uint8, device=device)
             with private.no_dispatch_modes():
                 if self._place == "cpu":
                     return partial(self.put(data).to, device, non_blocking=True)

@@ -162,6 +162,7 @@ def test_a_graph_that_no_plan_fits_offloads(tmp_path, remade):
     train()
     assert peak_bytes(train) <= options["budget"]
     assert "fetch from the shelf" in remade
+    assert train.report.peak <= options["budget"] < train.report.eager_peak
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):
