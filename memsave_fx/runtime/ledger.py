@@ -69,7 +69,10 @@ class Ledger:
             new.holds.append(reference)
             hold.value = new
         if not (old.is_external and old.is_written):  # for that lies on a copy already
-            self._move_to_copy(old, is_needed=any(hold.chain for hold in holds))
+            if (is_needed := any(hold.chain for hold in holds)) or old.kept is not None:
+                self._move_to_copy(old, is_needed)
+            else:  # no replay starts from it, as with what backward makes
+                old.raw = None
         return new
 
     def _move_to_copy(self, value: Value, is_needed: bool = False) -> None:

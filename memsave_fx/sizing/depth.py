@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -67,19 +66,33 @@ class Stack:
         with private.replacing_forward(layer, noting):
             yield
 
-    def of_last(self, rows: tuple[KeptStorage, ...]) -> list[KeptStorage]:
-        """The rows of the last layer that was rehearsed, which is typical of the later ones."""
-        own = re.compile(rf"{re.escape(self._name(SHOWN - 1))}(\.|$)")
-        return [row for row in rows if own.match(row.module)]
+    def typical(self, rows: tuple[KeptStorage, ...]) -> list[KeptStorage]:
+        """The rows of a layer in the middle, with paths from that layer down.
+
+        The first layer may keep less, as when its input needs no gradient. The last may recompute
+        less, since backward needs its tensors at once. So each tells a half.
+        """
+        fates = {(row.module, row.source, row.op): row for row in self._rows_of(0, rows)}
+        last = self._rows_of(SHOWN - 1, rows)
+        pairs = ((row, fates.get((row.module, row.source, row.op), row)) for row in last)
+        return [
+            replace(row, action=first.action, reason=first.reason) if row.action == "kept" else row
+            for row, first in pairs
+        ]
 
     def for_all(self, rows: tuple[KeptStorage, ...]) -> tuple[KeptStorage, ...]:
-        start, last = len(self._name(SHOWN - 1)), self.of_last(rows)
+        typical = self.typical(rows)
         later = (
-            replace(row, module=self._name(index) + row.module[start:])
+            replace(row, module=self._name(index) + row.module)
             for index in range(SHOWN, self.count)
-            for row in last
+            for row in typical
         )
         return tuple(sorted((*rows, *later), key=lambda row: -row.bytes))
+
+    def _rows_of(self, index: int, rows: tuple[KeptStorage, ...]) -> list[KeptStorage]:
+        name = self._name(index)
+        own = (row for row in rows if f"{row.module}.".startswith(f"{name}."))
+        return [replace(row, module=row.module.removeprefix(name)) for row in own]
 
     def _name(self, index: int) -> str:
         return f"{self.path}.{[*dict(self.layers.named_children())][index]}".lstrip(".")

@@ -64,7 +64,7 @@ class Extrapolated:
         time, forward = more.times[-1] - fewer.times[-1], more.forward - fewer.forward
         shares = {"kept": 0.0, "compressed": 1 - _COMPRESSED}
         spared = sum(
-            row.bytes * shares.get(row.action, 1) for row in stack.of_last(report.storages)
+            row.bytes * shares.get(row.action, 1) for row in stack.typical(report.storages)
         )
         cheaply, hidden = max(0, int(kept - spared)), max(passed, default=kept)
 
