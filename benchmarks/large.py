@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.workloads import Workload, classifier, nngp, vision
+from benchmarks.workloads import Workload, classifier, nngp, own_loss, vision
 
 Run = Callable[..., Any]
 
@@ -33,11 +33,8 @@ def vit_base() -> Workload:
     return mixed(classifier(model, torch.randn(size(256, 2), 3, side, side), (EncoderBlock,)))
 
 
-def own_loss(model: Any, blocks: tuple[type, ...], *shape: int) -> Workload:
-    tokens = torch.randint(model.config.vocab_size, shape)
-    return Workload(
-        model.train(), (tokens,), lambda run: run(input_ids=tokens, labels=tokens).loss, blocks
-    )
+def on_tokens(model: Any, blocks: tuple[type, ...], *shape: int) -> Workload:
+    return own_loss(model.train(), blocks, torch.randint(model.config.vocab_size, shape))
 
 
 def gpt2() -> Workload:
@@ -45,7 +42,7 @@ def gpt2() -> Workload:
 
     sizes = {"n_layer": size(12, 2), "n_embd": size(768, 48), "vocab_size": size(50257, 500)}
     model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, use_cache=False))
-    return mixed(own_loss(model, (type(model.transformer.h[0]),), size(16, 2), size(1024, 32)))
+    return mixed(on_tokens(model, (type(model.transformer.h[0]),), size(16, 2), size(1024, 32)))
 
 
 def llama(is_adapted: bool) -> tuple[nn.Module, tuple[type, ...]]:
@@ -91,8 +88,8 @@ def preference() -> Workload:
 
 LARGE: dict[str, Callable[[], Workload]] = {
     "resnet101-256": lambda: vision("resnet101", size(256, 2), "all", size(224, 64)),
-    "llama-1b": lambda: own_loss(*llama(is_adapted=False), 1, size(4096, 32)),
-    "llama-1b-lora": lambda: own_loss(*llama(is_adapted=True), 1, size(4096, 32)),
+    "llama-1b": lambda: on_tokens(*llama(is_adapted=False), 1, size(4096, 32)),
+    "llama-1b-lora": lambda: on_tokens(*llama(is_adapted=True), 1, size(4096, 32)),
     "llama-1b-preference": preference,
     "vit-base-256": vit_base,
     "gpt2-16k": gpt2,

@@ -23,10 +23,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import memsave_fx
 from benchmarks.catalog import build
+from benchmarks.peers import PEERS
 from benchmarks.workloads import Workload
 from memsave_fx.meter import peak_bytes
 from memsave_fx.whole_step import Step
@@ -37,7 +37,10 @@ Results = list[list[torch.Tensor]]
 METHODS = """memsave, rewrite, memsave-inductor: the backend, the explicit API, with Inductor
 budget:F, rewrite-budget:F, inductor-budget:F: the same within F x eager's peak, or "min"
 step, step:F: memsave_fx.step round the model and its loss; the same within a budget
-checkpoint: every block, by hand
+checkpoint, selective: every block, by hand; the same, keeping products and convolutions
+hf-checkpoint: Transformers' gradient checkpointing
+linear-ce, liger, chunker: F.linear_cross_entropy, Liger's chunked losses, Inductor's auto-chunker
+A+B: two of the peers in the three lines above, together
 inductor, inductor:F, aot:F: PyTorch alone; F is its activation_memory_budget
 again: eager once more, which shows how far a GPU differs from itself
 noise: eager with every weight moved by one rounding error (not timed)"""
@@ -56,12 +59,9 @@ def prepare(method: str, load: Workload, eager_peak: int) -> Callable[..., Any]:
         return memsave_fx.rewrite(load.model, load.inputs, **options)
     if name == "step":
         return memsave_fx.step(lambda: load.loss(load.model), **options)
-    if name == "checkpoint":
-        blocks = [module for module in load.model.modules() if isinstance(module, load.blocks)]
-        if not blocks:
-            raise SystemExit("this workload has no blocks to checkpoint; choose another method")
-        for block in blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if PEERS.keys() >= set(peers := name.split("+")):
+        for peer in peers:
+            PEERS[peer](load)
         return load.model
     if name == "again":
         return load.model

@@ -1,11 +1,11 @@
-"""Peak memory, time and error of per-sample gradients on an MNIST-sized CNN, batch 64.
+"""Peak memory, time and error of per-sample gradients, and of their clipped sum, at batch 64.
 
-    python -m benchmarks.per_sample [METHOD ...]
+    python -m benchmarks.per_sample [METHOD ...] [--model transformer]
 
 The peers come with: pip install opacus backpack-for-pytorch
 
-Peak includes the result itself (113 MiB, the floor). Time is the median ratio to one ordinary
-forward + backward. Error is against a loop over the samples.
+Peak includes the result itself. Time is the median ratio to one ordinary forward + backward.
+Error is against a loop over the samples.
 """
 
 from __future__ import annotations
@@ -25,10 +25,12 @@ from torch import Tensor, nn
 
 import memsave_fx
 from benchmarks.measure import add_arguments, seconds
-from benchmarks.workloads import per_sample_cnn
+from benchmarks.workloads import per_sample_cnn, per_sample_transformer
 from memsave_fx.meter import peak_bytes
 
 Grads = dict[str, Tensor]
+MODELS = {"cnn": per_sample_cnn, "transformer": per_sample_transformer}
+CLIP = 0.1
 
 
 def loop(model: nn.Module, x: Tensor, y: Tensor) -> Grads:
@@ -67,6 +69,27 @@ def opacus(model: nn.Module, x: Tensor, y: Tensor) -> Grads:
     return {name: weight.grad_sample for name, weight in model.named_parameters()}
 
 
+def clipped(grads: Grads) -> Grads:
+    norms = torch.stack([rows.flatten(1).norm(dim=1) for rows in grads.values()]).norm(dim=0)
+    scales = (CLIP / norms).clamp(max=1)
+    return {name: torch.tensordot(scales, rows, 1) for name, rows in grads.items()}
+
+
+def stats(model: nn.Module, x: Tensor, y: Tensor) -> Grads:
+    return memsave_fx.per_sample_stats(model, F.cross_entropy, x, y, clip=CLIP).clipped_sum
+
+
+def ghost(model: nn.Module, x: Tensor, y: Tensor) -> Grads:
+    """Opacus's ghost clipping, which takes the norms in one backward and the sum in a second."""
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+    from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
+
+    run = GradSampleModuleFastGradientClipping(model, loss_reduction="sum", max_grad_norm=CLIP)
+    losses = F.cross_entropy(run(x), y, reduction="none")
+    DPTensorFastGradientClipping(run, torch.optim.SGD(model.parameters()), losses, "sum").backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
 def ordinary(model: nn.Module, x: Tensor, y: Tensor) -> None:
     F.cross_entropy(model(x), y).backward()
 
@@ -78,25 +101,28 @@ METHODS: dict[str, Callable[[nn.Module, Tensor, Tensor], Grads]] = {
     "backpack": backpack,
     "backpack-save-memory": partial(backpack, save_memory=True),
     "opacus": opacus,
+    "stats": stats,
+    "ghost": ghost,
 }
 
 
-def compare(methods: list[str], repeats: int, device: str) -> Iterator[dict[str, Any]]:
+def compare(model: str, methods: list[str], repeats: int, device: str) -> Iterator[dict[str, Any]]:
     torch.manual_seed(0)
     with torch.device(device):
-        load = per_sample_cnn()
+        load = MODELS[model]()
         x, y = load.inputs[0], torch.randint(10, (len(load.inputs[0]),))
-    expected = loop(load.model, x, y)
+    each = loop(load.model, x, y)
 
     def row(name: str) -> dict[str, Any]:
         # The peers leave hooks on a model, so each of their calls gets a copy.
         kept = copy.deepcopy(load.model)
 
         def call(method: Callable[..., Any]) -> Callable[[], Any]:
-            return partial(method, kept if method is memsave else copy.deepcopy(load.model), x, y)
+            given = kept if method in (memsave, stats) else copy.deepcopy(load.model)
+            return partial(method, given, x, y)
 
         method = METHODS[name]
-        found = call(method)()
+        found, expected = call(method)(), clipped(each) if method in (stats, ghost) else each
         error = torch.stack([(found[k] - v).norm() / v.norm() for k, v in expected.items()]).max()
         peak = peak_bytes(call(method), device)
         ratios = [
@@ -122,10 +148,11 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("methods", nargs="*", help=f"of: {', '.join(METHODS)}")
+    parser.add_argument("--model", choices=MODELS, default="cnn")
     add_arguments(parser)
     args = parser.parse_args()
     if unknown := set(args.methods) - set(METHODS):
         parser.error(f"unknown: {', '.join(unknown)}")
     warnings.simplefilter("ignore")
-    for result in compare(args.methods or list(METHODS), args.repeats, args.device):
+    for result in compare(args.model, args.methods or list(METHODS), args.repeats, args.device):
         print(json.dumps(result))

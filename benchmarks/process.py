@@ -7,8 +7,8 @@
 Each method runs in a process of its own: it builds the model and trains for four steps, the first
 one's planning included. Peak is the most resident memory above what the imports took. Time is the
 median of the later steps. Both are ratios to eager's. Error compares what training changed in the
-weights. `by-hand` is what an expert would write: checkpoints, each update during backward, and a
-malloc that returns large blocks at once.
+weights. `hooks` updates each weight during backward. `by-hand` is what an expert would write: that,
+checkpoints, and a malloc that returns large blocks at once.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from benchmarks.workloads import Workload, nngp, vision
+from benchmarks.peers import by_hand
+from benchmarks.workloads import Workload, nngp, own_loss, vision
 
 M_MMAP_THRESHOLD = -3
 
@@ -43,8 +43,7 @@ def llama() -> Workload:
         vocab_size=10000, use_cache=False,
     )  # fmt: skip
     model, tokens = hf.LlamaForCausalLM(config), torch.randint(10000, (2, 256))
-    blocks = (type(model.model.layers[0]),)
-    return Workload(model, (tokens,), lambda run: run(input_ids=tokens, labels=tokens).loss, blocks)
+    return own_loss(model, (type(model.model.layers[0]),), tokens)
 
 
 SGD = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
@@ -67,15 +66,14 @@ def status(key: str) -> int:
 
 
 def share(method: str) -> float:
-    return 0 if method == "by-hand" else float(method.removesuffix("+disk"))
+    return 0 if method in ("by-hand", "hooks") else float(method.removesuffix("+disk"))
 
 
 def trainer(method: str, load: Workload, make: Any, **limits: Any) -> Callable[[], object]:
     if method == "by-hand":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
-        for block in load.model.modules():
-            if isinstance(block, load.blocks):
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        by_hand(load)
+    if method in ("by-hand", "hooks"):
         run, own = load.model, {p: make([p]) for p in load.model.parameters()}
 
         def update(weight: torch.Tensor) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.workloads import Workload
+from benchmarks import heads
+from benchmarks.workloads import Workload, own_loss
 
 Run = Callable[..., Any]
 
@@ -32,20 +34,19 @@ def lora(model: nn.Module) -> Any:
     return peft.get_peft_model(model, adapter)
 
 
-def own_loss(model: nn.Module, blocks: tuple[type, ...]) -> Workload:
-    tokens = torch.randint(16000, (4, 384))
-    return Workload(model, (), lambda run: run(input_ids=tokens, labels=tokens).loss, blocks)
+def batch() -> Tensor:
+    return torch.randint(16000, (4, 384))
 
 
 def checkpointed() -> Workload:
     """Nearly every recipe switches this on, so here eager is already checkpointed."""
     model, _ = causal()
     model.gradient_checkpointing_enable()
-    return own_loss(lora(model), ())
+    return own_loss(lora(model), (), batch())
 
 
 def experts() -> Workload:
-    return own_loss(*causal("Mixtral", num_local_experts=4, num_experts_per_tok=2))
+    return own_loss(*causal("Mixtral", num_local_experts=4, num_experts_per_tok=2), batch())
 
 
 def preference() -> Workload:
@@ -62,12 +63,12 @@ def preference() -> Workload:
             reference = score(run, pair[0]) - score(run, pair[1])
         return -F.logsigmoid(0.01 * (score(run, pair[0]) - score(run, pair[1]) - reference)).mean()
 
-    return Workload(model, (), loss, blocks)
+    return Workload(model, (), loss, blocks, {"liger": partial(heads.liger_preference, pair, 0.01)})
 
 
 def distill() -> Workload:
     (student, blocks), teacher = causal(), causal()[0].eval().requires_grad_(False)
-    tokens = torch.randint(16000, (4, 384))
+    tokens = batch()
 
     def loss(run: Run) -> Tensor:
         with torch.no_grad():
@@ -75,7 +76,8 @@ def distill() -> Workload:
         found = (run(input_ids=tokens).logits / 2).log_softmax(-1)
         return F.kl_div(found, target, reduction="batchmean")
 
-    return Workload(student, (), loss, blocks)
+    fused = {"liger": partial(heads.liger_distill, tokens, teacher, 2)}
+    return Workload(student, (), loss, blocks, fused)
 
 
 TUNING = {make.__name__: make for make in (checkpointed, experts, preference, distill)}

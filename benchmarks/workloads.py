@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from benchmarks import heads
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Workload:
     inputs: tuple[Tensor, ...]
     loss: Callable[[Callable[..., Any]], Tensor]
     blocks: tuple[type, ...] = ()  # what a user would checkpoint by hand
+    fused: dict[str, Callable[[Any], Tensor]] = field(default_factory=dict)  # the loss, by peer
 
     @property
     def device(self) -> torch.device:
@@ -192,6 +196,14 @@ def resnet18_cifar(activation: Callable[[], nn.Module]) -> Workload:
     return classifier(model, torch.randn(64, 3, 32, 32), (FractionalSELU,))
 
 
+def own_loss(model: nn.Module, blocks: tuple[type, ...], tokens: Tensor) -> Workload:
+    """A Transformers language model, which computes its loss itself."""
+    fused = {"linear-ce": partial(heads.linear_cross_entropy, tokens)}
+    return Workload(
+        model, (tokens,), lambda run: run(input_ids=tokens, labels=tokens).loss, blocks, fused
+    )
+
+
 def language_model(family: str, lora: bool) -> Workload:
     import transformers as hf
 
@@ -210,10 +222,7 @@ def language_model(family: str, lora: bool) -> Workload:
 
         adapter = peft.LoraConfig(r=8, target_modules=adapted, init_lora_weights=False)
         model = peft.get_peft_model(model, adapter)
-    tokens = torch.randint(32000, (4, 512))
-    return Workload(
-        model.train(), (tokens,), lambda run: run(input_ids=tokens, labels=tokens).loss, blocks
-    )
+    return own_loss(model.train(), blocks, torch.randint(32000, (4, 512)))
 
 
 def per_sample_cnn() -> Workload:
@@ -223,6 +232,29 @@ def per_sample_cnn() -> Workload:
         layers += [nn.Conv2d(inner, outer, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2, pad)]
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 10))
     return classifier(model, torch.randn(64, 1, 28, 28))
+
+
+class Block(nn.Module):
+    """A transformer's, from the layers that every library of per-sample gradients knows."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out, wide = nn.Linear(width, width), 4 * width
+        layers = nn.LayerNorm(width), nn.Linear(width, wide), nn.GELU(), nn.Linear(wide, width)
+        self.mlp = nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.mix(x).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def per_sample_transformer() -> Workload:
+    """A classifier of 128 tokens, with four layers."""
+    pool = nn.AdaptiveAvgPool2d((1, None)), nn.Flatten(), nn.Linear(256, 10)
+    model = nn.Sequential(nn.Embedding(4000, 256), *(Block(256) for _ in range(4)), *pool)
+    return classifier(model, torch.randint(4000, (64, 128)))
 
 
 MODELS: dict[str, Callable[[], Workload]] = {
