@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ Decider = Callable[[Any, Callable[[], Any]], Any]
 """Takes a frame and a function that traces it. Returns what that does, or else `skip(...)`."""
 
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+_LOGS = ("warning", "warning_once", "info_once")  # Transformers adds the last two to every logger
 
 
 @cache
@@ -58,9 +60,14 @@ def skip(with_callees: bool) -> Any:
 
 
 def tracing(more_recompiles: int) -> contextlib.AbstractContextManager[None]:
-    """Lets Dynamo capture a checkpoint whose code has a side effect, which then happens once."""
+    """Lets Dynamo capture a checkpoint whose code has a side effect, which then happens once.
+
+    A logged warning comes after the graph, so that it does not part a head from its loss.
+    """
     config = torch._dynamo.config
+    logs = {getattr(logging.Logger, name, logging.Logger.warning) for name in _LOGS}
     return config.patch(
+        reorderable_logging_functions=config.reorderable_logging_functions | logs,
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         recompile_limit=config.recompile_limit + more_recompiles,
     )

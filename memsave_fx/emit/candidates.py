@@ -13,7 +13,7 @@ from torch import fx
 
 from memsave_fx.emit.recurrent import call_beside, split_recurrent
 from memsave_fx.emit.regions import outline
-from memsave_fx.ir.calls import canonical, picked
+from memsave_fx.ir.calls import canonical, embedding_arguments, picked
 from memsave_fx.ir.graph import BODY, COMMENT, Graph
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.units import format_bytes
@@ -21,6 +21,7 @@ from memsave_fx.ops.attention import attention_weights
 from memsave_fx.ops.layout import channels_last, with_strides
 from memsave_fx.ops.moved import in_modes
 from memsave_fx.ops.statistics import normalise_batch, update_statistics
+from memsave_fx.ops.tied import tied_embedding
 from memsave_fx.options import Options
 from memsave_fx.passes.rules import rule_for
 
@@ -92,6 +93,15 @@ def _unbind(node: fx.Node, candidate: Candidate) -> None:
         user.args = slices, picked(user)[1]  # type: ignore[index]
 
 
+def _tie(node: fx.Node, _: Candidate) -> None:
+    given: Any = embedding_arguments(node)
+    (other,) = given[1].users.keys() - {node}
+    both = call_beside(node, tied_embedding, *given)
+    both.meta[COMMENT] = "adds the weight's two gradients in place"
+    other.replace_input_with(given[1], call_beside(node, operator.getitem, both, 1))
+    node.target, node.args, node.kwargs = operator.getitem, (both, 0), {}
+
+
 def _sink(first: fx.Node, candidate: Candidate) -> None:
     nodes = {node.name: node for node in first.graph.nodes}
     last = nodes[candidate.nodes[-1]]
@@ -136,6 +146,7 @@ _EDITS: dict[Kind, Callable[[fx.Node, Candidate], None]] = {
     Kind.SWAP: _swap,
     Kind.UNBIND: _unbind,
     Kind.DROP: lambda node, _: node.graph.erase_node(node),
+    Kind.TIE: _tie,
     Kind.SINK: _sink,
     Kind.PIECES: split_recurrent,
     Kind.SPLIT_ATTENTION: _split_attention,

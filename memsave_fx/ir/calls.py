@@ -6,6 +6,7 @@ not rewritten into it, so whatever no rule takes runs exactly as the user spelle
 
 from __future__ import annotations
 
+import inspect
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -126,3 +127,13 @@ def describe(node: fx.Node) -> str:
     """Such as "relu in layer1.0 at model.py:12", for messages."""
     path, line = source.origin(node)
     return f"{op_name(node)}{f' in {path}' if path else ''}{source.at(line)}"
+
+
+def embedding_arguments(node: fx.Node) -> tuple[fx.Node, fx.Node, int | None] | None:
+    """The indices, the weight and the padding of an embedding that has no other setting."""
+    if node.target is not F.embedding:
+        return None
+    given = inspect.signature(F.embedding).bind(*node.args, **node.kwargs).arguments
+    if given.get("max_norm") is not None or given.get("scale_grad_by_freq") or given.get("sparse"):
+        return None
+    return given["input"], given["weight"], given.get("padding_idx")

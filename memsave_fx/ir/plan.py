@@ -26,6 +26,7 @@ class Kind(enum.StrEnum):
     TILE = enum.auto()
     FUSE = enum.auto()
     PIECES = enum.auto()  # of a recurrent layer, along time
+    TIE = enum.auto()  # an embedding to the other use of its weight
 
 
 class Candidate(NamedTuple):

@@ -20,6 +20,7 @@ from memsave_fx.passes.respell import (
     drop_unread,
     split_attention,
     split_recurrent,
+    tie_embeddings,
     to_channels_last,
     unbind_loops,
 )
@@ -50,7 +51,7 @@ def _spellings(
     eager, obstacle, notes = trace_of(start), _hooks_in_the_way(), tuple[str, ...]()
     has_budget = options.budget is not None
     always = split_attention(eager, options) + unbind_loops(eager, options)
-    always += drop_unread(eager, options)
+    always += drop_unread(eager, options) + tie_embeddings(eager, options)
 
     def candidates(respellings: Form, is_fused: bool) -> Candidates:
         traced = trace_of(respellings)

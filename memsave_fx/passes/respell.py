@@ -13,7 +13,7 @@ from torch import fx
 
 from memsave_fx.analysis.observe import Traced
 from memsave_fx.frontend.functions import autograd_function
-from memsave_fx.ir.calls import canonical, picked
+from memsave_fx.ir.calls import canonical, embedding_arguments, picked
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.source import origin
 from memsave_fx.ir.trace import Storage, Trace
@@ -98,6 +98,28 @@ def drop_unread(traced: Traced, options: Options) -> Form:
             unread[node] = None
     is_worth_it = any(trace.nodes[node.name].made for node in unread)
     return tuple(Candidate(Kind.DROP, (node.name,)) for node in unread) * is_worth_it
+
+
+def tie_embeddings(traced: Traced, options: Options) -> Form:
+    """Routes the second use of a large embedding's weight through the embedding.
+
+    Once a budget has shrunk the rest, the sum of the two gradients would set the peak.
+    """
+    nodes, found = _nodes(traced, options) if options.budget else [], []
+    for position, node in enumerate(nodes):
+        if not (given := embedding_arguments(node)) or node.name not in traced.calls:
+            continue
+        weight, record = given[1], traced.trace.nodes[node.name]
+        others, value = weight.users.keys() - {node}, traced.calls[node.name].tensors[1]
+        if len(others) != 1 or others.isdisjoint(nodes[position:]) or not record.saved:
+            continue
+        if any(other.target not in (F.linear, "t") for other in others):  # it may need a leaf
+            continue
+        storage = record.reads[1][0]
+        is_left_alone = storage and storage.is_external and not storage.version
+        if is_left_alone and value.requires_grad and value.numel > SMALLEST:
+            found.append(Candidate(Kind.TIE, (node.name,)))
+    return tuple(found)
 
 
 def defer_statistics(traced: Traced, options: Options) -> Form:

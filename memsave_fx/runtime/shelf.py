@@ -7,18 +7,22 @@ import ctypes
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from memsave_fx.compat import private
+from memsave_fx.devices.copies import Copy
 from memsave_fx.errors import MemsaveError
 
 _FILE_BYTES = 2**28  # that one mapped file holds, unless a tensor needs more
 _HOST_SPEED, _DISK_SPEED = 20.0, 1.0  # in bytes a nanosecond
+_MOST_IN_FLIGHT = 2**27  # bytes on their way to the host, and as many on their way back
 
 
 class Shelf:
@@ -28,6 +32,14 @@ class Shelf:
         self.speed = _HOST_SPEED if place == "cpu" else _DISK_SPEED
         self._map: Any = None
         self._used = 0
+        self._leaving: Copy | None = None
+        self._ahead: Copy | None = None  # of the place that is expected to be fetched next
+        self._last: Tensor | None = None
+        self._follower = WeakTensorKeyDictionary()  # by place, the one that was fetched after it
+
+    def in_flight(self, largest: int) -> int:
+        """The most bytes that copies hold on the device, for tensors of up to `largest`."""
+        return 2 * min(largest, _MOST_IN_FLIGHT) * (self._place == "cpu")
 
     @contextlib.contextmanager
     def _writing(self, nbytes: int) -> Iterator[None]:
@@ -68,13 +80,55 @@ class Shelf:
         return tensor.device != device or _is_mapped(tensor)
 
     def put(self, tensor: Tensor, place: Tensor | None = None) -> Tensor:
-        """Copies it to `place`, or to a new one, and takes that out of resident memory."""
+        """Copies it to `place`, or to a new one, and takes that out of resident memory.
+
+        Until `settle` is called, read the place only by `fetch`, and leave `tensor` as it is.
+        """
         place = self.like(tensor) if place is None else place
         if place is not tensor:
-            place.copy_(tensor)
+            self._land()
+            if self._ahead and self._ahead.source is place:
+                self._take_ahead()
+            self._leaving = Copy(tensor, place)
+            if self._place != "cpu" or tensor.nbytes > _MOST_IN_FLIGHT:
+                self._land()
         if _is_mapped(place):
             place.untyped_storage().drop_pages()  # type: ignore[attr-defined]
         return place
+
+    def fetch(self, place: Tensor, device: torch.device) -> Tensor:
+        """A copy on `device`. Every step fetches in the same order, so the next can start now."""
+        if self._leaving and self._leaving.target is place:
+            self._land()
+        ahead = self._take_ahead()
+        is_there = ahead and ahead.source is place and ahead.target.device == device
+        found = ahead.target if ahead and is_there else place.to(device, copy=True)
+        del ahead
+        if self._last is not None and self._place == "cpu":
+            self._follower[self._last] = weakref.ref(place)
+        self._last, follower = place, self._follower.get(place, lambda: None)()
+        if follower is not None and follower.nbytes <= _MOST_IN_FLIGHT:
+            if self._leaving and self._leaving.target is follower:
+                self._land()
+            self._ahead = Copy(follower, torch.empty_like(follower, device=device))
+        return found
+
+    def settle(self) -> None:
+        """Waits for all copies. The places are then ordinary tensors, to read and to write."""
+        self._land()
+        self._take_ahead()
+        self._last = None
+
+    def _land(self) -> None:
+        if self._leaving:
+            self._leaving.wait()
+        self._leaving = None
+
+    def _take_ahead(self) -> Copy | None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.wait()
+        return ahead
 
     def spill(self) -> Callable[[Tensor], Callable[[], Tensor]]:
         """For the activations of one step. It takes bytes, and returns a way to get them again."""
@@ -86,7 +140,8 @@ class Shelf:
                 return partial(torch.empty, size, dtype=torch.uint8, device=device)
             with private.no_dispatch_modes():
                 if self._place == "cpu":
-                    return partial(self.put(data).to, device, non_blocking=True)
+                    # On the step's own stream, as the budget needs these bytes back at once.
+                    return partial(self.like(data).copy_(data).to, device, non_blocking=True)
                 host = data.cpu()
             with self._writing(size):
                 files.extend([] if files else [self._new_file()])

@@ -149,8 +149,10 @@ class Updater:
         staying.update(w for w in self._weights if is_kept or not self._is_alone(w))
         size = sum(weight.nbytes for weight in staying if weight.grad is None)
         # State that is fetched from the shelf is there beside the update's own temporaries.
-        fetched = 2 * max((weight.nbytes for weight in self._weights), default=0) * shelves_state
-        update = each.scratch(optimizer, self._weights) + fetched
+        largest = max((weight.nbytes for weight in self._weights), default=0)
+        update = each.scratch(optimizer, self._weights) + 2 * largest * shelves_state
+        if self._shelf and (shelves_state or gradients is Gradients.SHELVED):
+            size += self._shelf.in_flight(largest)
         return Needs(coming, update, gradients is Gradients.MEASURED, size)
 
     def _is_alone(self, weight: Tensor) -> bool:
@@ -211,7 +213,7 @@ class Updater:
     def _fetch_sum(self, weight: Tensor) -> None:
         if weight in self._shelved and self._shelf:
             self._shelved.remove(weight)
-            total = (place := self._places[weight]).to(weight.device, copy=True)
+            total = self._shelf.fetch(place := self._places[weight], weight.device)
             self._shelf.put(place, place)
             weight.grad = total if weight.grad is None else total.add_(weight.grad)
 
@@ -260,6 +262,7 @@ class Updater:
                 self._norm = self._total_norm(with_present=True)
             for weight in self._weights:
                 self._update(weight)
+            self._settle()
             self.optimizer.step()  # with no gradient left, for the hooks and the scheduler
         else:
             self._finish_as_usual()
@@ -270,6 +273,7 @@ class Updater:
         optimizer, scaler = self.optimizer, self._scaler
         for weight in list(self._shelved):
             self._fetch_sum(weight)
+        self._settle()
         is_wrapped = scaler and getattr(optimizer, "scaler", None) is scaler  # as by Accelerate
         if scaler and self.clip is not None:
             scaler.unscale_(optimizer.optimizer if is_wrapped else optimizer)  # type: ignore[attr-defined]
@@ -299,6 +303,10 @@ class Updater:
         self.optimizer.zero_grad()
         return results[0]
 
+    def _settle(self) -> None:
+        if self._shelf:
+            self._shelf.settle()
+
     def _reset(self) -> None:
         self.calls, self._norm = 0, None
         for collection in (self._norms, self._shelved, self._waiting):
@@ -320,6 +328,8 @@ class Updater:
                 error.add_note(note)
                 raise
             raise MemsaveError(f"{note} The cause: {type(error).__name__}: {error}") from error
+        finally:
+            self._settle()
 
     def _describe_updated(self) -> str:
         names = {weight: f"weight {index}" for index, weight in enumerate(self._weights)}

@@ -133,7 +133,8 @@ def shelve_state(shelf: Shelf, state: dict[str, Any], weight: Tensor) -> None:
 def update_from_shelf(optimizer: Optimizer, weight: Tensor, group: Any, shelf: Shelf) -> None:
     state = optimizer.state[weight]
     places = {name: t for name, t in _large(state).items() if shelf.holds(t, weight.device)}
-    state.update({name: place.to(weight.device) for name, place in places.items()})
+    away = {name: place for name, place in places.items() if place.device != weight.device}
+    state.update({name: shelf.fetch(place, weight.device) for name, place in away.items()})
     update(optimizer, weight, group)
     for name, tensor in _large(state).items():
         state[name] = shelf.put(tensor, places.get(name))

@@ -23,11 +23,14 @@ from torch._prims_common import suggest_memory_format
 import memsave_fx
 from memsave_fx.compat import modes
 from memsave_fx.ops import checks, dropout, shortcuts
+from memsave_fx.runtime import shelf
+from memsave_fx.updates.order import Gradients, Order
 from tests import models
 from tests.helpers import Net, assert_same, image, step
 from tests.ops.test_checks import Jitter
 from tests.test_random_graphs import C, RandomNet, eager_step, programs, seeded
 from tests.test_surroundings import AMBIENT, assert_near, backward_under, linear, norm, stack
+from tests.updates import test_optimizer as updates
 
 SIM = second_device.SIM
 
@@ -180,3 +183,47 @@ def test_autocast_of_any_device_is_a_setting():
         assert modes.is_any_autocast()
         assert modes.settings() != before
     assert modes.settings() == before
+
+
+@pytest.fixture
+def late_copies(monkeypatch):
+    """As on a side stream, a copy's target holds nonsense until it is waited for."""
+    made = []
+
+    class Late:
+        def __init__(self, source, target):
+            self.source, self.target = source, target.fill_(torch.nan)
+            made.append(target.device.type)
+
+        def wait(self):
+            self.target.copy_(self.source)
+
+    monkeypatch.setattr(shelf, "Copy", Late)
+    return made
+
+
+@pytest.mark.parametrize(("accumulate", "clip"), [(1, None), (3, None), (2, 0.1)])
+def test_sums_and_state_go_to_the_host_and_are_fetched_ahead(accumulate, clip, late_copies):
+    model, data = updates.network(device=SIM), updates.batches(3 * accumulate, SIM)
+    eager = copy.deepcopy(model)
+    theirs, ours = (updates.optimizer_for(m, updates.ADAMW) for m in (eager, model))
+    updates.ordinary(eager, theirs, data, accumulate, clip)
+    loss = torch.compiler.disable(lambda x: model(x).square().sum())
+    settings = {"accumulate": accumulate, "clip": clip, "offload": "cpu", "budget": "1MB"}
+    train = memsave_fx.step(loss, optimizer=ours, **settings)
+    train._updater.order = Order(Gradients.SHELVED if accumulate > 1 else Gradients.USED, True)
+    for x in data:
+        train(x)
+    assert_same(*(updates.state_of(m.cpu(), o) for m, o in ((model, ours), (eager, theirs))))
+    assert set(late_copies) == {"cpu", SIM.type}
+
+
+def test_activations_go_to_the_host(remade):
+    model, x = on_sim(*models.chain(nn.Dropout, depth=6))
+    eager, loss = copy.deepcopy(model), torch.compiler.disable(lambda x: model(x).sum())
+    torch.manual_seed(1)
+    eager(x).sum().backward()
+    torch.manual_seed(1)
+    memsave_fx.step(loss, budget="min", offload="cpu", exclude="*")(x)
+    assert set(remade) == {"fetch from the shelf"}
+    assert_same(*([p.grad.cpu() for p in m.parameters()] for m in (model, eager)))

@@ -1,6 +1,7 @@
 """What `step` takes and returns."""
 
 import copy
+import logging
 import pickle
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
@@ -163,3 +164,19 @@ def test_the_report_predicts_and_measures(is_one_graph):
     assert memsave_fx.explain(lean).peak == report.peak
     plain = memsave_fx.explain(lambda: loss(model), capture="step", budget=most // 2)
     assert plain.peak == report.peak
+
+
+def test_a_logged_warning_does_not_break_the_graph(graphs, log):
+    if not hasattr(nn.functional, "linear_cross_entropy"):
+        pytest.skip("Dynamo cannot move a logger's call in this release")
+    model, logger = nn.Linear(8, 8), logging.getLogger("memsave_fx.user")
+
+    @memsave_fx.step
+    def train(x):
+        y = model(x).tanh()
+        logger.warning("a note")
+        return y.square().sum()
+
+    for _ in range(2):
+        train(torch.ones(8))
+    assert len(graphs) == log.count("a note") == 2
