@@ -18,22 +18,27 @@ import torch
 
 from benchmarks.catalog import WORKLOADS
 from benchmarks.measure import METHODS, Row, add_arguments, compare
-from benchmarks.present import draw, table
+from benchmarks.present import draw, losses, table
 from benchmarks.tuning import TUNING
 from benchmarks.untidy import UNTIDY
 from benchmarks.workloads import MODELS
 
-PEERS = ["checkpoint", "inductor", "inductor:0.2"]
+BY_BLOCK, INDUCTOR = ["checkpoint", "selective"], ["inductor", "inductor:0.2"]
+OWN_LOSS = ["linear-ce", "hf-checkpoint+linear-ce", "chunker"]
+LIGER = ["liger", "hf-checkpoint+liger"]
+HEADS = dict.fromkeys(("gpt2", "llama-lora", "experts"), OWN_LOSS)
+HEADS |= {"checkpointed": ["linear-ce"], "preference": LIGER, "distill": LIGER}
 OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:min", "memsave-inductor"]
 STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12"]
 
 
 def methods_for(workload: str) -> list[str]:
     has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta", "checkpointed")
+    peers = BY_BLOCK * has_blocks + HEADS.get(workload, [])
     if workload in UNTIDY | TUNING:
-        return STEPS + PEERS[:has_blocks]
+        return STEPS + peers
     ours = [*OURS, "rewrite"] if workload.endswith("branching") else OURS
-    return ours + PEERS[not has_blocks :]
+    return ours + STEPS[1:] * (workload in HEADS) + peers + INDUCTOR
 
 
 def read(path: Path) -> list[Row]:
@@ -66,7 +71,7 @@ def main() -> None:
                     with args.results.open("a") as file:
                         print(json.dumps(row), file=file)
                     print(json.dumps(row), file=sys.stderr)
-    print(table(read(args.results)))
+    print(table(read(args.results)), losses(read(args.results)), sep="\n\n")
     if args.plot:
         draw(read(args.results)).savefig(args.plot, dpi=110)
 

@@ -1,6 +1,6 @@
 """The Python cost of a step, as a ratio to eager's: what a GPU would have to wait for.
 
-    python -m benchmarks.host
+    python -m benchmarks.host [--device cuda]
 
 The models are deep and so thin that their kernels take almost no time. A budget forces a real
 plan on them, so that leaving small models alone does not count as a gain.
@@ -8,6 +8,7 @@ plan on them, so that leaving small models alone does not count as a gain.
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import time
 import warnings
@@ -62,16 +63,22 @@ def seconds(load: Workload, run: Callable[..., Any]) -> float:
     return time.process_time() - start
 
 
-def ratio(make: Callable[[], Workload], method: str) -> float:
+def ratio(make: Callable[[], Workload], method: str, device: str) -> float:
     torch.compiler.reset()
-    eager, load = make(), make()
-    run = prepare(method, load, peak_bytes(lambda: step(eager, eager.model)))
+    with torch.device(device):
+        eager, load = make(), make()
+    run = prepare(method, load, peak_bytes(lambda: step(eager, eager.model), device))
     pairs = [seconds(load, run) / seconds(eager, eager.model) for _ in range(45)]
     return round(statistics.median(pairs[4:]), 2)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     for make in (thin_resnet, thin_llama):
-        print(make.__name__, {method: ratio(make, method) for method in METHODS})
+        print(
+            make.__name__, {method: ratio(make, method, device) for method in METHODS}, flush=True
+        )

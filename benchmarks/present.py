@@ -17,10 +17,18 @@ CURVES = {
 }
 POINTS = {
     "checkpoint": ("checkpoints by hand", "s", "tab:orange"),
+    "selective": ("selective checkpoints", "D", "tab:olive"),
+    "hf-checkpoint": ("Transformers' checkpoints", "s", "tab:brown"),
+    "linear-ce": ("F.linear_cross_entropy", "P", "tab:pink"),
+    "hf-checkpoint+linear-ce": ("F.linear_cross_entropy, with checkpoints", "X", "tab:pink"),
+    "liger": ("Liger", "P", "tab:gray"),
+    "hf-checkpoint+liger": ("Liger, with checkpoints", "X", "tab:gray"),
+    "chunker": ("Inductor's auto-chunker", ">", "tab:green"),
     "inductor": ("Inductor", "^", "tab:green"),
     "inductor:0.2": ("Inductor, activation_memory_budget=0.2", "v", "tab:purple"),
 }
 WRONG = 0.1  # an error that no rounding explains
+_NEAR = 1.02  # peaks within this factor count as equal
 
 
 def by_workload(rows: list[Row]) -> dict[str, dict[str, Row]]:
@@ -40,10 +48,13 @@ def table(rows: list[Row]) -> str:
     return tabulate(lines, headers, "github", disable_numparse=True)
 
 
+def _is_ours(row: Row) -> bool:
+    return any(word in row["method"] for word in ("memsave", "rewrite", "budget", "step"))
+
+
 def _order(row: Row) -> tuple[bool, bool, float]:
     """The noise, the peers, then ours; each from the highest peak down."""
-    is_ours = any(word in row["method"] for word in ("memsave", "rewrite", "budget", "step"))
-    return row["method"] != "noise", is_ours, -row.get("peak", 0)
+    return row["method"] != "noise", _is_ours(row), -row.get("peak", 0)
 
 
 def _figures(row: Row) -> list[str | None]:
@@ -54,11 +65,27 @@ def _figures(row: Row) -> list[str | None]:
     return [f"{row['peak']:.2f}", time, f"{row['first_step_s']:.0f}", error]
 
 
+def losses(rows: list[Row]) -> str:
+    """Each peer with right results that none of our points matches in both memory and time."""
+    lines = []
+    for workload, methods in by_workload([row for row in rows if row.get("time")]).items():
+        ours = [row for row in methods.values() if _is_ours(row)]
+        for peer in (row for method, row in methods.items() if method in POINTS):
+            as_lean = [row for row in ours if row["peak"] <= _NEAR * peer["peak"]]
+            best = min(as_lean, key=lambda row: row["time"], default=None)
+            if peer["error"] < WRONG and (best is None or best["time"] > peer["time"]):
+                best = best or min(ours, key=lambda row: row["peak"])
+                pairs = (f"{row['peak']:.2f} / {row['time']:.2f}" for row in (peer, best))
+                lines.append([workload, peer["method"], next(pairs), best["method"], next(pairs)])
+    headers = "workload", "peer", "peak / time", "our nearest", "peak / time"
+    return tabulate(lines, headers, "github")
+
+
 def draw(rows: list[Row]) -> Any:
     from matplotlib.figure import Figure
 
     workloads = by_workload([row for row in rows if row.get("time")])
-    columns = min(4, len(workloads)) or 1
+    columns = min(5, len(workloads)) or 1
     lines = -(-len(workloads) // columns) or 1
     figure = Figure(figsize=(max(8, 3 * columns), 2.4 * lines + 1), layout="constrained")
     legend = {}
@@ -71,7 +98,13 @@ def draw(rows: list[Row]) -> Any:
         "peak memory (eager = 1). A hollow mark has other gradients or buffers than eager."
     )
     figure.supylabel("step time (eager = 1)")
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(
+        legend.values(),
+        legend,
+        loc="outside upper center",
+        ncols=min(5, columns + 1),
+        frameon=False,
+    )
     return figure
 
 

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx.cli.arguments import parse
+from memsave_fx.cli.main import main
 from memsave_fx.cli.models import find_factory
 from tests.helpers import Net
 
@@ -69,9 +72,31 @@ def test_snippets_run(code, graphs):
         assert RESULTS[name](names)
 
 
+LINES = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+COMMANDS = sorted({line.split("memsave-fx ")[1] for line in LINES if "memsave-fx " in line})
+
+
 def test_commands_name_real_flags_and_models():
-    lines = (line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines())
-    commands = [shlex.split(line.split("memsave-fx")[1], True) for line in lines if "-fx " in line]
-    assert commands
-    for command in commands:
-        assert callable(find_factory(parse(command)[0].model))
+    assert COMMANDS
+    for command in COMMANDS:
+        assert callable(find_factory(parse(shlex.split(command))[0].model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands_run(command, capsys):
+    assert main(shlex.split(command)) == 0
+    printed = capsys.readouterr().out
+    assert "recomputed" in printed
+    if f"memsave-fx {command}\n" in (readme := (ROOT / "README.md").read_text()):
+        assert printed.partition("\n\n  eager keeps")[0] in readme
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", [line for line in LINES if "torchrun" in line])
+def test_the_distributed_example_runs_as_shown(line):
+    words = shlex.split(line, comments=True)[2:]
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", *words]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "peak" in run.stdout

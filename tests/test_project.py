@@ -53,6 +53,23 @@ print(sys.modules["memsave_fx"].__file__)
     assert (site / "bin/memsave-fx").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_quickstart_runs_outside_the_checkout(way, tmp_path):
+    site, bare = tmp_path / "site", ("--no-deps", "--no-build-isolation")
+    source = f"git+{ROOT.as_uri()}"
+    if way == "wheel":
+        python("-m", "pip", "wheel", *bare, "--wheel-dir", tmp_path, source)
+        (source,) = tmp_path.glob("*.whl")
+    python("-m", "pip", "install", *bare, "--target", site, source)
+    where = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert str(site) in python("-c", "import memsave_fx; print(memsave_fx.__file__)", **where)
+    script = shutil.copy(ROOT / "examples/quickstart.py", tmp_path)
+    printed = python(script, "--batch=8", "--size=128", "--steps=2", "--device=cpu", **where)
+    eager, lean = map(int, re.findall(r"peak +(\d+) MiB", printed))
+    assert lean < 0.8 * eager
+
+
 def test_quickstart(example):
     printed = example("quickstart", "--batch=8", "--size=128", "--steps=2", "--device=cpu")
     eager, lean = map(int, re.findall(r"peak +(\d+) MiB", printed))
