@@ -87,7 +87,7 @@ def test_commands_name_real_flags_and_models():
 def test_commands_run(command, capsys):
     assert main(shlex.split(command)) == 0
     printed = capsys.readouterr().out
-    assert "recomputed" in printed
+    assert "eager keeps" in printed
     if f"memsave-fx {command}\n" in (readme := (ROOT / "README.md").read_text()):
         assert printed.partition("\n\n  eager keeps")[0] in readme
 

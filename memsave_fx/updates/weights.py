@@ -116,7 +116,9 @@ def state_share(optimizer: Optimizer, group: dict[str, Any]) -> float:
         _update_whole(optimizer, weight, group | plain, state)
     except (RuntimeError, KeyError):  # it wants a sparse gradient, or makes its state beforehand
         return _UNKNOWN_STATE
-    return sum(tensor.nbytes for tensor in tensors_in(state[weight])) / weight.nbytes
+    return (
+        sum(tensor.nbytes for tensor in tensors_in(state[weight]) if tensor.dim()) / weight.nbytes
+    )
 
 
 def _large(state: dict[str, Any]) -> dict[str, Tensor]:
