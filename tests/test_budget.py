@@ -27,7 +27,7 @@ def minimum(way, model, x):
 @pytest.mark.parametrize(
     ("way", "build"),
     [
-        pytest.param(way, build, marks=[pytest.mark.slow] * ((i + j) % 2))
+        pytest.param(way, build, marks=[pytest.mark.slow] * ((i + j + 1) % 2))
         for i, way in enumerate(["backend", "rewrite"])
         for j, build in enumerate(models.SHAPES)
     ],
@@ -312,6 +312,7 @@ def test_fragments_share_one_budget(backend):
     assert explain(model, (x,), budget=budget).peak == pytest.approx(budget, rel=0.15)
 
 
+@pytest.mark.slow
 def test_fragments_minimum_works(backend):
     model, x = broken()
     least = minimum(backend, model, x)

@@ -78,6 +78,7 @@ def test_quickstart(example):
     assert float(printed.split()[-1]) < 1e-4
 
 
+@pytest.mark.slow
 def test_fit_budget(example, tmp_path):
     plot = tmp_path / "memory.png"
     sizes = "--batch=8", "--size=128", "--budget=150MiB"

@@ -50,7 +50,7 @@ class Host:
     def bounded(self, limit: int) -> Iterator[None]:
         """A thread gives pages back when the limit nears. It goes on through the caller's backward
         and update, and ends once memory has stood still for some seconds."""
-        self._mark = limit - self.allowance(0)
+        self._mark = limit - self.allowance(max(0, limit - self.held()))
         if _malloc_trim() and not (self._watcher and self._watcher.is_alive()):
             self._watcher = threading.Thread(target=self._watch, name="memsave", daemon=True)
             self._watcher.start()

@@ -116,6 +116,7 @@ def test_measured_peaks_are_near_the_predicted(explain, capture):
         assert found[key] == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.slow
 def test_largest_batch_fits_and_the_next_does_not(explain):
     printed = explain("own.py:cnn --input 99,8,32,32 --device cpu --budget 2MiB --largest-batch")
     eager, lean = map(int, re.search(r"(\d+) in eager and (\d+) with memsave", printed).groups())

@@ -197,6 +197,7 @@ def test_says_what_to_do_about_the_recompile_limit():
     assert "TORCH_LOGS=recompiles" in str(explain(model, (x, "")))
 
 
+@pytest.mark.slow
 def test_prediction_does_not_wait_for_the_garbage_collector(request):
     """Compiling a T5 leaves a cycle that holds its logits, which a step drops before backward."""
     sizes = {"d_model": 128, "d_kv": 16, "d_ff": 512, "num_layers": 1, "vocab_size": 2000}

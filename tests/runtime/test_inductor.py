@@ -79,6 +79,7 @@ def test_random_ops_replay(rewrite, kernels):
     assert rewrite.replays("conv")
 
 
+@pytest.mark.slow
 def test_output_and_views_keep_eagers_layout(rewrite, kernels):
     blocks, x = residual()
     model = Net(lambda m, x: ((y := m.blocks(x)), y.view(8, -1).mean(1)), blocks=blocks[:4])

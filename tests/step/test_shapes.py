@@ -18,7 +18,9 @@ def double(*shape):
         lambda: nn.LSTM(32, 32),
         lambda: nn.LSTM(32, 32, 2, dropout=0.3, bidirectional=True, batch_first=True),
         pytest.param(lambda: nn.GRU(32, 32, 2, bias=False), marks=pytest.mark.slow),
-        lambda: nn.RNN(32, 32, 3, nonlinearity="relu", dropout=0.1),
+        pytest.param(
+            lambda: nn.RNN(32, 32, 3, nonlinearity="relu", dropout=0.1), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_recurrent_layer_runs_in_pieces(layer, graphs):
