@@ -27,7 +27,9 @@ def minimum(way, model, x):
 @pytest.mark.parametrize(
     ("way", "build"),
     [
-        pytest.param(way, build, marks=[pytest.mark.slow] * ((i + j + 1) % 2))
+        pytest.param(
+            way, build, marks=[pytest.mark.slow] * ((i + j) % 2 or build is models.encoder_decoder)
+        )
         for i, way in enumerate(["backend", "rewrite"])
         for j, build in enumerate(models.SHAPES)
     ],
@@ -91,6 +93,9 @@ def test_checkpoints_nest_below_the_square_root(rewrite):
     assert step_peak(rewrite.check(model, x, budget="min"), model, x) <= 14 * x.nbytes
 
 
+@pytest.mark.parametrize(
+    "way", ["rewrite", pytest.param("backend", marks=pytest.mark.slow)], indirect=True
+)
 def test_refusal_names_the_minimum_and_its_cause_and_changes_nothing(way):
     model, x = models.chain()
     state, stream = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -132,6 +137,9 @@ def test_reserve_covers_a_loss_on_a_large_output_that_the_caller_holds(way, loss
     assert peak_bytes(work) <= budget
 
 
+@pytest.mark.parametrize(
+    "way", ["rewrite", pytest.param("backend", marks=pytest.mark.slow)], indirect=True
+)
 def test_follows_growing_sizes_without_recompiling(way):
     model, x = models.chain(depth=12)
     budget = step_peak(model, model, x)
@@ -321,6 +329,7 @@ def test_fragments_minimum_works(backend):
     assert step_peak(lean, model, x) <= least < 0.35 * step_peak(model, model, x)
 
 
+@pytest.mark.slow
 def test_first_step_of_fragments_is_lean_and_later_ones_relax(backend):
     model, x = broken()
     lean, most = backend(model, budget="10GiB"), step_peak(model, model, x)
@@ -341,6 +350,7 @@ def test_one_graph_that_runs_many_times(backend):
     assert step_peak(backend.check(model, x, budget=budget), model, x) <= budget
 
 
+@pytest.mark.slow
 def test_each_model_has_its_own_account(backend):
     (first, x), (second, _) = broken(), broken()
     budget = step_peak(first, first, x) // 2
@@ -351,6 +361,7 @@ def test_each_model_has_its_own_account(backend):
     pending.sum().backward()
 
 
+@pytest.mark.slow
 def test_warns_once_of_memory_that_it_cannot_see(backend):
     model, x = broken(torch.compiler.disable(lambda x: x.sin().sin()))
     with warnings.catch_warnings(record=True) as caught:
@@ -359,7 +370,8 @@ def test_warns_once_of_memory_that_it_cannot_see(backend):
     assert sum("The budget covers" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize("holds_logits", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("holds_logits", [False, True])
 def test_gpt2(backend, holds_logits):
     config = transformers.GPT2Config(
         n_layer=4, n_embd=64, n_head=2, vocab_size=999, use_cache=False

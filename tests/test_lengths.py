@@ -82,6 +82,7 @@ def test_a_length_that_cannot_fit_is_refused_with_a_minimum_that_works():
     assert measure(model, lambda: train(tokens))[0] <= least
 
 
+@pytest.mark.slow
 def test_a_model_with_a_longest_length_and_a_smaller_last_batch():
     inner, places = Attending(), torch.arange(150)
     train = memsave_fx.step(lambda t: inner((t + places[: t.shape[1]]) % WORDS), budget="3MiB")

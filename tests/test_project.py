@@ -70,6 +70,7 @@ def test_quickstart_runs_outside_the_checkout(way, tmp_path):
     assert lean < 0.8 * eager
 
 
+@pytest.mark.slow
 def test_quickstart(example):
     printed = example("quickstart", "--batch=8", "--size=128", "--steps=2", "--device=cpu")
     eager, lean = map(int, re.findall(r"peak +(\d+) MiB", printed))

@@ -104,6 +104,9 @@ def eager_step(model, x):
         assume(False)
 
 
+@pytest.mark.parametrize(
+    "way", ["rewrite", pytest.param("backend", marks=pytest.mark.slow)], indirect=True
+)
 def test_results_are_eagers_and_the_peak_is_no_higher(way):
     swapped = []
 
@@ -123,6 +126,9 @@ def test_results_are_eagers_and_the_peak_is_no_higher(way):
     assert sum(swapped) > len(swapped) / 3
 
 
+@pytest.mark.parametrize(
+    "way", ["backend", pytest.param("rewrite", marks=pytest.mark.slow)], indirect=True
+)
 def test_any_budget_from_the_minimum_up_holds_with_eagers_results(way):
     replayed = []
 

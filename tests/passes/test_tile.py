@@ -65,6 +65,7 @@ def test_float32_activation_has_eagers_first_and_second_derivatives(rewrite, loo
     assert_near(derivatives(lean), derivatives(model), 1e-4)
 
 
+@pytest.mark.slow
 def test_report_names_what_is_tiled(way):
     model, x = activated(FractionalSELU), double(11, 8, 48, 48)
     report = memsave_fx.explain(model, (x,), capture=way.name)

@@ -144,6 +144,7 @@ def test_does_not_use_up_the_models_recompiles(backend):
     backend.check(model, image(), swaps={"relu_bitmask"})
 
 
+@pytest.mark.slow
 def test_language_model_with_a_graph_break_and_its_own_loss():
     config = transformers.GPT2Config(
         n_layer=2, n_embd=64, n_head=2, vocab_size=999, use_cache=False

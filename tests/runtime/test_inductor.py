@@ -55,6 +55,7 @@ def test_trains_as_eager_does_in_less_memory(way, device, kernels):
     assert step_peak(lean, model, x) < 0.75 * step_peak(model, model, x)
 
 
+@pytest.mark.slow
 def test_budget_holds_down_to_the_minimum(backend, kernels):
     model, x = residual()
     with pytest.raises(memsave_fx.BudgetError) as refusal:
@@ -65,6 +66,7 @@ def test_budget_holds_down_to_the_minimum(backend, kernels):
     check(backend, model, x, budget=least)
 
 
+@pytest.mark.slow
 def test_masks_stay_one_bit(rewrite, kernels):
     model, x = models.chain(depth=24)
     lean = check(rewrite, frozen(model.eval()), x)

@@ -16,7 +16,10 @@ def double(*shape):
     "layer",
     [
         lambda: nn.LSTM(32, 32),
-        lambda: nn.LSTM(32, 32, 2, dropout=0.3, bidirectional=True, batch_first=True),
+        pytest.param(
+            lambda: nn.LSTM(32, 32, 2, dropout=0.3, bidirectional=True, batch_first=True),
+            marks=pytest.mark.slow,
+        ),
         pytest.param(lambda: nn.GRU(32, 32, 2, bias=False), marks=pytest.mark.slow),
         pytest.param(
             lambda: nn.RNN(32, 32, 3, nonlinearity="relu", dropout=0.1), marks=pytest.mark.slow
