@@ -36,6 +36,7 @@ from memsave_fx.runtime.recent import Recent
 from memsave_fx.runtime.shelf import Shelf
 
 running = ContextVar["StepScope | None"]("running", default=None)
+_MOST_MEASURED = 20_000  # kernels. Torch's profiler takes some 5 KB of the host's memory for each.
 
 
 class Experience:
@@ -161,7 +162,8 @@ class StepScope:
     def run_whole(self, plan: Plan, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
         """Runs the graph that is the whole step. Its plan holds the budget."""
         self._is_planned, self.limit = True, plan.budget
-        is_measured = not plan.span and self.experience.options.memory is None  # as that takes some
+        is_short = not plan.span and plan.kernels <= _MOST_MEASURED
+        is_measured = is_short and self.experience.options.memory is None
         self._peak_of_plan = self.experience.peaks.get(id(plan), list) if is_measured else None
         self._on_gpu = any(tensor.is_cuda for tensor in tensors_in(inputs[:8]))
         with private.no_mode(self.tape):

@@ -149,6 +149,7 @@ class Plan(NamedTuple):
     warning: str | None = None
     is_provisional: bool = False  # whether another try might give a better one
     span: tuple[float, ...] = ()  # the lengths that it is for, as multiples of the one first seen
+    kernels: int = 0  # that the step runs, without its replays
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> Plan:

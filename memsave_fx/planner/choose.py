@@ -158,6 +158,7 @@ class _Planner:
             notes=tuple(notes),
             warning=" ".join(["may save less than it could.", *notes]) if notes else None,
             is_provisional=schedule.problem.trace.is_provisional,
+            kernels=sum(kernel.repeats for kernel in schedule.problem.trace.kernels),
         )
         return plan._replace(**fields)  # type: ignore[arg-type]
 
