@@ -3,7 +3,7 @@
     python -m benchmarks.compare [WORKLOAD ...] [--methods METHOD ...]
 
 Each result is added to a file as it comes, and one that is already there is not measured again.
-The table and the plot show the whole file.
+The table and the plot show the whole file. Liger comes with: pip install liger-kernel
 """
 
 from __future__ import annotations
@@ -34,7 +34,9 @@ STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12"]
 
 def methods_for(workload: str) -> list[str]:
     has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta", "checkpointed")
-    peers = BY_BLOCK * has_blocks + HEADS.get(workload, [])
+    # Selective checkpoints refuse a model that changes a convolution's result in place.
+    by_block = ["checkpoint"] if workload == "efficientnet" else BY_BLOCK
+    peers = by_block * has_blocks + HEADS.get(workload, [])
     if workload in UNTIDY | TUNING:
         return STEPS + peers
     ours = [*OURS, "rewrite"] if workload.endswith("branching") else OURS
@@ -71,9 +73,10 @@ def main() -> None:
                     with args.results.open("a") as file:
                         print(json.dumps(row), file=file)
                     print(json.dumps(row), file=sys.stderr)
-    print(table(read(args.results)), losses(read(args.results)), sep="\n\n")
+    rows = read(args.results)
+    print(table(rows), losses(rows), sep="\n\n")
     if args.plot:
-        draw(read(args.results)).savefig(args.plot, dpi=110)
+        draw(rows).savefig(args.plot, dpi=110)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def losses(rows: list[Row]) -> str:
         for peer in (row for method, row in methods.items() if method in POINTS):
             as_lean = [row for row in ours if row["peak"] <= _NEAR * peer["peak"]]
             best = min(as_lean, key=lambda row: row["time"], default=None)
-            if peer["error"] < WRONG and (best is None or best["time"] > peer["time"]):
+            if ours and peer["error"] < WRONG and (best is None or best["time"] > peer["time"]):
                 best = best or min(ours, key=lambda row: row["peak"])
                 pairs = (f"{row['peak']:.2f} / {row['time']:.2f}" for row in (peer, best))
                 lines.append([workload, peer["method"], next(pairs), best["method"], next(pairs)])
