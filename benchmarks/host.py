@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.measure import clear, prepare, step
-from benchmarks.workloads import Workload, classifier
+from benchmarks.workloads import Workload, classifier, own_loss
 from memsave_fx.meter import peak_bytes
 
 METHODS = ("checkpoint", "memsave", "budget:0.6")
@@ -52,8 +52,7 @@ def thin_llama() -> Workload:
         vocab_size=32, use_cache=False,
     )  # fmt: skip
     model, tokens = hf.LlamaForCausalLM(config), torch.randint(32, (1, 32))
-    blocks = (type(model.model.layers[0]),)
-    return Workload(model, (tokens,), lambda run: run(input_ids=tokens, labels=tokens).loss, blocks)
+    return own_loss(model, (type(model.model.layers[0]),), tokens)
 
 
 def seconds(load: Workload, run: Callable[..., Any]) -> float:

@@ -23,7 +23,9 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.
 
 # What the snippets that compile nothing must give, by the name of their result.
 RESULTS = {
-    "train": lambda names: names["train"].report.peak > 0,
+    "train": lambda names: (
+        getattr(names["train"].report, "peak" if "optimizer" in names else "measured_peak") > 0
+    ),
     "loss": lambda names: "optimizer" in names or names["model"].layers[0].weight.grad.any(),
     "optimizer": lambda names: len(names["optimizer"].state) == 24,
     "y": lambda names: torch.equal(names["y"], names["x"].relu()),

@@ -83,7 +83,7 @@ def test_the_ceiling_holds_in_a_step_of_several_graphs(graphs):
         model.zero_grad()
         x.grad = None
         peak = peak_bytes(lean)
-    # Autograd adds no gradients in place while kernels are followed, and replays keep samples.
+    # Autograd adds no gradients in place while kernels are followed, and 192 more bytes are seen.
     assert peak <= most + x.nbytes + 512
     lean = memsave_fx.step(loss, budget=int(0.8 * most))
     for _ in range(2):
