@@ -181,13 +181,28 @@ def _batched(op: Op) -> Iterator[_Link]:
     return _of_first(op, () if op.argument("training") else (0,))
 
 
+def _batch_norm(op: Op) -> Iterator[_Link]:
+    """The batch's statistics mix all that is in one channel, and nothing else."""
+    yield from _batched(op)
+    if op.argument("training") and len(op.inputs[0].shape) > 2:
+        yield _Link([1] + [0] * (len(op.inputs) - 1), [1, 0, 0])
+
+
 def _convolution(op: Op) -> Iterator[_Link]:
-    """Along the batch, and along each dimension in which it looks at one element at a time."""
+    """Along the batch, and along each dimension in which it looks at one element at a time.
+
+    Also along its channels, if it is depthwise or its input is small enough for every tile to read.
+    """
     sizes = op.inputs[1].shape[2:]
     steps, pads = ((op.argument(name) * len(sizes)) for name in ("stride", "padding"))
     same = (d for d, size in enumerate(sizes) if (size, steps[d], pads[d]) == (1, 1, 0))
     is_usual = not op.argument("transposed") and not wastes_lanes(op.inputs[1])
-    return _of_first(op, (0, *(dim + 2 for dim in same if is_usual)))
+    yield from _of_first(op, (0, *(dim + 2 for dim in same if is_usual)))
+    (input, *weights), result, groups = op.inputs, op.results[0], op.argument("groups")
+    if is_usual and groups == input.shape[1] == result.shape[1]:
+        yield _Link([1] + [0] * len(weights), [1])
+    elif is_usual and groups == 1 and 2 * input.numel <= result.numel:
+        yield _Link([None] + [0] * len(weights), [1])
 
 
 def _nll_loss(op: Op) -> Iterator[_Link]:
@@ -282,7 +297,8 @@ _RULES = {
     **_each("stack", _stack),
     **_each("mm addmm bmm baddbmm", _product),
     **_each("convolution", _convolution),
-    **_each("native_group_norm native_batch_norm cudnn_batch_norm", _batched),
+    **_each("native_group_norm cudnn_batch_norm", _batched),
+    **_each("native_batch_norm", _batch_norm),
     **_each("native_layer_norm", _leading(lambda op: len(op.argument("normalized_shape")))),
     **_each("constant_pad_nd", _leading(lambda op: len(op.argument("pad")) // 2)),
     **_each("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d", _leading(lambda _: 2)),

@@ -6,11 +6,14 @@ its flow agrees with that of every op in the body that feeds it, and it reads no
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
+
+import torch
 
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.flow import Axis, Flow, flow_through
@@ -20,6 +23,8 @@ Port = tuple[Value, Axis | None]
 
 BIG = 1 / 8  # of the largest tensor. Smaller ones are as well computed whole.
 _MAX_SEEDS = 4
+CONVOLUTION, _NORM = torch.ops.aten.convolution.default, torch.ops.aten.native_batch_norm.default
+_CHANNELS = 16  # a convolution pads its channels to blocks of so many, so a row is such a block
 
 
 class Tiling(NamedTuple):
@@ -103,6 +108,13 @@ class Loop:
         return [range(*ends) for ends in pairwise((min(starts), *cuts, max(stops)))]
 
 
+def largest_size(ops: Sequence[Op]) -> int:
+    """The elements of the largest tensor that `ops` make, or that a convolution has to copy."""
+    made = (value for op in ops for value in op.results if not value.base)
+    copied = (op.inputs[0] for op in ops if op.func is CONVOLUTION)
+    return max((value.numel for value in (*made, *copied)), default=0)
+
+
 def find_loop(ops: Sequence[Op], end: int, size: int, seed: Value | None = None) -> Loop | None:
     """The loop that spares the most bytes, with tiles of about `size` elements.
 
@@ -130,20 +142,28 @@ def find_loop(ops: Sequence[Op], end: int, size: int, seed: Value | None = None)
 
 
 def spared(loop: Loop, size: int) -> float:
-    """The bytes that need not exist at once, with tiles of `size` elements."""
+    """The bytes that need not exist at once, with tiles of `size` elements.
+
+    A convolution that goes by its output's channels reads all its input for each tile. That counts
+    against it.
+    """
+    share = max(size, loop.row_size) / loop.size
     whole = sum(v.nbytes for v in loop.inner) + sum(op.kernel.workspace for op in loop.body)
-    return whole * (1 - max(size, loop.row_size) / loop.size)
+    convolutions = ((op, flow) for op, flow in loop.body.items() if op.func is CONVOLUTION)
+    reread = sum(op.inputs[0].nbytes for op, flow in convolutions if not flow.inputs[0])
+    return (whole - 2 * reread / share) * (1 - share)
 
 
 def loops_through(ops: Sequence[Op], end: int, seed: Value) -> Iterator[Loop]:
     """One for each dimension of `seed`, or of a shape that it may take; the outermost first."""
     values = (value for op in ops for value in op.results)
     shapes = {seed.shape: None} | {v.shape: None for v in values if v.numel == seed.numel}
+    block = _CHANNELS if any(op.func is CONVOLUTION for op in ops) else 1
     axes = {
-        Axis(dim, range(size)).reshaped(shape, seed.shape): None
+        Axis(dim, range(size // inner), inner=inner).reshaped(shape, seed.shape): None
         for shape in shapes
         for dim, size in enumerate(shape)
-        if size > 1 and seed.numel
+        if seed.numel and size > (inner := math.gcd(size, block) if dim == 1 else 1)
     }
     ranked = sorted(filter(None, axes), key=lambda axis: -seed.stride[axis.dim] * axis.inner)
     return filter(None, (_grow(ops, end, seed, axis) for axis in ranked))
@@ -157,6 +177,10 @@ def _grow(ops: Sequence[Op], end: int, seed: Value, axis: Axis) -> Loop | None:
     _push(ops, body, end)
     _pull(ops, body, end, big)
     _prune(ops, body, big)
+    # Batch norm can be replayed quickly from its input, so tiles pay only if they spare that too.
+    norms = (op for op in body if op.func is _NORM and op.argument("training"))
+    if any(op.inputs[0].op not in body for op in norms):
+        return None
 
     before, after, late = [], [], set[Value]()
     for op in ops:

@@ -127,18 +127,22 @@ def _restore_strides(node: fx.Node, candidate: Candidate) -> None:
         output.replace_input_with(node, call_beside(node, with_strides, node, candidate.numbers))
 
 
-def _defer_statistics(node: fx.Node, _: Candidate) -> None:
+def _defer_statistics(node: fx.Node, candidate: Candidate) -> None:
     call = canonical(node)
     assert call
     given = call.arguments
     eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
-    parts = call_beside(
-        node, normalise_batch, given["input"], given.get("weight"), given.get("bias"), eps
-    )
-    statistics = [call_beside(node, operator.getitem, parts, index) for index in (1, 2, 3)]
+    affine = given.get("weight"), given.get("bias")
+    parts = call_beside(node, normalise_batch, given["input"], *affine, eps, name="normalised")
+    statistics = [
+        call_beside(node, operator.getitem, parts, index, name=name)
+        for index, name in enumerate(("mean", "inverse", "count"), 1)
+    ]
+    for counter in [n for n in node.graph.nodes if n.name in candidate.nodes[1:]]:
+        node.graph.output_node().prepend(counter)
     with node.graph.inserting_before(node.graph.output_node()):
         running = given["running_mean"], given["running_var"]
-        call_beside(node, update_statistics, *running, *statistics, momentum, eps)
+        call_beside(node, update_statistics, *running, *statistics, momentum, eps, name="update")
     node.op, node.target, node.args, node.kwargs = "call_function", operator.getitem, (parts, 0), {}
 
 

@@ -15,8 +15,10 @@ from memsave_fx.ir.plan import Candidate
 from memsave_fx.ops.recurrent import pieces_of, recur, together
 
 
-def call_beside(beside: fx.Node, target: Any, *args: object) -> fx.Node:
-    node = beside.graph.create_node("call_function", target, args)  # type: ignore[arg-type]
+def call_beside(beside: fx.Node, target: Any, *args: object, name: str = "") -> fx.Node:
+    """With a `name`, the new node is called the same whichever other nodes are edited."""
+    unique = f"{beside.name}_{name}" if name else None
+    node = beside.graph.create_node("call_function", target, args, name=unique)  # type: ignore[arg-type]
     node.meta = dict(beside.meta)
     return node
 

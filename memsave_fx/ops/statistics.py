@@ -25,5 +25,6 @@ def update_statistics(
     eps: float,
 ) -> None:
     variance = inverse.pow(-2).sub_(eps).clamp_(min=0).mul_(count / (count - 1))
-    running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-    running_var.lerp_(variance.to(running_var.dtype), momentum)
+    # Torch's kernel hides this write from autograd too, as another call may have saved them.
+    running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
+    running_var.data.lerp_(variance.to(running_var.dtype), momentum)

@@ -58,25 +58,38 @@ def _spellings(
         survey = cache(lambda: Survey(traced, options))
 
         @cache
-        def tiling() -> tuple[Form, Tiler]:
+        def tiler_after(edits: Form) -> Tiler | None:
+            edited = trace_of(respellings + edits)
+            if edits and edited.trace.stopped:
+                return None
+            return Tiler(
+                Survey(edited, options) if edits else survey(), device, has_budget, is_last
+            )
+
+        @cache
+        def sinks() -> Form:
             """Moving nodes changes the order of sums, so they move only to be tiled."""
-            sinks = offer_sinks(survey())
-            if sinks and not (moved := trace_of(respellings + sinks)).trace.stopped:
-                tiler = Tiler(Survey(moved, options), device, has_budget, is_last)
-                tiled = {name for region in tiler.offer(0) for name in region.nodes}
-                if any(not tiled.isdisjoint(sink.nodes) for sink in sinks):
-                    return sinks, tiler
-            return (), Tiler(survey(), device, has_budget, is_last)
+            found = offer_sinks(survey())
+            tiler = tiler_after(found) if found else None
+            return found if tiler and _inside(found, tiler.offer(0)) else ()
+
+        @cache
+        def deferrals() -> Form:
+            """Only tight levels pay for the trace that shows which batch norms can be tiled."""
+            found = defer_statistics(trace_of(respellings + sinks()), options)
+            return found if tiler_after(sinks() + found) else ()
 
         @cache
         def regions(level: int) -> Form:
             if not level or "tile" not in options.enabled:
                 return offer_groups(survey(), ()) if is_fused else ()
-            sinks, tiler = tiling()
+            deferred = deferrals() if level > 1 else ()
+            tiler = tiler_after(sinks() + deferred)
+            assert tiler
             found = tiler.offer(level - 1)
             found += offer_groups(tiler.survey, found) if is_fused else ()
             pieces = split_recurrent(traced, options, 4 ** (level - 1), found) if level > 1 else ()
-            return sinks + pieces + found
+            return sinks() + _inside(deferred, found) + pieces + found
 
         swaps, refusals = offer_swaps(traced, options, device)
         return Candidates(respellings, swaps, regions, refusals, is_fused, obstacle, notes)
@@ -92,6 +105,12 @@ def _spellings(
             respellings = start + layout + defer_statistics(eager, options) + always
             yield candidates(respellings, is_fused=True)
     yield candidates(start + always, is_fused=False)
+
+
+def _inside(edits: Form, regions: Form) -> Form:
+    """Those that touch a node of one of `regions`."""
+    names = {name for region in regions for name in region.nodes}
+    return tuple(edit for edit in edits if not names.isdisjoint(edit.nodes))
 
 
 def _hooks_in_the_way() -> str | None:

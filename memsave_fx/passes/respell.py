@@ -125,7 +125,7 @@ def tie_embeddings(traced: Traced, options: Options) -> Form:
 def defer_statistics(traced: Traced, options: Options) -> Form:
     """Moves the update of batch norm's running statistics to the end of the graph.
 
-    What is left changes nothing, so Inductor may fuse it and a plan may replay it.
+    What is left changes nothing, so it may be fused, tiled and replayed.
     """
     graph, records = traced.graph, traced.trace.nodes
     opaque = (graph.fetch(node.target) for node in graph.body.nodes if node.op == "call_module")
@@ -139,10 +139,24 @@ def defer_statistics(traced: Traced, options: Options) -> Form:
             return False
         written = [record.reads[index][0] for index in record.writes]
         is_plain = all(s and readers[s] == 1 and s.dtype in ("float32", "float64") for s in written)
-        return len(written) == 2 and is_plain
+        # With no weight, the batch's statistics would be rounded to the input's dtype.
+        dtypes = {storage and storage.dtype for storage, _ in record.reads}
+        is_rounded = call.arguments.get("weight") is None and len(dtypes) > 1
+        return len(written) == 2 and is_plain and not is_rounded
+
+    def counter_of(norm: fx.Node) -> tuple[str, ...]:
+        """The module's `num_batches_tracked.add_(1)`, which comes just before."""
+        node = norm.prev
+        while node.op == "get_attr":
+            node = node.prev
+        if node.target != "add_" or node.users or node.args[1:] != (1,):
+            return ()
+        storage = records[node.name].reads[0][0]
+        is_counter = storage and storage.is_external and storage.dtype == "int64"
+        return (node.name,) if is_counter and readers[storage] == 1 else ()
 
     nodes = filter(is_deferrable, _nodes(traced, options))
-    return tuple(Candidate(Kind.DEFER_STATISTICS, (node.name,)) for node in nodes)
+    return tuple(Candidate(Kind.DEFER_STATISTICS, (n.name, *counter_of(n))) for n in nodes)
 
 
 def to_channels_last(traced: Traced, options: Options, trace_of: Callable[[Form], Traced]) -> Form:

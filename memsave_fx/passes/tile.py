@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 
@@ -11,7 +12,7 @@ from memsave_fx.analysis.calls import TracedCall, trace_module
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.early import find_early
 from memsave_fx.analysis.flow import has_rule
-from memsave_fx.analysis.loop import BIG, Loop, Tiling, find_loop, spared
+from memsave_fx.analysis.loop import BIG, CONVOLUTION, Loop, Tiling, find_loop, spared
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait, traits_of
 from memsave_fx.ir.device import Device
@@ -54,10 +55,13 @@ class Tiler:
                 loop = find_loop(call.ops, 0, search.tile_size(largest, 0))
                 if loop and search.is_cheap_and_pays(loop):
                     search.claim(range(position, position + 1), loop, {position})
-        search.try_seeds(SMALLEST, search.cheap)
+        search.try_seeds(search.seeds(SMALLEST), search.cheap)
         if tightness and (seeds := search.seeds(SMALLEST)):
             floor = max(SMALLEST, seeds[0].numel >> tightness)
-            search.try_seeds(floor, partial(search.costly, floor))
+            search.least = floor // 8  # beside whole tensors of that size, less would gain little
+            search.try_seeds(
+                search.seeds(floor) + search.narrowed(floor), partial(search.costly, floor)
+            )
         return tuple(search.regions)
 
 
@@ -88,6 +92,7 @@ class _Search:
         self, survey: Survey, device: Device, tightness: int, has_budget: bool, is_last: bool
     ) -> None:
         self.regions: list[Candidate] = []
+        self.least = 0  # elements in a tile
         self._has_budget, self._has_room = has_budget, is_last  # for early gradients of weights
         self._survey, self._device, self._tightness = survey, device, tightness
         self._free = dict(survey.ops)
@@ -102,7 +107,7 @@ class _Search:
 
     def tile_size(self, largest: Value, weights: int) -> int:
         sizes = self._sizes(weights)
-        return max(sizes.least, sizes.of(largest.numel) // 4**self._tightness)
+        return max(sizes.least, self.least, sizes.of(largest.numel) // 4**self._tightness)
 
     def _time(self, ops: Iterable[Op]) -> int:
         return sum(self._device.time(op.kernel) for op in ops)
@@ -138,11 +143,16 @@ class _Search:
         large = (value for value in values if value.numel > floor and value.base is None)
         return sorted(large, key=lambda value: -value.numel)
 
+    def narrowed(self, floor: int) -> list[Value]:
+        """The small results of convolutions, whose workspace is as large as what they read."""
+        ops = (op for own in self._free.values() for op in own if op.func is CONVOLUTION)
+        return [op.results[0] for op in ops if op.results[0].numel <= floor < op.inputs[0].numel]
+
     def try_seeds(
-        self, floor: int, grow: Callable[[Value], Iterator[tuple[range, Loop, bool]]]
+        self, seeds: list[Value], grow: Callable[[Value], Iterator[tuple[range, Loop, bool]]]
     ) -> None:
         tried, self._work = set[Op | None](), self._patience
-        for seed in self.seeds(floor):
+        for seed in seeds:
             if self._work < 0:
                 return
             if seed.op and seed.op not in tried and seed.op.position in self._free:
@@ -216,6 +226,15 @@ class _Search:
         self._has_room &= not has_weights
         return True
 
+    def _end_of_results(self, last: int) -> int:
+        """The position after the nodes that only unpack the tuple which the one at `last` gives."""
+        nodes, stop = self._survey.nodes, last + 1
+        while self._free.get(stop) == [] and nodes[stop].all_input_nodes == [nodes[last]]:
+            if nodes[stop].target is not operator.getitem:
+                break
+            stop += 1
+        return stop
+
     def claim(self, window: range, loop: Loop, body: set[int]) -> bool:
         """Makes a region, unless the graph goes on to change a tensor that it would keep."""
         if self._survey.is_changed_later(window, body):
@@ -226,6 +245,7 @@ class _Search:
             size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
             # In whole rows, so that a smaller input never gets a larger tile than was planned for.
             sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
+        window = range(window.start, self._end_of_results(window[-1]))
         nodes = (self._survey.nodes[position] for position in window)
         names = tuple(node.name for node in nodes if not stays_outside(node))
         self.regions.append(

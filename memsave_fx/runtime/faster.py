@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memsave_fx.analysis.cost import wastes_lanes
+from memsave_fx.analysis.cost import pools_slowly, wastes_lanes
 from memsave_fx.analysis.dataflow import Op
 from memsave_fx.compat import private
 from memsave_fx.ops.common import is_plain_backward
@@ -30,20 +30,23 @@ def faster_way(op: Op, is_compiled: bool = False) -> Callable[..., Tensor] | Non
     )
 
 
-class Hollow(private.ThreadMode):
-    """Lets autograd record a call of `func` whose result nobody reads, without its kernel."""
+class _Instead(private.ThreadMode):
+    """Lets autograd record a call of `func`, while another `kernel` makes the result."""
 
-    def __init__(self, op: Op, shape: list[int]) -> None:
+    def __init__(self, func: Any, kernel: Callable[..., Any]) -> None:
         super().__init__()
-        self._op, self._shape = op, shape
+        self._func, self._kernel = func, kernel
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is self._op.func:
-            result = self._op.results[0]
-            return args[0].new_empty(self._shape, dtype=result.dtype, device=result.device)
-        return func(*args, **(kwargs or {}))
+        return (self._kernel if func is self._func else func)(*args, **(kwargs or {}))
+
+
+def hollow(op: Op, shape: list[int]) -> _Instead:
+    """For a call whose result nobody reads, and which so needs no kernel."""
+    dtype, device = op.results[0].dtype, op.results[0].device
+    return _Instead(op.func, lambda x, *_, **__: x.new_empty(shape, dtype=dtype, device=device))
 
 
 def _is_one_channel(op: Op) -> bool:
@@ -56,7 +59,7 @@ def _convolve(op: Op, is_unread: bool, input: Tensor, weight: Tensor, bias: Any,
     channels = _pinned(input).transpose(0, 1).contiguous(memory_format=torch.channels_last)
     weights, biases = weight.expand(count, -1, -1, -1), None if bias is None else bias.expand(count)
     with (
-        Hollow(op, [1, count, *op.results[0].shape[2:]]) if is_unread else contextlib.nullcontext()
+        hollow(op, [1, count, *op.results[0].shape[2:]]) if is_unread else contextlib.nullcontext()
     ):
         output = op.func(channels, weights, biases, *rest[:-1], count)
     return _pinned(output.transpose(0, 1))
@@ -66,6 +69,17 @@ def _pinned(tensor: Tensor) -> Tensor:
     """Contiguous even under Inductor, whose loops would be scalar if it fused the transposes."""
     tensor = tensor.contiguous()
     return tensor.as_strided(tensor.shape, tensor.stride())
+
+
+def _pool(op: Op, is_unread: bool, *args: Any) -> Any:
+    """Channels-last, in which alone the kernel is vectorised."""
+
+    def turned(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        output, indices = op.func(input.contiguous(memory_format=torch.channels_last), *rest)
+        return output.contiguous(), indices.contiguous()
+
+    with _Instead(op.func, turned):
+        return op.func(*args)
 
 
 def _is_branchy(op: Op) -> bool:
@@ -111,6 +125,9 @@ class Where(private.Function):
 
 
 _RULES = {
+    aten.max_pool2d_with_indices.default: Faster(
+        lambda op: pools_slowly(op.inputs[0].layout), _pool, is_compilable=False
+    ),
     aten.convolution.default: Faster(_is_one_channel, _convolve, is_compilable=True),
     aten.where.self: Faster(
         _is_branchy, lambda op, is_unread, *args: Where.apply(*args, is_unread), is_compilable=False

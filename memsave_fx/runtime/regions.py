@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from memsave_fx.analysis.calls import CONSTANTS, TracedCall, trace_function, trace_module
 from memsave_fx.analysis.early import find_early
-from memsave_fx.analysis.loop import Tiling, find_loop
+from memsave_fx.analysis.loop import Tiling, find_loop, largest_size
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.private import pytree
 from memsave_fx.ops.guard import Care
@@ -68,8 +68,7 @@ class TiledGraph(TracedGraph):
 def _in_tiles(
     trace: TracedCall, tiling: Tiling, compiler: Compiler | None, care: Care
 ) -> Callable[[Any], Any] | None:
-    made = (value.numel for op in trace.ops for value in op.results if not value.base)
-    size = tiling.of(max(made, default=0))
+    size = tiling.of(largest_size(trace.ops))
     if not (loop := find_loop(trace.ops, 0, size)):
         return None
     early = find_early(loop) if tiling.is_early else None

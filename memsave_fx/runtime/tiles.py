@@ -22,7 +22,7 @@ from memsave_fx.compat import modes, private
 from memsave_fx.ops.context import Context
 from memsave_fx.ops.guard import Care, Guard, WithValues, saving_instead
 from memsave_fx.ops.tensors import tensors_in
-from memsave_fx.runtime.faster import Hollow, faster_way
+from memsave_fx.runtime.faster import faster_way, hollow
 
 aten = torch.ops.aten
 # By what their backward reads. It need not wait for the result of such an op.
@@ -177,7 +177,7 @@ class TileLoop:
                 with torch.no_grad():
                     result = _call_on_tile(op, flow, operands, tile)
             elif for_grad and is_unread and (axis := flow.results[0]):
-                with Hollow(op, axis.shape(op.results[0].shape, tile)):
+                with hollow(op, axis.shape(op.results[0].shape, tile)):
                     result = _call_on_tile(op, flow, operands, tile)
             else:
                 result = _call_on_tile(op, flow, operands, tile)
@@ -267,6 +267,10 @@ def _call_on_tile(op: Op, flow: Flow, operands: Sequence[Tensor], tile: range) -
     args = op.filled(operands)
     if packet is aten.native_group_norm:
         args[0], args[3] = args[0].contiguous(), len(args[0])
+    elif packet is aten.native_batch_norm:  # whose kernel is slow on a tensor with gaps
+        args[0] = args[0].contiguous(memory_format=private.suggest_memory_format(args[0]))
+    elif packet is aten.convolution and (source := flow.inputs[0]) and source.dim == 1:
+        args[8] = args[0].size(1)  # the groups, as it is depthwise
     return _call(op, args)
 
 
