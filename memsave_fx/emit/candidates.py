@@ -8,24 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
+from memsave_fx.emit.attention import split_at_dropout, split_multihead
 from memsave_fx.emit.recurrent import call_beside, split_recurrent
 from memsave_fx.emit.regions import outline
 from memsave_fx.ir.calls import canonical, embedding_arguments, picked
 from memsave_fx.ir.graph import BODY, COMMENT, Graph
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.ops.attention import attention_weights
 from memsave_fx.ops.layout import channels_last, with_strides
 from memsave_fx.ops.moved import in_modes
 from memsave_fx.ops.statistics import normalise_batch, update_statistics
 from memsave_fx.ops.tied import tied_embedding
 from memsave_fx.options import Options
 from memsave_fx.passes.rules import rule_for
-
-_ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def apply(graph: Graph, form: Form, options: Options) -> Graph:
@@ -74,14 +71,6 @@ def _swap(node: fx.Node, candidate: Candidate) -> None:
     node.args, node.kwargs = bound.args, bound.kwargs
     saving = f", which saves {format_bytes(candidate.nbytes)}" if candidate.nbytes > 0 else ""
     node.meta[COMMENT] = f"keeps {rule.keeps}{saving}"
-
-
-def _split_attention(node: fx.Node, _: Candidate) -> None:
-    given = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
-    rest = given.get("attn_mask"), given.get("is_causal", False), given.get("scale")
-    weights = call_beside(node, attention_weights, given["query"], given["key"], *rest)
-    dropped = call_beside(node, F.dropout, weights, given["dropout_p"])
-    node.target, node.args, node.kwargs = torch.matmul, (dropped, given["value"]), {}
 
 
 def _unbind(node: fx.Node, candidate: Candidate) -> None:
@@ -153,7 +142,8 @@ _EDITS: dict[Kind, Callable[[fx.Node, Candidate], None]] = {
     Kind.TIE: _tie,
     Kind.SINK: _sink,
     Kind.PIECES: split_recurrent,
-    Kind.SPLIT_ATTENTION: _split_attention,
+    Kind.SPLIT_MULTIHEAD: split_multihead,
+    Kind.SPLIT_ATTENTION: split_at_dropout,
     Kind.CHANNELS_LAST: _channels_last,
     Kind.RESHAPE: _reshape,
     Kind.RESTORE_STRIDES: _restore_strides,

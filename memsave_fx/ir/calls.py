@@ -129,11 +129,18 @@ def describe(node: fx.Node) -> str:
     return f"{op_name(node)}{f' in {path}' if path else ''}{source.at(line)}"
 
 
+def bound_arguments(node: fx.Node) -> dict[str, Any]:
+    """Every argument by name, for a node that calls a function written in Python."""
+    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    bound.apply_defaults()
+    return bound.arguments
+
+
 def embedding_arguments(node: fx.Node) -> tuple[fx.Node, fx.Node, int | None] | None:
     """The indices, the weight and the padding of an embedding that has no other setting."""
     if node.target is not F.embedding:
         return None
-    given = inspect.signature(F.embedding).bind(*node.args, **node.kwargs).arguments
-    if given.get("max_norm") is not None or given.get("scale_grad_by_freq") or given.get("sparse"):
+    given = bound_arguments(node)
+    if given["max_norm"] is not None or given["scale_grad_by_freq"] or given["sparse"]:
         return None
-    return given["input"], given["weight"], given.get("padding_idx")
+    return given["input"], given["weight"], given["padding_idx"]

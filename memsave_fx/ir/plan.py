@@ -14,6 +14,7 @@ class Kind(enum.StrEnum):
     """What a candidate does. Those before `SWAP` only respell nodes, to prepare for others."""
 
     OPEN = enum.auto()  # puts the nodes of the user's checkpoint in its place
+    SPLIT_MULTIHEAD = enum.auto()  # into its two products and the attention between them
     SPLIT_ATTENTION = enum.auto()
     UNBIND = enum.auto()
     DROP = enum.auto()

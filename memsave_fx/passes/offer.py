@@ -19,6 +19,7 @@ from memsave_fx.passes.respell import (
     defer_statistics,
     drop_unread,
     split_attention,
+    split_multihead,
     split_recurrent,
     tie_embeddings,
     to_channels_last,
@@ -48,6 +49,7 @@ def offer(
 def _spellings(
     trace_of: Callable[[Form], Traced], options: Options, device: Device, is_last: bool, start: Form
 ) -> Iterator[Candidates]:
+    start += split_multihead(trace_of(start), options)  # which the other respellings build on
     eager, obstacle, notes = trace_of(start), _hooks_in_the_way(), tuple[str, ...]()
     has_budget = options.budget is not None
     always = split_attention(eager, options) + unbind_loops(eager, options)

@@ -13,7 +13,7 @@ from torch import fx
 
 from memsave_fx.analysis.observe import Traced
 from memsave_fx.frontend.functions import autograd_function
-from memsave_fx.ir.calls import canonical, embedding_arguments, picked
+from memsave_fx.ir.calls import bound_arguments, canonical, embedding_arguments, picked
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.source import origin
 from memsave_fx.ir.trace import Storage, Trace
@@ -21,6 +21,11 @@ from memsave_fx.options import Options
 from memsave_fx.passes.tile import SMALLEST
 
 _MIN_SLICES = 4
+_ALIGNED = 32  # features. Keys and values then start on a cache line, in eager's one tensor too.
+_MULTIHEAD_EXTRAS = (
+    *("need_weights", "use_separate_proj_weight", "add_zero_attn"),
+    *("bias_k", "bias_v", "static_k", "static_v"),
+)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _READ_STRIDES = ("stride", "contiguous", "as_strided", "view_as_complex")
 
@@ -28,6 +33,35 @@ _READ_STRIDES = ("stride", "contiguous", "as_strided", "view_as_complex")
 def _nodes(traced: Traced, options: Options) -> list[fx.Node]:
     nodes = (node for node in traced.graph.body.nodes if node.name in traced.trace.nodes)
     return [node for node in nodes if not options.excludes(origin(node).module)]
+
+
+def split_multihead(traced: Traced, options: Options) -> Form:
+    """Writes out the self-attention of `nn.MultiheadAttention`, which a graph has as one node.
+
+    Its parts can then be replayed alone, and its backward fills no zeros.
+    """
+
+    def is_plain(node: fx.Node) -> bool:
+        given, call = bound_arguments(node), traced.calls.get(node.name)
+        if not call or not traced.trace.nodes[node.name].saved:
+            return False
+        if any(given[name] not in (None, False) for name in _MULTIHEAD_EXTRAS):
+            return False
+        sequence, *others = call.tensors
+        return (
+            given["query"] is given["key"] is given["value"]
+            and len(sequence.shape) == 3
+            and sequence.numel > 0
+            and sequence.shape[2] % _ALIGNED == 0
+            and all(type(given[name]) is bool for name in ("training", "is_causal"))
+            and all(value.dtype.is_floating_point for value in others)  # the masks too
+        )
+
+    return tuple(
+        Candidate(Kind.SPLIT_MULTIHEAD, (node.name,))
+        for node in (_nodes(traced, options) if "recompute" in options.enabled else ())
+        if node.target is F.multi_head_attention_forward and is_plain(node)
+    )
 
 
 def split_attention(traced: Traced, options: Options) -> Form:
