@@ -37,6 +37,7 @@ Results = list[list[torch.Tensor]]
 METHODS = """memsave, rewrite, memsave-inductor: the backend, the explicit API, with Inductor
 budget:F, rewrite-budget:F, inductor-budget:F: the same within F x eager's peak, or "min"
 step, step:F: memsave_fx.step round the model and its loss; the same within a budget
+step-inductor, step-inductor:F: the same two with Inductor
 checkpoint, selective: every block, by hand; the same, keeping products and convolutions
 hf-checkpoint: Transformers' gradient checkpointing
 linear-ce, liger, chunker: F.linear_cross_entropy, Liger's chunked losses, Inductor's auto-chunker
@@ -49,15 +50,15 @@ noise: eager with every weight moved by one rounding error (not timed)"""
 def prepare(method: str, load: Workload, eager_peak: int) -> Callable[..., Any]:
     name, _, fraction = method.partition(":")
     options: dict[str, Any] = {}
-    if name.endswith("budget") or (name == "step" and fraction):
+    if name.endswith("budget") or (name.startswith("step") and fraction):
         options["budget"] = fraction if fraction == "min" else int(float(fraction) * eager_peak)
-    if name in ("memsave-inductor", "inductor-budget"):
+    if name in ("memsave-inductor", "inductor-budget", "step-inductor"):
         options["compiler"] = "inductor"
     if name in ("memsave", "budget", "memsave-inductor", "inductor-budget"):
         return torch.compile(load.model, backend="memsave", options=options or None)
     if name in ("rewrite", "rewrite-budget"):
         return memsave_fx.rewrite(load.model, load.inputs, **options)
-    if name == "step":
+    if name in ("step", "step-inductor"):
         return memsave_fx.step(lambda: load.loss(load.model), **options)
     if PEERS.keys() >= set(peers := name.split("+")):
         for peer in peers:

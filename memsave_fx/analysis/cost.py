@@ -18,6 +18,7 @@ from memsave_fx.ir.trace import Kernel
 from memsave_fx.ops.tensors import Layout, tensors_in
 
 _CPU_LANES = 8
+_CPU_ATTENTION = 2  # times slower than a large product, for its small blocks and its softmax
 _SCALAR_PASSES = 6  # a kernel that branches at every element takes as long as so many passes
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
 _HALF = (torch.float16, torch.bfloat16)
@@ -93,7 +94,8 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
     if Trait.ATTENTION in traits_of(func):  # torch 2.11's count refuses grouped queries
         is_backward = "backward" in func.__name__
         query, key = args[is_backward : is_backward + 2]
-        return (10 if is_backward else 4) * query.numel() * key.size(-2)
+        count = (10 if is_backward else 4) * query.numel() * key.size(-2)
+        return count * (_CPU_ATTENTION if query.is_cpu else 1)
     if "grouped_mm" in func.__name__:  # each row meets one of the groups
         return 2 * args[0].numel() * args[1].size(-1)
     if count := flop_registry.get(

@@ -76,6 +76,11 @@ def has_rule(op: Op) -> bool:
     return op.is_movable and (op.func in RESHAPES or any(_links(op)))
 
 
+def takes_statistics(op: Op) -> bool:
+    """Whether it is a batch norm that mixes all that is in one channel."""
+    return op.func is aten.native_batch_norm.default and op.argument("training")
+
+
 def flow_through(op: Op, value: Value, axis: Axis) -> Flow | None:
     """How `op` runs on a tile if `value`, one of its inputs or results, is split along `axis`."""
     if not op.is_movable or not all(v.numel for v in (*op.inputs, op.results[0])):
@@ -182,9 +187,8 @@ def _batched(op: Op) -> Iterator[_Link]:
 
 
 def _batch_norm(op: Op) -> Iterator[_Link]:
-    """The batch's statistics mix all that is in one channel, and nothing else."""
     yield from _batched(op)
-    if op.argument("training") and len(op.inputs[0].shape) > 2:
+    if takes_statistics(op) and len(op.inputs[0].shape) > 2:
         yield _Link([1] + [0] * (len(op.inputs) - 1), [1, 0, 0])
 
 

@@ -16,14 +16,14 @@ from typing import NamedTuple
 import torch
 
 from memsave_fx.analysis.dataflow import Op, Value
-from memsave_fx.analysis.flow import Axis, Flow, flow_through
+from memsave_fx.analysis.flow import Axis, Flow, flow_through, takes_statistics
 
 Port = tuple[Value, Axis | None]
 """A tensor that crosses the loop's edge: in tiles, or else whole if in and summed if out."""
 
 BIG = 1 / 8  # of the largest tensor. Smaller ones are as well computed whole.
 _MAX_SEEDS = 4
-CONVOLUTION, _NORM = torch.ops.aten.convolution.default, torch.ops.aten.native_batch_norm.default
+CONVOLUTION = torch.ops.aten.convolution.default
 _CHANNELS = 16  # a convolution pads its channels to blocks of so many, so a row is such a block
 
 
@@ -178,8 +178,7 @@ def _grow(ops: Sequence[Op], end: int, seed: Value, axis: Axis) -> Loop | None:
     _pull(ops, body, end, big)
     _prune(ops, body, big)
     # Batch norm can be replayed quickly from its input, so tiles pay only if they spare that too.
-    norms = (op for op in body if op.func is _NORM and op.argument("training"))
-    if any(op.inputs[0].op not in body for op in norms):
+    if any(takes_statistics(op) and op.inputs[0].op not in body for op in body):
         return None
 
     before, after, late = [], [], set[Value]()

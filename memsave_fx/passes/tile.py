@@ -11,7 +11,7 @@ from memsave_fx.analysis.alone import stand_ins
 from memsave_fx.analysis.calls import TracedCall, trace_module
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.early import find_early
-from memsave_fx.analysis.flow import has_rule
+from memsave_fx.analysis.flow import has_rule, takes_statistics
 from memsave_fx.analysis.loop import BIG, CONVOLUTION, Loop, Tiling, find_loop, spared
 from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.analysis.traits import Trait, traits_of
@@ -163,10 +163,14 @@ class _Search:
                         break
 
     def cheap(self, seed: Value) -> Iterator[tuple[range, Loop, bool]]:
-        for admits in (
-            lambda op: op is seed.op or is_head(op, seed.numel) or not self._is_compute_bound(op),
-            lambda op: not op.kernel.is_heavy,
-        ):
+        def is_light(op: Op) -> bool:
+            return not op.kernel.is_heavy and not takes_statistics(op)
+
+        def is_affordable(op: Op) -> bool:
+            is_free = op is seed.op or is_head(op, seed.numel)
+            return not takes_statistics(op) and (is_free or not self._is_compute_bound(op))
+
+        for admits in is_affordable, is_light:
             for window, loop in self._loop(seed, BIG * seed.numel, admits):
                 yield window, loop, self.is_cheap_and_pays(loop)
 

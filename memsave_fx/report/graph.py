@@ -67,7 +67,7 @@ class _Describer:
         # What comes out of a region has another key there.
         self._renamed = {
             old: new
-            for name in self._regions.keys() & self._final.nodes.keys()
+            for name in self._regions.keys() & self._final.nodes.keys() & self.eager.nodes.keys()
             for old, new in zip(
                 self.eager.nodes[name].results, self._final.nodes[name].results, strict=False
             )

@@ -104,6 +104,10 @@ def hooked(x, y):
     return z.sin()
 
 
+def normalised(x):
+    return F.batch_norm(x, None, None, training=True)
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x)
     backward = staticmethod(lambda ctx, grad: -grad)
@@ -142,7 +146,9 @@ def test_code_that_is_more_than_its_kernels_has_no_trace(function):
         (lambda x, y: (x * y).detach() * x, {"detach"}, set()),
         (lambda x, y: (x * y) * x.new_ones(x.shape) / x.size(0), {"div"}, set()),
         (lambda x, y: (x * y).view(4, 9, 5).softmax(1), {"view", "_softmax"}, set()),
-        (lambda x, y: F.batch_norm(x * y, None, None, training=True), set(), {"native_batch_norm"}),
+        (lambda x, y: normalised(x * y), {"native_batch_norm"}, set()),
+        (lambda x, y: normalised((x * y).flatten(1)), set(), {"native_batch_norm"}),
+        (lambda x, y: normalised(x) * y, set(), {"native_batch_norm"}),
     ],
 )
 def test_compositions(function, inside, outside):
