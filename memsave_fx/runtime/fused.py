@@ -50,9 +50,10 @@ class _Fusion:
         # Backward also gets the small inputs as they are by then, and the outputs' gradients.
         given = *self.inputs, *(self.inputs[i] for i in self.small), *self.differentiable
         layouts = [value.layout for value in given]
-        halves = partition(to_graph(self._joint, layouts), len(self.inputs), len(outputs))
+        saved = [i for i, v in enumerate(outputs) if v.root.is_saved and v.dtype.is_floating_point]
+        halves = partition(to_graph(self._joint, layouts), len(self.inputs), len(outputs), saved)
         self.forward, self.backward = (compiled(graph, mode) for graph in halves[:2])
-        self.kept_inputs, self.masks = halves.kept_inputs, halves.masks
+        self.kept_inputs, self.kept_outputs, self.masks = halves[2:]
         self.saved_inputs = sorted({*self.kept_inputs, *self.small})
 
     def _joint(self, *tensors: Tensor) -> list[Tensor | None]:
@@ -95,6 +96,8 @@ class _Fused(private.Function):
         pairs = zip(outputs, fusion.outputs, strict=True)
         ctx.mark_non_differentiable(*(tensor for tensor, value in pairs if not value.requires_grad))
         ctx.set_materialize_grads(False)
+        kept[:0] = (outputs[index] for index in fusion.kept_outputs)
+        ctx.layouts[:0] = [None] * len(fusion.kept_outputs)
         ctx.save_for_backward(*(inputs[index] for index in fusion.saved_inputs), *kept)
         small = (i for i, position in enumerate(fusion.kept_inputs) if position in fusion.small)
         kept_inputs = [inputs[position] for position in fusion.kept_inputs]

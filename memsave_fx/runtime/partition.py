@@ -16,14 +16,16 @@ class Halves(NamedTuple):
     forward: fx.Graph  # from the inputs, to the outputs and then what else is kept
     backward: fx.Graph  # from what is kept and the outputs' gradients, to the inputs' gradients
     kept_inputs: list[int]
+    kept_outputs: list[int]
     masks: list[int]  # among what else is kept: bytes that are zero or one
 
 
-def partition(joint: fx.Graph, inputs: int, outputs: int) -> Halves:
+def partition(joint: fx.Graph, inputs: int, outputs: int, saved: Sequence[int]) -> Halves:
     """`joint` takes `inputs`, then what only backward has; it gives `outputs`, then gradients.
 
     Fused ops cost almost nothing to rerun, so only inputs and the results of reductions are kept.
-    Masks are too, where a bit for each element stands in for an input.
+    Masks are too, where a bit for each element stands in for an input. So are the `saved`
+    outputs, which eager keeps as well, where one stands in for several inputs, as a sum does.
     """
     placeholders = list(joint.find_nodes(op="placeholder"))
     primals, tangents = placeholders[:inputs], placeholders[inputs:]
@@ -40,16 +42,23 @@ def partition(joint: fx.Graph, inputs: int, outputs: int) -> Halves:
         needed = _ancestors(results[outputs:], stops)
         return [node for node in joint.nodes if node in needed and stops(node)]
 
-    choices = kept_with(_is_reduced), kept_with(lambda node: _is_reduced(node) or _is_mask(node))
+    keepable = {results[i]: i for i in saved if results[i] not in primals}
+    choices = (
+        kept_with(_is_reduced),
+        kept_with(lambda node: _is_reduced(node) or _is_mask(node)),
+        kept_with(lambda node: _is_reduced(node) or node in keepable),
+    )
     kept = min(choices, key=lambda nodes: sum(map(_kept_bytes, nodes)))
-    given, made = [n for n in kept if n in primals], [n for n in kept if n not in primals]
+    given, returned = [n for n in kept if n in primals], [n for n in kept if n in keepable]
+    made = [node for node in kept if node not in (*given, *returned)]
     masks = [index for index, node in enumerate(made) if _is_mask(node)]
     for index in masks:
         made[index] = _through_bytes(made[index])
     return Halves(
         _between(joint, primals, [*results[:outputs], *made]),
-        _between(joint, [*given, *made, *tangents], results[outputs:]),
+        _between(joint, [*given, *returned, *made, *tangents], results[outputs:]),
         list(map(primals.index, given)),
+        [keepable[node] for node in returned],
         masks,
     )
 

@@ -73,6 +73,19 @@ def test_masks_stay_one_bit(rewrite, kernels):
     assert step_peak(lean, model, x) < 5 * x.nbytes
 
 
+def test_a_norm_after_a_sum_keeps_the_sum_and_not_its_terms(rewrite, kernels):
+    def body(self, x):
+        y = x
+        for _ in range(8):
+            x = x + self.product(y)
+            y = F.layer_norm(x, (64,)).sin()
+        return y
+
+    model, x = Net(body, product=frozen(nn.Linear(64, 64))), image(512, 64)
+    lean = check(rewrite, model, x, skip="recompute")
+    assert step_peak(lean, model, x) < 14 * x.nbytes  # the terms alone would be 16
+
+
 def test_random_ops_replay(rewrite, kernels):
     model, x = residual()
     noise = Net(lambda _, x: x * torch.rand(x.size(0), 1, 1, 1))
