@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from memsave_fx.compat import private
+
+_MOST_IN_FLIGHT = 2**27  # bytes on their way to the host, and as many on their way back
 
 
 class Copy:
@@ -33,6 +37,64 @@ class Copy:
         """Call it before the target is read or either tensor is changed, and before letting go."""
         if self._done is not None:
             self._done.synchronize()
+
+
+class Courier:
+    """Carries tensors to their places and back, with one copy under way in each direction."""
+
+    def __init__(self, overlaps: bool) -> None:
+        """Unless it `overlaps`, every copy is over when its call returns."""
+        self._most = _MOST_IN_FLIGHT if overlaps else 0
+        self._leaving: Copy | None = None
+        self._ahead: Copy | None = None  # of the place that is expected to be fetched next
+        self._last: Tensor | None = None
+        self._follower = WeakTensorKeyDictionary()  # by place, the one that was fetched after it
+
+    def in_flight(self, largest: int) -> int:
+        return 2 * min(largest, self._most)
+
+    def send(self, tensor: Tensor, place: Tensor) -> None:
+        self._land()
+        if self._ahead and self._ahead.source is place:
+            self._take_ahead()
+        self._leaving = Copy(tensor, place)
+        if tensor.nbytes > self._most:
+            self._land()
+
+    def fetch(self, place: Tensor, device: torch.device) -> Tensor:
+        """Every step fetches in the same order, so the next copy can start now."""
+        self._land_on(place)
+        ahead = self._take_ahead()
+        is_there = ahead and ahead.source is place and ahead.target.device == device
+        found = ahead.target if ahead and is_there else place.to(device, copy=True)
+        del ahead
+        if self._last is not None and self._most:
+            self._follower[self._last] = weakref.ref(place)
+        self._last, follower = place, self._follower.get(place, lambda: None)()
+        if follower is not None and follower.nbytes <= self._most:
+            self._land_on(follower)
+            self._ahead = Copy(follower, torch.empty_like(follower, device=device))
+        return found
+
+    def settle(self) -> None:
+        self._land()
+        self._take_ahead()
+        self._last = None
+
+    def _land(self) -> None:
+        if self._leaving:
+            self._leaving.wait()
+        self._leaving = None
+
+    def _land_on(self, place: Tensor) -> None:
+        if self._leaving and self._leaving.target is place:
+            self._land()
+
+    def _take_ahead(self) -> Copy | None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.wait()
+        return ahead
 
 
 @cache

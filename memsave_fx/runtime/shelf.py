@@ -7,22 +7,19 @@ import ctypes
 import mmap
 import os
 import tempfile
-import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from memsave_fx.compat import private
-from memsave_fx.devices.copies import Copy
+from memsave_fx.devices.copies import Courier
 from memsave_fx.errors import MemsaveError
 
 _FILE_BYTES = 2**28  # that one mapped file holds, unless a tensor needs more
 _HOST_SPEED, _DISK_SPEED = 20.0, 1.0  # in bytes a nanosecond
-_MOST_IN_FLIGHT = 2**27  # bytes on their way to the host, and as many on their way back
 
 
 class Shelf:
@@ -32,14 +29,11 @@ class Shelf:
         self.speed = _HOST_SPEED if place == "cpu" else _DISK_SPEED
         self._map: Any = None
         self._used = 0
-        self._leaving: Copy | None = None
-        self._ahead: Copy | None = None  # of the place that is expected to be fetched next
-        self._last: Tensor | None = None
-        self._follower = WeakTensorKeyDictionary()  # by place, the one that was fetched after it
+        self._courier = Courier(overlaps=place == "cpu")
 
     def in_flight(self, largest: int) -> int:
         """The most bytes that copies hold on the device, for tensors of up to `largest`."""
-        return 2 * min(largest, _MOST_IN_FLIGHT) * (self._place == "cpu")
+        return self._courier.in_flight(largest)
 
     @contextlib.contextmanager
     def _writing(self, nbytes: int) -> Iterator[None]:
@@ -86,49 +80,18 @@ class Shelf:
         """
         place = self.like(tensor) if place is None else place
         if place is not tensor:
-            self._land()
-            if self._ahead and self._ahead.source is place:
-                self._take_ahead()
-            self._leaving = Copy(tensor, place)
-            if self._place != "cpu" or tensor.nbytes > _MOST_IN_FLIGHT:
-                self._land()
+            self._courier.send(tensor, place)
         if _is_mapped(place):
             place.untyped_storage().drop_pages()  # type: ignore[attr-defined]
         return place
 
     def fetch(self, place: Tensor, device: torch.device) -> Tensor:
-        """A copy on `device`. Every step fetches in the same order, so the next can start now."""
-        if self._leaving and self._leaving.target is place:
-            self._land()
-        ahead = self._take_ahead()
-        is_there = ahead and ahead.source is place and ahead.target.device == device
-        found = ahead.target if ahead and is_there else place.to(device, copy=True)
-        del ahead
-        if self._last is not None and self._place == "cpu":
-            self._follower[self._last] = weakref.ref(place)
-        self._last, follower = place, self._follower.get(place, lambda: None)()
-        if follower is not None and follower.nbytes <= _MOST_IN_FLIGHT:
-            if self._leaving and self._leaving.target is follower:
-                self._land()
-            self._ahead = Copy(follower, torch.empty_like(follower, device=device))
-        return found
+        """A copy on `device`."""
+        return self._courier.fetch(place, device)
 
     def settle(self) -> None:
         """Waits for all copies. The places are then ordinary tensors, to read and to write."""
-        self._land()
-        self._take_ahead()
-        self._last = None
-
-    def _land(self) -> None:
-        if self._leaving:
-            self._leaving.wait()
-        self._leaving = None
-
-    def _take_ahead(self) -> Copy | None:
-        ahead, self._ahead = self._ahead, None
-        if ahead:
-            ahead.wait()
-        return ahead
+        self._courier.settle()
 
     def spill(self) -> Callable[[Tensor], Callable[[], Tensor]]:
         """For the activations of one step. It takes bytes, and returns a way to get them again."""

@@ -22,8 +22,8 @@ from torch._prims_common import suggest_memory_format
 
 import memsave_fx
 from memsave_fx.compat import modes
+from memsave_fx.devices import copies
 from memsave_fx.ops import checks, dropout, shortcuts
-from memsave_fx.runtime import shelf
 from memsave_fx.updates.order import Gradients, Order
 from tests import models
 from tests.helpers import Net, assert_same, image, step
@@ -198,7 +198,7 @@ def late_copies(monkeypatch):
         def wait(self):
             self.target.copy_(self.source)
 
-    monkeypatch.setattr(shelf, "Copy", Late)
+    monkeypatch.setattr(copies, "Copy", Late)
     return made
 
 
