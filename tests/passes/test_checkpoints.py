@@ -83,8 +83,8 @@ def test_the_ceiling_holds_in_a_step_of_several_graphs(graphs):
         model.zero_grad()
         x.grad = None
         peak = peak_bytes(lean)
-    # Autograd adds no gradients in place while kernels are followed, and 192 more bytes are seen.
-    assert peak <= most + x.nbytes + 512
+    # Autograd adds no gradients in place while kernels are followed, and replays keep a few checks.
+    assert peak <= most + x.nbytes + 192
     lean = memsave_fx.step(loss, budget=int(0.8 * most))
     for _ in range(2):
         model.zero_grad()
