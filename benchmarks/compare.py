@@ -12,6 +12,7 @@ import argparse
 import json
 import sys
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -28,8 +29,8 @@ OWN_LOSS = ["linear-ce", "hf-checkpoint+linear-ce", "chunker"]
 LIGER = ["liger", "hf-checkpoint+liger"]
 HEADS = dict.fromkeys(("gpt2", "llama-lora", "experts"), OWN_LOSS)
 HEADS |= {"checkpointed": ["linear-ce"], "preference": LIGER, "distill": LIGER}
-OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:min", "memsave-inductor"]
-STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12"]
+OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:0.20", "budget:min", "memsave-inductor"]
+STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12", "step-inductor"]
 
 
 def methods_for(workload: str) -> list[str]:
@@ -67,6 +68,9 @@ def main() -> None:
     for workload in args.workloads or MODELS | UNTIDY | TUNING:
         known = {row["method"] for row in read(args.results) if row["workload"] == workload}
         wanted = methods_for(workload) if args.methods is None else args.methods
+        if args.methods is None and set(wanted) & set(LIGER) and not find_spec("liger_kernel"):
+            print(f"{workload}: leaving out Liger, which is not installed", file=sys.stderr)
+            wanted = [method for method in wanted if method not in LIGER]
         if missing := [method for method in wanted if method not in known]:
             for row in compare(workload, missing, args.repeats, args.device, args.predict):
                 if row["method"] not in known:

@@ -14,6 +14,7 @@ CURVES = {
     "memsave: default, then budgets": (("memsave", "rewrite", "budget"), "tab:blue"),
     "memsave with Inductor": (("memsave-inductor", "inductor-budget"), "tab:cyan"),
     "memsave_fx.step": (("step",), "tab:red"),
+    "memsave_fx.step with Inductor": (("step-inductor",), "salmon"),
 }
 POINTS = {
     "checkpoint": ("checkpoints by hand", "s", "tab:orange"),
