@@ -32,6 +32,9 @@ _READ_NO_NUMBERS = {aten.add, aten.sub, aten.neg, aten.where}
 Sums = dict[int, Any]
 """By position among the ports, what the tiles so far add up to; at first None."""
 
+Adder = Callable[[int, Tensor, Tensor], None]
+"""Takes a weight's position among the inputs, and the input and the gradient of its product."""
+
 Compiler = Callable[[Callable[..., Any], Sequence[Tensor]], Callable[..., Any]]
 """Makes a faster twin of a function of tensors, for tensors that are like the given ones."""
 
@@ -63,7 +66,7 @@ class TileLoop:
         self.care, self.early = care or Care(), early
         self.largest = largest = max((value.nbytes for value in loop.made), default=0)
         self.small = self.care.small((value.nbytes for value, _ in loop.inputs), largest)
-        self._compiled = dict[Hashable, Callable[..., Any]]()
+        self._compiled = dict[Hashable, tuple[Callable[..., Any], list[int]]]()
         read: set[Hashable] = {value for value, _ in loop.outputs}
         wanted: set[Value] = set()  # by backward, or for the making of what it wants
         leading = {value for value, _ in loop.outputs if value.requires_grad}  # to a gradient
@@ -79,7 +82,7 @@ class TileLoop:
                 wanted.update(op.inputs)
             wanted.update(value for value in op.inputs if value.dtype == torch.bool)
             done, faster = [*{*operands, *op.results} - read], faster_way(op, bool(compiler))
-            weight = None if compiler else _weight_of(loop, op, flow)
+            weight = _weight_of(loop, op, flow)
             instruction = _Instruction(op, flow, operands, done, is_unread, is_idle, faster, weight)
             self._instructions.insert(0, instruction)
             read.update(operands)
@@ -100,7 +103,7 @@ class TileLoop:
         inputs, found = [tensors[value] for value, _ in self.loop.inputs], dict[Value, Any]()
         for tile in self.each_tile(inputs):
             given = self.pieces(inputs, tile)
-            made = self._call((), lambda *x, t=tile: self.run_tile(x, t, False), given, tile)
+            made = self._call((), lambda _, *x, t=tile: self.run_tile(x, t, False), given, tile, {})
             del given
             for port in self.loop.outputs:
                 found[port[0]] = _gather(found.get(port[0]), made.pop(0), port, tile)
@@ -113,10 +116,10 @@ class TileLoop:
         assert self.early
         loop, position = self.loop, self.early.output
 
-        def both(tile: range, *given: Tensor) -> list[Tensor | None]:
+        def both(tile: range, add: Adder, *given: Tensor) -> list[Tensor | None]:
             leaves = [t.detach().requires_grad_(need) for t, need in zip(given, needs, strict=True)]
             with torch.enable_grad(), saving_instead(()):  # which keeps outer hooks out
-                made = self.run_tile(leaves, tile, True, sums, for_results=True)
+                made = self.run_tile(leaves, tile, True, add, for_results=True)
             roots, ones = _edges([made[position]]), [torch.ones_like(made[position])]
             made = [tensor.detach() for tensor in made]
             return made + _differentiate(roots, leaves, needs, ones, create_graph=False)
@@ -125,7 +128,7 @@ class TileLoop:
         sums: Sums = dict.fromkeys(range(len(inputs)))
         for tile in self.each_tile(inputs):
             found = self._call(
-                (*needs, "early"), partial(both, tile), self.pieces(inputs, tile), tile
+                (*needs, "early"), partial(both, tile), self.pieces(inputs, tile), tile, sums
             )
             _gather_all(results, found, loop.outputs, tile)
             _gather_all(sums, found, loop.inputs, tile)
@@ -152,12 +155,12 @@ class TileLoop:
         pieces: Sequence[Tensor],
         tile: range,
         for_grad: bool,
-        sums: Sums | None = None,
+        add: Adder | None = None,
         for_results: bool = False,
     ) -> list[Any]:
         """With `for_grad` alone, it leaves out all that backward does not need.
 
-        The gradient of a weight in `sums` may be added to that, and not be returned by autograd.
+        The gradient of a product's weight may be left to `add`, and not be returned by autograd.
         """
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
         for op, flow, keys, done, is_unread, is_idle, faster, weight in self._instructions:
@@ -167,7 +170,7 @@ class TileLoop:
                     tensors.pop(key, None)
                 continue
             operands = [tensors[key] for key in keys]
-            is_summed = sums and weight in sums and operands[-1].requires_grad
+            is_summed = add and weight is not None and operands[-1].requires_grad
             if is_summed := is_summed and operands[-2].requires_grad and not is_idle:
                 operands[-1] = operands[-1].detach()
             is_recorded = op.records_grad and not is_idle
@@ -182,9 +185,7 @@ class TileLoop:
             else:
                 result = _call_on_tile(op, flow, operands, tile)
             if is_summed:
-                result.register_hook(
-                    partial(_add_product, sums, weight, *map(Tensor.detach, operands[-2:]))
-                )
+                result.register_hook(partial(_unless_none, add, weight, operands[-2].detach()))
             if isinstance(result, Tensor):
                 tensors[op.results[0]] = result
             else:
@@ -207,27 +208,49 @@ class TileLoop:
         positions = tuple(live)
         is_copy = any(instruction.weight in live for instruction in self._instructions)
 
-        def differentiate(*given: Tensor) -> list[Tensor | None]:
+        def differentiate(add: Adder, *given: Tensor) -> list[Tensor | None]:
             rest = iter(given[len(needs) :])
             pairs = zip(given, needs, strict=False)
             leaves = [piece.detach().requires_grad_(need) for piece, need in pairs]
             with torch.enable_grad(), saving_instead((leaves[i], next(rest)) for i in positions):
-                roots = _edges(self.run_tile(leaves, tile, True, None if is_copy else sums))
+                roots = _edges(self.run_tile(leaves, tile, True, None if is_copy else add))
             shares = [None if grad is None else next(rest) for grad in grads]
             return _differentiate(roots, leaves, needs, shares, create_graph=False)
 
         kind = positions, *needs, *(grad is None for grad in grads)
-        return self._call(kind, differentiate, [*pieces, *live.values(), *tensors_in(grads)], tile)
+        tensors = [*pieces, *live.values(), *tensors_in(grads)]
+        return self._call(kind, differentiate, tensors, tile, sums)
 
     def _call(
-        self, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor], tile: range
+        self,
+        kind: Hashable,
+        function: Callable[..., Any],
+        tensors: Sequence[Tensor],
+        tile: range,
+        sums: Sums,
     ) -> list[Any]:
-        if self._compiler:
-            key = kind, tile == self.tiles[0], tile == self.tiles[-1]  # those between are alike
-            if key not in self._compiled:
-                self._compiled[key] = self._compiler(function, tensors)
-            function = self._compiled[key]
-        return function(*tensors)
+        """`function` takes an `Adder`, and then `tensors`."""
+        if not self._compiler:
+            return function(partial(self._add_product, sums), *tensors)
+        key = kind, tile == self.tiles[0], tile == self.tiles[-1]  # those between are alike
+        if key not in self._compiled:
+            weights = list[int]()
+            traced = partial(_with_factors, function, weights)
+            self._compiled[key] = self._compiler(traced, tensors), weights
+        compiled, weights = self._compiled[key]
+        found = compiled(*tensors)
+        for weight in reversed(weights):
+            self._add_product(sums, weight, found.pop(), found.pop())
+        return found
+
+    def _add_product(self, sums: Sums, weight: int, input: Tensor, grad: Tensor) -> None:
+        """Autograd would make a whole gradient of the weight for every tile."""
+        if (total := sums[weight]) is not None:
+            total.addmm_(input.t(), grad)
+        elif self.loop.inputs[weight][0].stride[-1] == 1:
+            sums[weight] = input.t() @ grad
+        else:
+            sums[weight] = (grad.t() @ input).t()
 
     def each_tile(self, inputs: Sequence[Tensor]) -> Iterator[range]:
         """On fake tensors, the second tile stands for all up to the last."""
@@ -319,14 +342,20 @@ def _weight_of(loop: Loop, op: Op, flow: Flow) -> int | None:
     return loop.inputs.index((weight, None)) if is_fit and weight not in loop.made else None
 
 
-def _add_product(sums: Any, index: Any, input: Tensor, weight: Tensor, grad: Tensor | None) -> None:
-    """Autograd would make a whole gradient of the weight for every tile."""
-    if grad is None:
-        return
-    if (total := sums[index]) is not None:
-        total.addmm_(input.t(), grad)
-    else:
-        sums[index] = input.t() @ grad if weight.is_contiguous() else (grad.t() @ input).t()
+def _unless_none(add: Any, weight: Any, input: Tensor, grad: Tensor | None) -> None:
+    if grad is not None:
+        add(weight, input, grad)
+
+
+def _with_factors(function: Callable[..., Any], weights: list[int], *tensors: Tensor) -> list[Any]:
+    """A compiled function changes no tensor, so it returns what its caller is to add up."""
+    factors = list[Tensor]()
+
+    def note(weight: int, input: Tensor, grad: Tensor) -> None:
+        weights.append(weight)
+        factors.extend((grad, input))
+
+    return function(note, *tensors) + factors
 
 
 class _Tiled(private.Function):

@@ -1,6 +1,7 @@
 """With Inductor's kernels. Each distinct one takes seconds to compile, so the models repeat."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +10,13 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx import MemsaveError
+from memsave_fx.analysis.calls import trace_function
+from memsave_fx.analysis.loop import find_loop
 from memsave_fx.compat import private
 from memsave_fx.runtime.inductor import Compiled, compile_function
+from memsave_fx.runtime.tiles import TileLoop
 from tests import models
+from tests.analysis.test_flow import results
 from tests.helpers import Net, frozen, image, step, step_peak
 from tests.passes.test_tile import WORDS, entropy, language_model, tokens
 from tests.test_surroundings import after_writing
@@ -133,6 +138,20 @@ def test_tiles_are_compiled(rewrite, kernels, loops):
     model, x = language_model(entropy()).float(), tokens(1, 1024)
     assert step_peak(check(rewrite, model, x), model, x) < 0.8 * x.numel() * WORDS * 4
     assert len(kernels) > len(loops[0].tiles)
+
+
+@pytest.mark.slow
+def test_compiled_tiles_add_to_a_weights_gradient_in_place(kernels):
+    def function(x, twice, turned):
+        return ((x @ twice).tanh() @ twice + F.linear(x, turned) * twice.mean()).sin().sum(1)
+
+    inputs = [image(50, 16), image(16, 16), image(16, 16)]
+    trace = trace_function(function, inputs)
+    tiled = TileLoop(find_loop(trace.ops, 0, 160), 160, partial(compile_function, mode=None))
+    with torch.profiler.profile() as profile:
+        found = results(lambda *inputs: trace.run(tiled.run, inputs), inputs)
+    torch.testing.assert_close(found, results(function, inputs), rtol=1e-3, atol=1e-3)
+    assert sum(event.name == "aten::addmm_" for event in profile.events()) == 3 * 5 - 2
 
 
 def test_report_says_when_inductor_is_given_up(way):
