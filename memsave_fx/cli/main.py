@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from memsave_fx.analysis.probe import light_probes
+from memsave_fx.analysis.probe import light_probes, measure_workspaces
 from memsave_fx.api import rewrite
 from memsave_fx.backend import memsave
 from memsave_fx.cli.arguments import parse
@@ -86,7 +86,7 @@ def _largest_batches(training: Training, capture: str, options: dict[str, Any]) 
             step = training.at(batch).eager_step()
         if step.stopped:
             raise MemsaveError(f"--largest-batch needs a whole step. {step.stopped}")
-        return step.peak
+        return measure_workspaces([step], budget)[0].peak
 
     def least(batch: int) -> int:
         with doing(f"Trying a batch of {batch} with memsave"):
