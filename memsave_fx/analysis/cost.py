@@ -15,11 +15,10 @@ from torch.utils.flop_counter import flop_registry
 from memsave_fx.analysis.traits import Trait, draws, traits_of
 from memsave_fx.compat import private
 from memsave_fx.ir.trace import Kernel
-from memsave_fx.ops.tensors import Layout, tensors_in
+from memsave_fx.ops.tensors import tensors_in
 
-_CPU_LANES = 8
+CPU_LANES = 8
 _CPU_ATTENTION = 2  # times slower than a large product, for its small blocks and its softmax
-_SCALAR_PASSES = 6  # a kernel that branches at every element takes as long as so many passes
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -56,8 +55,6 @@ def describe_kernel(
     moved = max(1, _nbytes((*tensors, *tensors_in(kwargs))))
     if Trait.KNOWN not in traits:
         return Kernel(str(func), moved, is_heavy=True)
-    if func is aten.max_pool2d_with_indices.default and pools_slowly(Layout.of(args[0])):
-        moved *= _SCALAR_PASSES
     is_heavy = Trait.HEAVY in traits
     # An elementwise kernel needs no workspace unless it casts, or copies a strided operand.
     is_plain = torch.Tag.pointwise in func.tags and len({t.dtype for t in tensors}) == 1
@@ -78,12 +75,6 @@ def wastes_lanes(weight: Any) -> bool:
     """Whether a convolution is from one channel to one, where the kernel vectorises over them."""
     is_vectorised = weight.device.type == "cpu" and weight.dtype == torch.float32
     return is_vectorised and len(weight.shape) == 4 and weight.shape[:2] == (1, 1)
-
-
-def pools_slowly(input: Layout) -> bool:
-    """Whether max pooling goes element by element, though it has channels to vectorise over."""
-    is_wide = len(input.shape) == 4 and input.shape[1] >= _CPU_LANES
-    return input.device.type == "cpu" and is_wide and input.stride[1] > input.stride[3]
 
 
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int) -> int:
@@ -108,7 +99,7 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
 def _convolution_flops(places: Tensor, weight: Tensor) -> int:
     """`places` is the output, or the input of a transposed convolution."""
     count = 2 * places.numel() * math.prod(weight.shape[1:])
-    return count * (_CPU_LANES if wastes_lanes(weight) else 1)
+    return count * (CPU_LANES if wastes_lanes(weight) else 1)
 
 
 def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memsave_fx.analysis.cost import pools_slowly, wastes_lanes
+from memsave_fx.analysis.cost import CPU_LANES, wastes_lanes
 from memsave_fx.analysis.dataflow import Op
 from memsave_fx.compat import private
 from memsave_fx.ops.common import is_plain_backward
@@ -71,6 +71,12 @@ def _pinned(tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, tensor.stride())
 
 
+def _pools_one_by_one(op: Op) -> bool:
+    input = op.inputs[0]
+    is_wide = len(input.shape) == 4 and input.shape[1] >= CPU_LANES
+    return input.device.type == "cpu" and is_wide and input.stride[1] > input.stride[3]
+
+
 def _pool(op: Op, is_unread: bool, *args: Any) -> Any:
     """Channels-last, in which alone the kernel is vectorised."""
 
@@ -125,9 +131,7 @@ class Where(private.Function):
 
 
 _RULES = {
-    aten.max_pool2d_with_indices.default: Faster(
-        lambda op: pools_slowly(op.inputs[0].layout), _pool, is_compilable=False
-    ),
+    aten.max_pool2d_with_indices.default: Faster(_pools_one_by_one, _pool, is_compilable=False),
     aten.convolution.default: Faster(_is_one_channel, _convolve, is_compilable=True),
     aten.where.self: Faster(
         _is_branchy, lambda op, is_unread, *args: Where.apply(*args, is_unread), is_compilable=False
