@@ -176,6 +176,10 @@ class _Search:
 
     def costly(self, floor: int, seed: Value) -> Iterator[tuple[range, Loop, bool]]:
         def admits(op: Op) -> bool:
+            # A norm may also standardise a weight. A region past several would hold them all.
+            if takes_statistics(op):
+                maker = op.inputs[0].root.op
+                return op.inputs[0].numel < floor or bool(maker and maker.func is CONVOLUTION)
             return not op.kernel.is_heavy or any(v.numel > floor for v in (*op.inputs, *op.results))
 
         for window, loop in self._loop(seed, floor, admits):

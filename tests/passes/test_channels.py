@@ -126,3 +126,16 @@ def test_max_pooling_in_tiles_picks_eagers_element_among_equals(rewrite, loops):
 def test_report_names_what_is_tiled():
     report = memsave_fx.explain(inverted(), (image(4, 8, 32, 32),), budget="min")
     assert {row.action for row in report.storages if row.module in ("0", "1", "2")} == {"tiled"}
+
+
+def test_no_region_gathers_weights_that_a_norm_standardises(rewrite, loops):
+    def body(self, x):
+        for weight in self.weights:
+            standard = F.batch_norm(weight.view(1, 128, -1), None, None, training=True)
+            x = F.conv2d(x, standard.view(128, 128, 3, 3) / 34, padding=1).tanh()
+        return x.mean()
+
+    weights = nn.ParameterList(torch.randn(128, 128, 3, 3) for _ in range(3))
+    check(rewrite, Net(body, weights=weights).double(), double(8, 128, 16, 16), budget="min")
+    assert loops
+    assert not any(takes_statistics(op) for tiled in loops for op in tiled.loop.before)
