@@ -52,13 +52,13 @@ class Tiler:
         for position, call in self._modules.items():
             values = [value for op in call.ops for value in op.results]
             if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
-                loop = find_loop(call.ops, 0, search.tile_size(largest, 0))
+                loop = find_loop(call.ops, 0, search.tile_size(largest, 0, call.ops))
                 if loop and search.is_cheap_and_pays(loop):
                     search.claim(range(position, position + 1), loop, {position})
         search.try_seeds(search.seeds(SMALLEST), search.cheap)
         if tightness and (seeds := search.seeds(SMALLEST)):
             floor = max(SMALLEST, seeds[0].numel >> tightness)
-            search.least = floor // 8  # beside whole tensors of that size, less would gain little
+            search.least = floor // 8  # beside whole tensors of `floor`, less would gain little
             search.try_seeds(
                 search.seeds(floor) + search.narrowed(floor), partial(search.costly, floor)
             )
@@ -92,7 +92,7 @@ class _Search:
         self, survey: Survey, device: Device, tightness: int, has_budget: bool, is_last: bool
     ) -> None:
         self.regions: list[Candidate] = []
-        self.least = 0  # elements in a tile
+        self.least = 0  # elements in the tile of a convolution, whose every call is dear
         self._has_budget, self._has_room = has_budget, is_last  # for early gradients of weights
         self._survey, self._device, self._tightness = survey, device, tightness
         self._free = dict(survey.ops)
@@ -105,9 +105,9 @@ class _Search:
         """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
         return Tiling(max(self._device.tile, weights // 4), self._device.tile // 32)
 
-    def tile_size(self, largest: Value, weights: int) -> int:
-        sizes = self._sizes(weights)
-        return max(sizes.least, self.least, sizes.of(largest.numel) // 4**self._tightness)
+    def tile_size(self, largest: Value, weights: int, ops: Iterable[Op]) -> int:
+        sizes, least = self._sizes(weights), self.least * any(op.func is CONVOLUTION for op in ops)
+        return max(sizes.least, least, sizes.of(largest.numel) // 4**self._tightness)
 
     def _time(self, ops: Iterable[Op]) -> int:
         return sum(self._device.time(op.kernel) for op in ops)
@@ -210,7 +210,7 @@ class _Search:
                 start = max((wall + 1 for wall in walls if wall <= at), default=window.start)
                 window = range(start, min((w for w in walls if w >= at), default=window.stop))
                 continue
-            loop = find_loop(ops, window[-1], self.tile_size(seed, 0), seed)
+            loop = find_loop(ops, window[-1], self.tile_size(seed, 0, ops), seed)
             if loop is None:
                 return
             first, *_, last = (op.position for op in (*loop.body, [*loop.body][-1]))
@@ -250,7 +250,7 @@ class _Search:
         weights = sum(value.numel for value, axis in loop.inputs if axis is None)
         sizes = self._sizes(weights)._replace(is_early=self._goes_early(loop))
         if self._has_budget:
-            size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
+            size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights, loop.body)
             # In whole rows, so that a smaller input never gets a larger tile than was planned for.
             sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
         window = range(window.start, self._end_of_results(window[-1]))
