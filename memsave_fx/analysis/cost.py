@@ -18,6 +18,7 @@ from memsave_fx.ir.trace import Kernel
 from memsave_fx.ops.tensors import tensors_in
 
 CPU_LANES = 8
+CHANNEL_BLOCK = 16  # a convolution may pad its channels to blocks of so many
 _CPU_ATTENTION = 2  # times slower than a large product, for its small blocks and its softmax
 _HEAVY_FLOPS_PER_BYTE = 100  # for one whose operations torch cannot count
 _HALF = (torch.float16, torch.bfloat16)

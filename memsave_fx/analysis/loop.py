@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from memsave_fx.analysis.cost import CHANNEL_BLOCK
 from memsave_fx.analysis.dataflow import Op, Value
 from memsave_fx.analysis.flow import Axis, Flow, flow_through, takes_statistics
 
@@ -24,7 +25,6 @@ Port = tuple[Value, Axis | None]
 BIG = 1 / 8  # of the largest tensor. Smaller ones are as well computed whole.
 _MAX_SEEDS = 4
 CONVOLUTION = torch.ops.aten.convolution.default
-_CHANNELS = 16  # a convolution pads its channels to blocks of so many, so a row is such a block
 
 
 class Tiling(NamedTuple):
@@ -158,7 +158,8 @@ def loops_through(ops: Sequence[Op], end: int, seed: Value) -> Iterator[Loop]:
     """One for each dimension of `seed`, or of a shape that it may take; the outermost first."""
     values = (value for op in ops for value in op.results)
     shapes = {seed.shape: None} | {v.shape: None for v in values if v.numel == seed.numel}
-    block = _CHANNELS if any(op.func is CONVOLUTION for op in ops) else 1
+    # Along channels, a row is a whole block, so that no tile of a convolution is padded.
+    block = CHANNEL_BLOCK if any(op.func is CONVOLUTION for op in ops) else 1
     axes = {
         Axis(dim, range(size // inner), inner=inner).reshaped(shape, seed.shape): None
         for shape in shapes

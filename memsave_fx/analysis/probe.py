@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from memsave_fx.analysis.cost import CHANNEL_BLOCK
 from memsave_fx.analysis.kernels import Signature
 from memsave_fx.analysis.traits import Trait, may_write, traits_of
 from memsave_fx.compat import modes, private
@@ -25,7 +26,6 @@ from memsave_fx.ops.tensors import Layout
 _MAX_CPU_BYTES = 2**31
 _MAX_CPU_TIME = 2 * 10**9  # nanoseconds
 _MAX_LIGHT_BYTES = 2**29
-_BLOCK = 16  # channels
 _HALF_SLOWDOWN = 100  # of a product, on a CPU that has to emulate half precision
 _is_light = ContextVar("is_light", default=False)
 _measured: dict[Hashable, int] = {}
@@ -88,9 +88,9 @@ def padding(kernel: Kernel) -> int:
     """A convolution may pad its operands' channels to whole blocks, and its results' alike."""
     layouts = kernel.signature.layouts() if kernel.name.startswith("convolution") else ()
     maps = [layout for layout in layouts if len(layout.shape) > 2 and layout.device.type == "cpu"]
-    extra = sum(m.nbytes * (-m.shape[1] % _BLOCK) // max(1, m.shape[1]) for m in maps)
-    outputs = maps[-1].shape[0] if maps else _BLOCK  # the channels that the weight makes
-    return extra + kernel.signature.result_bytes * (-outputs % _BLOCK) // max(1, outputs)
+    extra = sum(m.nbytes * (-m.shape[1] % CHANNEL_BLOCK) // max(1, m.shape[1]) for m in maps)
+    outputs = maps[-1].shape[0] if maps else CHANNEL_BLOCK  # the channels that the weight makes
+    return extra + kernel.signature.result_bytes * (-outputs % CHANNEL_BLOCK) // max(1, outputs)
 
 
 def _fits(kernel: Kernel, limit: float, with_padding: bool = True) -> bool:

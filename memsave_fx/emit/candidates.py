@@ -127,7 +127,10 @@ def _defer_statistics(node: fx.Node, candidate: Candidate) -> None:
         call_beside(node, operator.getitem, parts, index, name=name)
         for index, name in enumerate(("mean", "inverse", "count"), 1)
     ]
-    for counter in [n for n in node.graph.nodes if n.name in candidate.nodes[1:]]:
+    if len(candidate.nodes) > 1:  # its count of batches, which is a few nodes back
+        counter = parts
+        while counter.name != candidate.nodes[1]:
+            counter = counter.prev
         node.graph.output_node().prepend(counter)
     with node.graph.inserting_before(node.graph.output_node()):
         running = given["running_mean"], given["running_var"]

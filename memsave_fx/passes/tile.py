@@ -237,9 +237,11 @@ class _Search:
     def _end_of_results(self, last: int) -> int:
         """The position after the nodes that only unpack the tuple which the one at `last` gives."""
         nodes, stop = self._survey.nodes, last + 1
-        while self._free.get(stop) == [] and nodes[stop].all_input_nodes == [nodes[last]]:
-            if nodes[stop].target is not operator.getitem:
-                break
+        while (
+            self._free.get(stop) == []
+            and nodes[stop].target is operator.getitem
+            and nodes[stop].all_input_nodes == [nodes[last]]
+        ):
             stop += 1
         return stop
 
