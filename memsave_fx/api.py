@@ -27,7 +27,7 @@ from memsave_fx.report.graph import report_on
 from memsave_fx.report.plot import Curve
 from memsave_fx.runner import Runner
 from memsave_fx.sizing.explain import explain_run
-from memsave_fx.whole_step import Step, explain_step, find_loss
+from memsave_fx.whole_step import Step, check_exclude, explain_step, find_loss
 
 _CAPTURES = ("backend", "rewrite", "step")
 
@@ -103,6 +103,8 @@ def explain(
     args, kwargs = _call(model, example_args, example_kwargs)
     if capture == "step" and loss_fn is not None:
         raise OptionError("A step returns its own loss, so leave `loss_fn` out.")
+    if capture == "step" and parsed.exclude:
+        check_exclude(parsed, model, args, kwargs)
     loss_fn = find_loss if capture == "step" else loss_fn or own_loss
     explain_with = partial(_explain, model, args, kwargs, loss_fn, capture, device)
     if parsed.memory is None and optimizer is None and frozen_bits is None:

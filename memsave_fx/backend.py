@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memsave_fx.branching import divert_formulas
 from memsave_fx.compat import frames, private
-from memsave_fx.errors import OptionError
+from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.frontend.dynamo import Caller, adopt, find_caller, modules_in
 from memsave_fx.frontend.sharding import is_sharded, sharding_of
 from memsave_fx.gate import Gate
@@ -34,10 +34,6 @@ from memsave_fx.step_scope import StepScope, running
 _NO_INDUCTOR = (
     "runs this step without Inductor. The step is not one graph, so its budget is held by "
     "following every kernel, and Inductor's kernels cannot be followed."
-)
-_FIRST_CALL = (
-    "memsave holds the budget from the second step on. In the first, Dynamo does not capture the "
-    "layers under Transformers' checkpointing. memsave_fx.attach and memsave_fx.step cover it too."
 )
 _OUT_OF_REACH = (
     "memsave cannot reach about {size} that this step keeps for backward, over a quarter of its "
@@ -75,8 +71,6 @@ class CompiledGraph:
         call.graphs += 1
         is_whole = caller.is_direct and call.graphs == 1 and not self._ends_in_break
         is_whole &= not is_sharded(caller.model)
-        if not is_whole:
-            self._gate.catch_up(caller)
         if not is_whole and "tile" in self.options.enabled:
             divert_formulas(caller, self._ends_in_branch, self.options, CompiledGraph)
         if (step := running.get()) and step.experience.options is self.options:
@@ -91,15 +85,9 @@ class CompiledGraph:
 
     def _run_alone(self, is_whole: bool, inputs: Any, caller: Caller, options: Options) -> Any:
         """Outside any `step`."""
-        call = caller.call()
-        call.options = options
+        caller.call().options = options
         if options.offload:
             self.shared_budget(caller).warn(NO_OFFLOAD)
-        if call.is_provisional:
-            if options.budget:
-                self.shared_budget(caller).warn(_FIRST_CALL)
-            plans, run = self._planned(Role.PART, inputs, caller, replace(options, budget=None))
-            return run(plans.plans[0])
         if options.budget:
             return self._run_within(self.shared_budget(caller), is_whole, inputs, caller)
         plans, run = self._planned(Role.MODEL if is_whole else Role.PART, inputs, caller)
@@ -161,8 +149,15 @@ class CompiledGraph:
 
     def _run_in(self, step: StepScope, is_whole: bool, inputs: Any, caller: Caller) -> Any:
         options = step.settle()
-        if is_whole and not step.is_spilling:
-            plans, run = self._planned(Role.STEP, inputs, caller, options)
+        if is_whole and not step.experience.is_spilling:
+            try:
+                plans, run = self._planned(Role.STEP, inputs, caller, options)
+            except BudgetError:
+                if not step.make_way():
+                    raise
+                plans = None
+            if plans is None:
+                return self._run_in(step, is_whole, inputs, caller)
             if (plan := plans.plans[0]).footprint:
                 return step.run_whole(plan, partial(run, plan), inputs)
         if step.is_higher_order:
@@ -193,8 +188,7 @@ class CompiledGraph:
         self._gate.limit = plan.budget or shared.limit or self._gate.limit
         line, step = self._break or user_line(caller.entry), running.get()
         reach.runs.append(reach.Run(first, private.next_sequence_number(), plan.footprint, line))
-        is_covered = (step and step.tape) or caller.call().is_provisional
-        if not is_covered and shared not in self._surveyed:
+        if not (step and step.tape) and shared not in self._surveyed:
             fix = "A budget would cover it too." if step else _USE_STEP
             reach.survey_backward(
                 output, partial(self._on_survey, shared, fix, caller.call().found)
@@ -239,10 +233,7 @@ def memsave(
     try:
         if mode is not None:
             raise OptionError(f"The memsave backend has no mode {mode!r}. Pass `options` instead.")
-        parsed = Options.parse(options or {})
-        return CompiledGraph(
-            module, parsed, frames.guard_running_compile(Gate(parsed, is_late=True))
-        )
+        return CompiledGraph(module, Options.parse(options or {}), Gate.of_new_graph())
     except OptionError as error:
         message = str(error)
 
@@ -250,3 +241,13 @@ def memsave(
         raise OptionError(message)  # from here, as Dynamo would wrap an error of the backend's
 
     return refuse
+
+
+def _gate_for(options: Mapping[str, Any] | None) -> Gate:
+    try:
+        return Gate(Options.parse(options or {}), traces_first_call=True)
+    except OptionError:  # which the first graph raises
+        return Gate(Options(), traces_first_call=True)
+
+
+frames.guard_backend(memsave, _gate_for)

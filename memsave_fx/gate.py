@@ -1,17 +1,19 @@
-"""Which calls are worth tracing.
+"""Which calls Dynamo traces.
 
 Dynamo traces a function only so many times, and then runs it eagerly for good. Evaluation and
 `generate()` come in many shapes and keep nothing for backward, so they must not use those times up.
 A call without gradients is traced only where a tiled loss would help, and on an account of its own.
+
+A function whose trace fails runs as in eager, and the functions that it calls are traced alone.
 """
 
 from __future__ import annotations
 
+import logging
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable
-from itertools import takewhile
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
@@ -19,9 +21,9 @@ import torch
 from torch import nn
 
 from memsave_fx.analysis.snapshot import Snapshot
-from memsave_fx.compat import frames, private
+from memsave_fx.compat import as_eager, frames, private
+from memsave_fx.errors import CaptureError
 from memsave_fx.frontend import input_hook
-from memsave_fx.frontend.dynamo import Caller
 from memsave_fx.ir import source
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
@@ -29,23 +31,35 @@ from memsave_fx.runtime.room import Room
 from memsave_fx.step_scope import running
 
 _MOST_TRACES = 4  # of one function without gradients: in two modes, at fixed sizes and at any
+_MOST_FAILURES = 2  # of the trace of one function
+# Traced alone, these would serve one op with the graph of another.
+_PROTOCOLS = ("__torch_function__", "__torch_dispatch__")
 _BYTES_PER_LOGIT = 12  # the logits, their copy in float32, and the log-probabilities
+_tracing = ContextVar["Gate | None"]("tracing", default=None)
+_log = logging.getLogger("memsave_fx")
 
 
 class Gate:
     """For one compiled model or function."""
 
-    def __init__(self, options: Options, is_late: bool = False) -> None:
-        self.is_late, self.room = is_late, Room(options)
+    def __init__(self, options: Options, traces_first_call: bool = False) -> None:
+        """With `traces_first_call`, code that switches gradients on by itself can be noticed."""
+        self.room = Room(options)
         self.limit = options.budget and options.budget.nbytes  # a share sets it once it is known
         self.is_open = False  # set once the code is seen to switch gradients on by itself
+        self.failures: dict[str, None] = {}  # of traces, in words
+        self._is_first = traces_first_call
         self._can_tile = "tile" in options.enabled
         self._words: int | None = None
-        self._traces = Counter[CodeType]()
+        self._traces, self._failed = Counter[CodeType](), Counter[CodeType]()
 
     def __call__(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code = frame.f_code
-        if not torch.is_grad_enabled() and not self.is_open:
+        if code.co_name in _PROTOCOLS:
+            return frames.skip(with_callees=True)
+        if self._failed[code] >= _MOST_FAILURES:
+            return frames.skip(with_callees=False)
+        if not (torch.is_grad_enabled() or self.is_open or self._is_first):
             if code.co_name == "generate" or not self._may_help():
                 return frames.skip(with_callees=True)
             arguments = dict(frame.f_locals)
@@ -57,31 +71,42 @@ class Gate:
             if self._traces[code] >= _MOST_TRACES:
                 return frames.skip(with_callees=True)
             self._traces[code] += 1
+        try:
+            return self._trace(frame, trace)
+        except Exception as error:
+            if frames.is_asked_for(error):
+                raise
+            self._note_failure(code, error)
+            return frames.skip(with_callees=False)
+
+    def _trace(self, frame: Any, trace: Callable[[], Any]) -> Any:
+        code = frame.f_code
         if source.is_user_file(code.co_filename):
             roots = dict(frame.f_locals), [frame.f_globals.get(name) for name in code.co_names]
             input_hook.replace_input_hooks(Snapshot(*roots).modules())
-        token = input_hook.is_tracing.set(True)
+        gate_token, hook_token = _tracing.set(self), input_hook.is_tracing.set(True)
         try:
-            with frames.tracing(more_recompiles=self._traces[code]):
+            with as_eager.tracing(more_recompiles=self._traces[code]):
                 return trace()
         finally:
-            input_hook.is_tracing.reset(token)
+            _tracing.reset(gate_token)
+            input_hook.is_tracing.reset(hook_token)
 
-    def catch_up(self, caller: Caller) -> None:
-        """Call it at the first graph of a call that is not one graph.
+    def _note_failure(self, code: CodeType, error: Exception) -> None:
+        """The mistake may be the user's, and be mended, so the next calls try again."""
+        cause = getattr(error, "inner_exception", error)
+        self._failed[code] += _MOST_FAILURES if isinstance(cause, CaptureError) else 1
+        line = source.Line(code.co_filename, code.co_firstlineno)
+        note = f"`{code.co_name}`{source.at(line)} runs as in eager. {source.summary(cause)}"
+        self.failures[note] = None
+        _log.info("%s", note)
 
-        Dynamo calls a backend only after its first trace, which no gate guards. If that broke at
-        Transformers' checkpoints, the next call is traced anew.
-        """
-        modules = caller.model.modules() if self.is_late and caller.model is not None else ()
-        if any(vars(m).get("gradient_checkpointing") and m.training for m in modules):
-            stack = takewhile(
-                lambda frame: frame is not caller.entry, source.frames(sys._getframe())
-            )
-            codes = [f.f_code for f in stack if source.is_user_file(f.f_code.co_filename)]
-            caller.call().is_provisional = True
-            weakref.finalize(caller.call(), frames.forget, codes)
-        self.is_late = False
+    @staticmethod
+    def of_new_graph() -> Gate | None:
+        """For a backend: the gate of the trace that has just made a graph."""
+        if gate := _tracing.get():
+            gate._is_first = False
+        return gate
 
     def _may_help(self) -> bool:
         is_in_function = private.in_autograd_function() and not torch.is_inference_mode_enabled()

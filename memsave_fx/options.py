@@ -92,18 +92,23 @@ class Options:
         paths = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
         return any(_matches(path, pattern) for path in paths for pattern in self.exclude)
 
-    def for_model(self, model: nn.Module) -> Options:
-        """Checks `exclude` against `model`, and extends it to modules that have a second path."""
-        if not self.exclude:
-            return self
-        modules = dict(model.named_modules(remove_duplicate=False))
+    def check_exclude(self, models: Iterable[nn.Module]) -> None:
+        """Raises unless each pattern matches a module of one of `models`."""
+        paths = {path: None for m in models for path, _ in m.named_modules(remove_duplicate=False)}
         for pattern in self.exclude:
-            if not any(_matches(path, pattern) for path in modules):
-                nearest = difflib.get_close_matches(pattern, filter(None, modules), 5, cutoff=0)
+            if not any(_matches(path, pattern) for path in paths):
+                nearest = difflib.get_close_matches(pattern, filter(None, paths), 5, cutoff=0)
                 raise OptionError(
                     f"`exclude` has {pattern!r}, which matches no module. Use paths from "
                     f"`model.named_modules()`, such as: {', '.join(nearest) or repr('')}."
                 )
+
+    def for_model(self, model: nn.Module) -> Options:
+        """Checks `exclude` against `model`, and extends it to modules that have a second path."""
+        if not self.exclude:
+            return self
+        self.check_exclude([model])
+        modules = dict(model.named_modules(remove_duplicate=False))
         excluded = {id(module) for path, module in modules.items() if self.excludes(path)}
         others = (p for p, m in modules.items() if id(m) in excluded and not self.excludes(p))
         return replace(self, exclude=(*self.exclude, *others))

@@ -152,6 +152,7 @@ def explain_compiled(
 
     stage, limits_hit = _Stage(options, device), private.recompile_limits_hit()
     gaps = list(coverage.known_gaps(model, is_step))
+    gate = Gate(options)
     scope: StepScope | None = None
 
     def forward() -> Any:
@@ -168,7 +169,7 @@ def explain_compiled(
 
     with (
         pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
-        frames.compiled_once(model, stage.backend, Gate(options)) as compiled,
+        frames.compiled_once(model, stage.backend, gate) as compiled,
     ):
         stage.rehearsal.run(forward)
         # The first step is not typical: compiling leaves cycles that hold what the graphs return,
@@ -193,5 +194,5 @@ def explain_compiled(
         rows += kept_storages(plans.planned, plan, path)
         notes, budget = [*notes, *plan.notes], budget or plan.budget
     modules = dict.fromkeys(module for _, _, module, _ in lean.runs)
-    traces, notes = (eager, lean.step, floor), [*dict.fromkeys((*notes, *gaps))]
+    traces, notes = (eager, lean.step, floor), [*dict.fromkeys((*notes, *gaps, *gate.failures))]
     return make_report(traces, rows + outside, notes, budget, modules, device)

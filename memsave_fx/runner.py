@@ -19,6 +19,7 @@ from memsave_fx.devices.speeds import device_of
 from memsave_fx.emit.module import BoundModule, emit, readable
 from memsave_fx.errors import MemsaveError
 from memsave_fx.frontend.lengths import OpenSizes
+from memsave_fx.ir import source
 from memsave_fx.ir.budget import RETAINED
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.graph import FIXED, Graph
@@ -91,7 +92,22 @@ class Runner:
             reach = sizes.reach_of(self.options)
             near = (s for k, s in known if k == kind and sizes.is_within(found, s, reach))
             found = next(near, found)
-        return self.known.get((kind, found), lambda: self._load_or_plan(inputs, role, prefix))
+        return self.known.get((kind, found), lambda: self._plan_or_leave(inputs, role, prefix))
+
+    def _plan_or_leave(self, inputs: Sequence[Any], role: Role, prefix: Callable[[], str]) -> Plans:
+        """A fault of the compiler's loses this graph's savings, and nothing else."""
+        try:
+            found = self._load_or_plan(inputs, role, prefix)
+            self.module(found.plans[0])
+        except (MemsaveError, Warning):
+            raise
+        except Exception as error:
+            if self._explains and not self.options.verbose:
+                raise
+            _log.info("Could not plan %s", self._name, exc_info=True)
+            warning = f"leaves {self._name} as it is in eager, after {source.summary(error)}"
+            return Plans([Plan(warning=warning)], device_of(tensors_in(inputs)))
+        return found
 
     def _planned_ahead(self, kind: Hashable, inputs: Sequence[Any], role: Role) -> Plans | None:
         """Once Dynamo has left a length open, a limit gets plans for all lengths at once."""
@@ -110,7 +126,13 @@ class Runner:
             reach = sizes.reach_of(self.options)
             if any(sizes.is_within(lengths, planned, reach) for planned in known):
                 break
-            known[lengths] = self._load_or_plan_lengths(inputs, role)
+            try:
+                known[lengths] = self._load_or_plan_lengths(inputs, role)
+            except (MemsaveError, Warning):
+                raise
+            except Exception:  # each length then gets a plan of its own
+                _log.info("Could not plan %s at many lengths", self._name, exc_info=True)
+                known[lengths] = []
         return None
 
     def _load_or_plan_lengths(self, inputs: Sequence[Any], role: Role) -> list[Plans]:

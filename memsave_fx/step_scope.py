@@ -31,7 +31,7 @@ from memsave_fx.ops.tensors import is_plain, tensors_in
 from memsave_fx.options import Options
 from memsave_fx.planner.allowance import Allowance, Learned
 from memsave_fx.runtime import keys
-from memsave_fx.runtime.evicting import EvictingTape
+from memsave_fx.runtime.evicting import EvictingTape, noting_exposure
 from memsave_fx.runtime.recent import Recent
 from memsave_fx.runtime.shelf import Shelf
 
@@ -49,6 +49,8 @@ class Experience:
         self.is_higher_order = False
         self.shelf = Shelf(options.offload) if options.offload else None
         self.is_spilling = False  # whether no plan fits, so that the tape must offload
+        self.has_foreign_writes = False  # whether an audit has seen a write that passed no kernel
+        self.needs_audit = True  # until a whole step has shown none
         self._warned: set[Hashable] = set()
 
     def warn(self, kind: Hashable, message: str) -> None:
@@ -67,8 +69,8 @@ class StepScope:
         """`options_for` takes the bytes that the step holds, and gives its budget by then."""
         self.experience, self._options_for = experience, options_for
         self.options = options_for(0) if options_for else experience.options
-        self.is_spilling = experience.is_spilling
-        self.has_begun_backward = False
+        # Frees what it can of the room that the update takes, and says whether there was any.
+        self.find_room: Callable[[], bool] = lambda: False
         self.may_undo: Callable[[], bool] = lambda: True
         self.tape: EvictingTape | None = None
         self.peak: int | None = None  # once the step is over, if it was measured
@@ -89,6 +91,7 @@ class StepScope:
                 experience.forecasts.get(probe.situation(), Forecasts),
                 self._pinning(),
                 experience.shelf,
+                experience.needs_audit,
             )
 
     def settle(self) -> Options:
@@ -98,6 +101,14 @@ class StepScope:
             if self.tape and self.options.budget:
                 self.tape.allowance.budget = self.options.budget
         return self.options
+
+    def make_way(self) -> bool:
+        """After a plan was refused, before anything has run. Says whether another try may fit."""
+        experience = self.experience
+        if self.find_room():
+            return True
+        was_spilling, experience.is_spilling = experience.is_spilling, bool(experience.shelf)
+        return experience.is_spilling and not was_spilling
 
     @contextlib.contextmanager
     def updating(self, state: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
@@ -136,6 +147,7 @@ class StepScope:
                 self.closed_on_error(),
                 private.capturing_more(),
                 self.tape or contextlib.nullcontext(),
+                noting_exposure() if self.tape else contextlib.nullcontext(),
             ):
                 yield
         finally:
@@ -191,7 +203,6 @@ class StepScope:
             self._graphs_spare += spared
 
     def backward(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
-        self.has_begun_backward = True
         try:
             if (tape := self._end_forward(loss)) is None:
                 self._measured(partial(backward, loss))
@@ -237,6 +248,7 @@ class StepScope:
         if self._is_planned or (tape := self.tape) is None:
             return None
         self.experience.is_higher_order |= tape.is_higher_order
+        self.experience.needs_audit = True  # unless backward gets through all its checks
         tape.is_forward, tape.roots = False, [loss.grad_fn, *tape.roots]
         tape.allowance.spared -= self._graphs_spare
         return tape
@@ -252,17 +264,25 @@ class StepScope:
         for forecast in doubted:
             allowance.note(tape.doubted[forecast] + forecast.need, forecast.kernel.name)
         allowance.remember()
+        self.experience.has_foreign_writes |= tape.ledger.has_seen_foreign_write
+        self.experience.needs_audit = self.experience.has_foreign_writes
         self.peak, self.limit = allowance.peak, allowance.asked or allowance.minimum
         if allowance.asked is None or allowance.peak <= allowance.asked:
             return
-        if undo():
+        excess = allowance.peak - allowance.asked
+        advice = f"It fits in {allowance.minimum} bytes ({format_bytes(allowance.minimum)})."
+        if self.find_room():
+            self.settle()
+            advice = "Later steps update their weights in a leaner order."
+            if allowance.peak <= allowance.asked:
+                return
+        elif undo():
             shares = {"tensors that are in use, or that cannot be made again": allowance.peak}
             raise refusal(allowance.asked, allowance.minimum, f"in {allowance.peak_kernel}", shares)
         self.experience.warn(
             "over",
-            f"went over the budget by {format_bytes(allowance.peak - allowance.asked)}, in "
-            f"{allowance.peak_kernel}. The step's results are right. It fits in "
-            f"{allowance.minimum} bytes ({format_bytes(allowance.minimum)}).",
+            f"went over the budget by {format_bytes(excess)}, in {allowance.peak_kernel}. "
+            f"The step's results are right. {advice}",
         )
 
     def _undo(self, tape: EvictingTape, loss: Tensor) -> bool:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.optim import Optimizer
 
+from memsave_fx.analysis.alive import instances_of
+from memsave_fx.analysis.snapshot import Snapshot
 from memsave_fx.backend import CompiledGraph
 from memsave_fx.compat import frames, private
 from memsave_fx.errors import MemsaveError, OptionError
@@ -47,7 +49,11 @@ class Step:
         self._experience, self._mode = Experience(options), private.new_fake_mode()
         self.gate, self._update = Gate(options), update
         self.optimizer = update[0] if update else None
-        self._updater = Updater(*update, self._experience.shelf) if update else None
+        self._updater = None
+        if update:
+            has_limit = bool(options.budget) or options.memory is not None
+            self._updater = Updater(*update, self._experience.shelf, has_limit, bool(backward))
+        self._has_checked_exclude = not options.exclude
         self._fitter = Fitter(self._experience, self.gate.room, self._updater, (function, backward))
         backend = functools.partial(_backend, options, self.gate)
         self._compiled = frames.compiled_apart(function, backend, self.gate)
@@ -62,14 +68,17 @@ class Step:
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_checked_exclude:
+            check_exclude(self.options, self.function, args, kwargs)
+            self._has_checked_exclude = True
         if not torch.is_grad_enabled():
             is_large = self.gate.would_overflow((args, kwargs), self.function)
             return (self._compiled if is_large else self.function)(*args, **kwargs)
         arguments = replace_tensors((args, kwargs), self._stand_in)
-        attempt = functools.partial(self._attempt, args, kwargs, arguments)
-        return self._fitter.run((args, kwargs), arguments, attempt, find_loss)
+        call = functools.partial(self._call, args, kwargs, arguments)
+        return self._fitter.run((args, kwargs), arguments, call, find_loss)
 
-    def _attempt(self, args: Any, kwargs: Any, arguments: Any, scope: StepScope) -> Any:
+    def _call(self, args: Any, kwargs: Any, arguments: Any, scope: StepScope) -> Any:
         with scope.forward():
             results = [self._compiled(*args, **kwargs)]
         result = self._finish(scope, results.pop())  # which then holds the only reference
@@ -86,7 +95,7 @@ class Step:
         result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
         backward = self._backward or Tensor.backward
         if self._updater:
-            backward = functools.partial(self._updater.backward, backward, scope.is_one_graph)
+            backward = functools.partial(self._fitter.backward, scope, backward)
         scope.backward(loss, backward)
         return result
 
@@ -106,12 +115,26 @@ class Step:
             (args, kwargs), options, peak, limit = self._latest
             is_spilling = self._experience.is_spilling
             report = explain_step(self.function, args, kwargs, options, is_spilling=is_spilling)
+            if self._updater and (note := self._updater.why_ordinary()):
+                report = replace(report, notes=(*report.notes, f"memsave {note}"))
             self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
         return self._report
 
 
 def _backend(options: Options, gate: Gate, module: fx.GraphModule, inputs: Any) -> CompiledGraph:
     return CompiledGraph(module, options, gate)
+
+
+def check_exclude(options: Options, *roots: Any) -> None:
+    """Paths start from each model that the function calls, which may be any that it can reach."""
+    models = Snapshot(*roots).modules()
+    try:
+        options.check_exclude(models)
+    except OptionError as error:
+        try:  # for a model that is out of a snapshot's reach
+            options.check_exclude([*models, *instances_of(torch.nn.Module)])
+        except OptionError:
+            raise error from None
 
 
 def explain_step(

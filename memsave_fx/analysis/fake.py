@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from memsave_fx.analysis.snapshot import Snapshot, preserved
 from memsave_fx.compat import modes, private
 from memsave_fx.ops.common import Computed
-from memsave_fx.ops.tensors import is_dense
+from memsave_fx.ops.tensors import is_dense, is_foreign
 
 
 def is_activation(tensor: Tensor) -> bool:
@@ -62,6 +62,8 @@ class _Fakes:
         if key not in self._storages:
             nbytes = real.untyped_storage().nbytes()
             self._storages[key] = torch.UntypedStorage(nbytes, device="meta")
+            if is_foreign(real):
+                vars(self._storages[key]).update(stands_for_foreign=True)
         meta = torch.empty(0, dtype=dtype, device="meta").set_(self._storages[key], *layout)
         return private.FakeTensor(self.mode, meta, self._device or real.device)
 

@@ -22,7 +22,7 @@ from memsave_fx.errors import BudgetError
 from memsave_fx.ir import source
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.trace import Kernel, Storage, Trace
-from memsave_fx.ops.tensors import storage_id, tensors_in
+from memsave_fx.ops.tensors import is_foreign, storage_id, tensors_in
 
 _DEVICE = torch.ops.prim.device.default
 _REPEAT = torch.ops.aten.repeat_interleave.Tensor
@@ -67,6 +67,7 @@ class Recorder(private.QuickMode):
             return None
         storage = self._track(tensor)
         storage.is_external, storage.is_input = True, not tensor.is_leaf
+        storage.is_foreign = is_foreign(tensor)
         return storage
 
     def _track(self, tensor: Tensor) -> Storage:

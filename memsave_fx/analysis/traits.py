@@ -37,6 +37,8 @@ class Trait(enum.Flag):
     FILLS = enum.auto()  # it writes its first argument without reading it
     COPY = enum.auto()  # its result depends on its first argument alone
     UNORDERED = enum.auto()  # it may add in no fixed order
+    RACES = enum.auto()  # it does so on a CPU too
+    CONSTANT = enum.auto()  # all the elements of its result are one number
     CUTS_HISTORY = enum.auto()  # no gradient flows through it
     READS_STORAGE = enum.auto()  # its result depends on where its argument lies in a storage
     UNFUSED = enum.auto()  # alone it is faster than Inductor's, or a swap keeps less of it
@@ -120,6 +122,9 @@ _TABLE = (
     (Trait.JOINS, "cat stack"),
     (Trait.UNORDERED, "index_add index_put _index_put_impl index_reduce scatter_add put"),
     (Trait.UNORDERED, "scatter_reduce segment_reduce cumsum bincount histc _embedding_bag"),
+    (Trait.RACES, "index_put _index_put_impl put"),
+    (Trait.CONSTANT, "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full"),
+    (Trait.CONSTANT, "zero fill"),
 )
 # Quantised layers and mixtures of experts run on these kernels of other libraries.
 _FOREIGN = {

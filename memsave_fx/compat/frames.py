@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import logging
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from types import CodeType
@@ -20,7 +17,6 @@ Decider = Callable[[Any, Callable[[], Any]], Any]
 """Takes a frame and a function that traces it. Returns what that does, or else `skip(...)`."""
 
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-_LOGS = ("warning", "warning_once", "info_once")  # Transformers adds the last two to every logger
 
 
 @cache
@@ -35,19 +31,37 @@ def _guarded_callback() -> type:
     return Guarded
 
 
-def _guard(callback: Any, decider: Decider) -> Any:
+def _guard(callback: Any, decider: Decider) -> None:
     """Dynamo has no hook for this, so its callback becomes one of a subclass."""
     if type(callback) is torch._dynamo.convert_frame.CatchErrorsWrapper:
         callback.__class__ = _guarded_callback()
         vars(callback).update(decider=decider)
-    return getattr(callback, "decider", decider)
 
 
-def guard_running_compile(decider: Decider) -> Any:
-    """For a backend: the decider of the `torch.compile` that calls it, by default `decider`."""
-    code = torch._dynamo.convert_frame.CatchErrorsWrapper.__call__.__code__
-    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is code)
-    return _guard(next((frame.f_locals["self"] for frame in stack), None), decider)
+def guard_backend(backend: Callable[..., Any], decider_for: Callable[[Any], Decider]) -> None:
+    """Gives each `torch.compile` with `backend` a decider, which is made from its `options`.
+
+    Dynamo calls a backend only after the first trace, which is too late. So this wraps the function
+    that makes Dynamo's callbacks. Those of other backends stay as they are.
+    """
+    make = torch._dynamo.convert_frame.catch_errors_wrapper
+
+    def make_guarded(*args: Any, **kwargs: Any) -> Any:
+        callback = make(*args, **kwargs)
+        inner: Any = callback
+        while hasattr(inner, "_torchdynamo_orig_backend"):
+            inner = inner._torchdynamo_orig_backend
+        if getattr(inner, "compiler_fn", inner) is backend:
+            _guard(callback, decider_for(getattr(inner, "kwargs", {}).get("options")))
+        return callback
+
+    vars(torch._dynamo.convert_frame).update(catch_errors_wrapper=make_guarded)
+
+
+def is_asked_for(error: Exception) -> bool:
+    """Whether Dynamo raises `error` only on request, as with `fullgraph=True`."""
+    errors = torch._dynamo.exc
+    return isinstance(error, errors.Unsupported | errors.FailOnRecompileLimitHit)
 
 
 @cache
@@ -57,20 +71,6 @@ def skip(with_callees: bool) -> Any:
     below = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, below)
     return torch._dynamo.types.ConvertFrameReturn(strategy, apply_to_code=False)
-
-
-def tracing(more_recompiles: int) -> contextlib.AbstractContextManager[None]:
-    """Lets Dynamo capture a checkpoint whose code has a side effect, which then happens once.
-
-    A logged warning comes after the graph, so that it does not part a head from its loss.
-    """
-    config = torch._dynamo.config
-    logs = {getattr(logging.Logger, name, logging.Logger.warning) for name in _LOGS}
-    return config.patch(
-        reorderable_logging_functions=config.reorderable_logging_functions | logs,
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        recompile_limit=config.recompile_limit + more_recompiles,
-    )
 
 
 def forget(codes: Iterable[CodeType]) -> None:

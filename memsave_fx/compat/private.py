@@ -33,12 +33,14 @@ from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "NormBase",
     "TorchDispatchMode",
+    "dispatch_modes",
     "enter_autocast",
     "exit_autocast",
     "is_fake",
@@ -62,6 +64,8 @@ set_grad_enabled = torch._C._set_grad_enabled
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 native_functional = torch._C._nn
 no_torch_function = torch._C.DisableTorchFunction
+no_torch_function_override = torch._C._disabled_torch_function_impl
+new_wrapper: Any = Tensor._make_wrapper_subclass
 batch_norm_with_statistics = torch.ops.aten._batch_norm_impl_index
 math_attention = torch.ops.aten._scaled_dot_product_attention_math
 reshape_apart = torch.ops.aten._unsafe_view
@@ -277,6 +281,8 @@ def code_of_backward(node: Any) -> Iterator[str]:
     """The modules whose Python runs in the backward of `node`, in a function or in a hook."""
     if function := getattr(node, "_forward_cls", None):
         yield function.__module__
+    elif type(node).__name__ == "CppFunction":  # an extension's
+        yield ""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
         with contextlib.suppress(RuntimeError):  # backward has freed them
             found = getattr(node, name)
@@ -285,9 +291,30 @@ def code_of_backward(node: Any) -> Iterator[str]:
                     yield getattr(hook, "__module__", None) or ""
 
 
-def has_step_pre_hooks(optimizer: Any) -> bool:
-    everywhere = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
-    return bool(optimizer._optimizer_step_pre_hooks or everywhere)
+def homes_of_hooks(node: Any) -> list[str]:
+    """The modules of the hooks on `node` itself. Only the handle of another hook leads to them."""
+    homes = []
+    for register in (node.register_prehook, node.register_hook):
+        handle = register(print)
+        hooks = handle.hooks_dict_ref()
+        handle.remove()
+        homes += [getattr(hook, "__module__", None) or "" for hook in hooks.values()]
+    return homes
+
+
+def has_leaf_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    home = sys.modules["torch.optim.optimizer"]
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any((*own, home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks))
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """The tensor by which a `GradScaler` multiplies, once it has scaled something."""
+    return getattr(scaler, "_scale", None)
 
 
 def is_unchanged(node: Any, name: str) -> bool:

@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
-from memsave_fx.frontend.functions import autograd_function
+from memsave_fx.errors import CaptureError
+from memsave_fx.frontend.functions import autograd_function, prepare_graphs
+from memsave_fx.frontend.handlers import lines_with_handlers
 from memsave_fx.frontend.input_hook import requiring_grad
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import BODY, FIXED, NUMBER, SIZES, Graph
@@ -34,7 +36,6 @@ class ModelCall:
         self.argument_storages = {private.storage_id(t) for t in tensors if is_dense(t)}
         self.graphs, self.diverted = 0, set[int]()  # the models whose formulas take a detour
         self.found: list[Any] = []  # the formulas that ran without one, for the last time
-        self.is_provisional = False  # whether Dynamo will trace the next call anew
         self.options: Any = None  # with the budget that `memory` leaves for this call
         self.scope: Any = None  # of its step, if its graphs share a budget
 
@@ -86,13 +87,18 @@ def find_caller() -> Caller:
 
 
 def adopt(module: fx.GraphModule) -> Graph:
-    """`module` with the model's own names, and origins relative to the innermost running module."""
+    """`module` with the model's own names, and origins relative to the innermost running module.
+
+    Raises:
+        CaptureError: if the graph would not do what the user's code does.
+    """
     innermost = find_caller().innermost
     named = innermost.named_modules() if innermost is not None else ()
     paths = {str(id(part)): path for path, part in named}
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     sizes = set().union(*(private.size_symbols(part.graph) for part in parts))
     for part in parts:
+        _check_handlers(part.graph)
         _replace_stand_ins(part)
     for part in parts:
         for node in part.graph.find_nodes(op="call_function", target=user_checkpoint):
@@ -154,6 +160,14 @@ def _marks(node: fx.Node, sizes: set[Any]) -> dict[str, bool]:
     return {FIXED: isinstance(example, nn.Parameter) or not example.requires_grad}
 
 
+def _check_handlers(graph: fx.Graph) -> None:
+    """A graph runs outside the user's `try`, so a handler could not catch a kernel's error."""
+    for stack in {node.meta.get("stack_trace") or "" for node in graph.nodes if "call" in node.op}:
+        for file, number in _FRAME.findall(stack):
+            if source.is_user_file(file) and int(number) in lines_with_handlers(file):
+                raise CaptureError(f"The `try` round {file}:{number} may catch a kernel's error.")
+
+
 def _replace_stand_ins(module: fx.GraphModule) -> None:
     """Run as they are, Dynamo's checkpoint forgets the random state, and its function leaks."""
     replaced = False
@@ -161,6 +175,7 @@ def _replace_stand_ins(module: fx.GraphModule) -> None:
         if private.is_dynamo_checkpoint(node.target):
             node.target, replaced = user_checkpoint, True
         elif private.is_traced_autograd_function(node.target):
+            prepare_graphs(module, node)
             node.target, replaced = autograd_function, True
         elif node.target is requiring_grad:
             node.op, node.target, replaced = "call_method", "requires_grad_", True
@@ -171,12 +186,14 @@ def _replace_stand_ins(module: fx.GraphModule) -> None:
 def user_checkpoint(body: fx.GraphModule, *args: object, **options: object) -> object:
     # Dynamo passes the weights as arguments, to which the reentrant kind would be no better.
     settings = {**options, **private.checkpoint_context(body), "use_reentrant": False}
+    if options.get("use_reentrant") is not False:  # that kind runs all of its code again
+        settings["early_stop"] = False
     inputs = zip(body.graph.find_nodes(op="placeholder"), args, strict=True)
     # A checkpoint refuses an argument that has changed, such as batch norm's count of batches.
     written = {index: arg for index, (node, arg) in enumerate(inputs) if _is_written(node)}
 
     # By these, an update in backward knows that the weights may yet be read.
-    aliases = [arg.detach() for arg in args if isinstance(arg, nn.Parameter) and arg.requires_grad]
+    aliases = [arg.detach() for arg in args if isinstance(arg, nn.Parameter)]
 
     def run(*given: object, _: object = aliases) -> object:
         return body(*(written.get(index, arg) for index, arg in enumerate(given)))

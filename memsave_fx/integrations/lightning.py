@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
+from torch import Tensor
 
+from memsave_fx.compat.patching import wrapped
 from memsave_fx.errors import OptionError
 from memsave_fx.integrations.method import Attached
 from memsave_fx.options import Options
@@ -39,21 +41,32 @@ class _Log:
     """Keeps the calls of `self.log` for later. Each would break the graph, and a break would make
     all that the step still holds, such as the logits, exist whole."""
 
-    def __init__(self) -> None:
-        self.calls: list[tuple[Any, Any]] = []
+    def __init__(self, log: Callable[..., None]) -> None:
+        self._log = log
+        self._calls: list[tuple[str, Any, Any, Any]] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self.calls.append((args, kwargs))
+    def __call__(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(value, Tensor):
+            value = value.clone()  # since the step may go on to change it in place
+        self._calls.append((name, value, args, kwargs))
+        if not isinstance(value, Tensor | int | float):  # a metric, whose state may move on
+            self.flush()
+
+    @torch.compiler.disable
+    def flush(self) -> None:
+        calls, self._calls = self._calls, []
+        for name, value, args, kwargs in calls:
+            self._log(name, value, *args, **kwargs)
 
 
 class _Step(Attached):
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, log = self.owner, _Log()
+        module = self.owner
         if isinstance(training := module.training_step, Attached):
             self.step.gate.limit = training.step.gate.limit
-        with mock.patch.object(module, "log", log):
-            result = self.step(*args, **kwargs)
-        for logged, settings in log.calls:
-            module.log(*logged, **settings)
-        return result
+        with wrapped(module, "log", _Log):
+            try:
+                return self.step(*args, **kwargs)
+            finally:
+                module.log.flush()

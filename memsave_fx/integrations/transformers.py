@@ -8,10 +8,10 @@ import sys
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from typing import Any
-from unittest import mock
 
 import torch
 
+from memsave_fx.compat.patching import wrapped
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.frontend.input_hook import replace_input_hooks
 from memsave_fx.integrations.method import Attached
@@ -67,9 +67,9 @@ def _smaller_blocks() -> contextlib.AbstractContextManager[Any]:
     """TRL has a fused head and loss of its own, on blocks of 4,096 tokens by 32,768 words. Without
     Triton it holds six such blocks at once, which for most batches is more than the logits."""
     home, name = sys.modules.get("trl.trainer.utils"), "_ChunkedLogProbFunction"
-    if not isinstance(function := getattr(home, name, None), type):
+    if not isinstance(getattr(home, name, None), type | _InBlocks):
         return contextlib.nullcontext()
-    return mock.patch.object(home, name, _in_blocks(function))
+    return wrapped(home, name, _in_blocks)
 
 
 class _InBlocks:

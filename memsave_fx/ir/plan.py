@@ -116,7 +116,6 @@ class Site(NamedTuple):
     is_random: bool
     is_switched: bool  # whether it runs under other settings than the graph starts with
     needs_grad: bool  # whether autograd must record a replay, for it to do the same
-    made_bytes: int
     released_bytes: int
 
 

@@ -36,6 +36,7 @@ class Storage:
     saves: list[Save] = field(default_factory=list)
     is_external: bool = False  # it was there before the step, so no peak counts it
     is_input: bool = False  # external, but an activation that the caller may let go of
+    is_foreign: bool = False  # external, and in memory that code outside torch can write to
     is_output: bool = False
     last_write: int = -1  # the time of the last kernel that changed it in place
     may_be_unset: bool = False  # whether parts of it may hold whatever was in that memory

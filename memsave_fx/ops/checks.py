@@ -1,7 +1,8 @@
-"""Checking that backward finds what forward had, on a few values, with one wait for the device.
+"""Checking that backward finds what forward had, with one wait for the device.
 
-A sample of a replay's result is compared up to rounding. A fingerprint of a tensor that a replay
-reads is compared exactly, as a write through `.data` or NumPy leaves no other trace.
+Where kernels are deterministic, as on a CPU, a replay must give the very same bits. Elsewhere a
+sample of its result is compared up to rounding. A tensor that a replay reads is always compared
+exactly, as a write through `.data` or a pointer leaves no other trace.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,16 +22,37 @@ from memsave_fx.errors import MemsaveError
 from memsave_fx.ir.guards import sample_size
 from memsave_fx.ops.tensors import span
 
-_RUNS = _RUN_LENGTH = 256  # a fingerprint covers so many runs of so many elements
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Claim(NamedTuple):
-    """Values from the forward pass that backward must find again."""
+    """What a tensor was like in the forward pass, which backward must find again."""
 
+    summarize: Callable[[Tensor], Tensor]
     expected: Tensor
-    tolerance: float  # as a share of the largest of them; 0 for a fingerprint
+    tolerance: float  # as a share of the largest expected value
     subject: str  # the op, with the user's line
+    is_input: bool  # of a replay, as opposed to its result
+
+    def check(self, tensor: Tensor) -> None:
+        _expect(self, self.summarize(tensor))
+
+
+def is_deterministic(tensor: Tensor) -> bool:
+    """Whether the kernels of its device give the same bits each time."""
+    return tensor.is_cpu or torch.are_deterministic_algorithms_enabled()
+
+
+def on_result(tensor: Tensor, tolerance: float, subject: str, is_whole: bool = False) -> Claim:
+    """Of a sample. With `is_whole`, of every element if they can be compared exactly."""
+    is_exact = is_deterministic(tensor)
+    summarize = fingerprint if is_whole and is_exact else sample
+    return Claim(summarize, summarize(tensor), 0.0 if is_exact else tolerance, subject, False)
+
+
+def on_input(tensor: Tensor, subject: str, is_whole: bool = True) -> Claim:
+    summarize = fingerprint if is_whole else sample
+    return Claim(summarize, summarize(tensor), 0.0, subject, True)
 
 
 def sample(tensor: Tensor) -> Tensor:
@@ -59,30 +82,25 @@ def _is_packed(shape: torch.Size, stride: tuple[int, ...]) -> bool:
     return span(shape, stride) == shape.numel()
 
 
-class Fingerprint:
-    """A sum of the bits of a tensor, which no order of adding changes.
+def fingerprint(tensor: Tensor) -> Tensor:
+    """One integer that a change to `tensor` changes, and that no order of adding does.
 
-    It covers all of a tensor of up to `cover` bytes, and evenly spread runs of a larger one.
+    The sum of all the bits shows a change to a few elements. The same change to every element may
+    wrap round in that sum, so a sample counts too, with a weight for each place.
     """
-
-    def __init__(self, tensor: Tensor, cover: int, subject: str) -> None:
-        self._is_whole = tensor.nbytes <= cover or tensor.numel() <= _RUNS * _RUN_LENGTH
-        self._claim = Claim(self._sum(tensor), 0.0, subject)
-
-    def _sum(self, tensor: Tensor) -> Tensor:
-        tensor, integer = tensor.detach(), _INTEGERS[tensor.element_size()]
-        if not self._is_whole and _is_packed(tensor.shape, tensor.stride()):
-            step = (tensor.numel() - _RUN_LENGTH) // (_RUNS - 1)
-            tensor = tensor.as_strided((_RUNS, _RUN_LENGTH), (step, 1))
-        elif not self._is_whole:
-            tensor = sample(tensor)
-        return tensor.view(integer).sum(dtype=integer).view(1)
-
-    def check(self, tensor: Tensor) -> None:
-        expect(self._claim, self._sum(tensor))
+    tensor = tensor.detach()
+    if _is_packed(tensor.shape, tensor.stride()):
+        tensor = tensor.as_strided((tensor.numel(),), (1,))
+    size = tensor.element_size()
+    is_in_words = (
+        tensor.stride() == (1,) and not (tensor.nbytes | tensor.storage_offset() * size) % 8
+    )
+    bits = tensor.view(_INTEGERS[8 if is_in_words and tensor.numel() else size])
+    some = sample(tensor).view(_INTEGERS[min(size, 4)])
+    return (bits.sum(dtype=bits.dtype) + some.cumsum(0).sum()).view(1)
 
 
-def expect(claim: Claim, found: Tensor) -> None:
+def _expect(claim: Claim, found: Tensor) -> None:
     """Compares at once on a CPU, and elsewhere at the end of the backward pass, if there is one."""
     if type(found) is not Tensor or found.is_meta:  # the analysis has no values to compare
         return
@@ -114,7 +132,7 @@ class _Pending:
             failed = [claim for group in by_device.values() for claim in _failures(group)]
         if failed:
             # A changed tensor explains the rest. Otherwise the earliest op is the likeliest cause.
-            raise MemsaveError(_complaint(min(reversed(failed), key=lambda c: c.tolerance > 0)))
+            raise MemsaveError(_complaint(min(reversed(failed), key=lambda c: not c.is_input)))
 
 
 _pending = weakref.WeakValueDictionary[int, _Pending]()
@@ -150,7 +168,7 @@ def _differ(expected: Tensor, found: Tensor, claim: Claim) -> bool:
     if torch.equal(expected, found):
         return False
     if not claim.tolerance:
-        return True
+        return not torch.equal(expected.view(torch.uint8), found.view(torch.uint8))  # as for NaN
     if expected.is_floating_point():
         expected, found = expected.double(), found.double()
         scale = expected.nan_to_num(0, 0, 0).abs().max().item()
@@ -162,7 +180,7 @@ def _differ(expected: Tensor, found: Tensor, claim: Claim) -> bool:
 
 
 def _complaint(claim: Claim) -> str:
-    if claim.tolerance:
+    if not claim.is_input:
         cause = "gave other values when it was recomputed"
         fix = "Leave what it depends on as it is until backward is over"
     else:

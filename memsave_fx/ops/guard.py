@@ -7,8 +7,7 @@ weights. So the forward runs again on copies, and saves the tensors themselves i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from memsave_fx.compat import private
 from memsave_fx.ir.guards import COPIED_SHARE, is_copied
 from memsave_fx.ops import checks
-from memsave_fx.ops.tensors import copy_of
+from memsave_fx.ops.tensors import copy_of, is_foreign
 
 _TOLERANCE = 6e-2  # data that needs no gradient may itself have been replayed, in any precision
 
@@ -34,39 +33,35 @@ class Care(NamedTuple):
 
 
 class Guard:
-    """Copies the weights and the data among `inputs` that are `small`, and checks the others."""
+    """Copies the weights and the data among `inputs` that are `small` or foreign, and checks
+    the others."""
 
-    def __init__(
-        self, inputs: Sequence[Tensor], small: Iterable[int], made_bytes: int, subject: str
-    ) -> None:
+    def __init__(self, inputs: Sequence[Tensor], small: Iterable[int], subject: str) -> None:
         self.copies: dict[int, Tensor] = {}
-        self._checks: dict[int, Callable[[Tensor], None]] = {}
+        self._checks: dict[int, checks.Claim] = {}
         if private.backward_pass_id() >= 0:  # this is a replay, after which no user's code runs
             return
         small = set(small)
         for position, tensor in enumerate(inputs):
             if not (base := private.base_of(tensor)).is_leaf:
                 continue
-            if position in small:
+            if position in small or is_foreign(tensor):
                 self.copies[position] = copy_of(tensor)
             elif base.requires_grad or isinstance(base, nn.Parameter):
-                self._checks[position] = checks.Fingerprint(tensor, made_bytes, subject).check
+                self._checks[position] = checks.on_input(tensor, subject)
             else:
-                claim = checks.Claim(checks.sample(tensor), _TOLERANCE, subject)
-                self._checks[position] = partial(_check_sample, claim)
+                self._checks[position] = checks.on_result(
+                    tensor, _TOLERANCE, subject, is_whole=True
+                )
 
     def as_they_were(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call it once in each backward pass, with the saved `inputs`."""
-        for position, check in self._checks.items():
-            check(inputs[position])
+        for position, claim in self._checks.items():
+            claim.check(inputs[position])
         found = [self.copies.get(position, tensor) for position, tensor in enumerate(inputs)]
         if not private.keeps_graph():
             self.copies, self._checks = {}, {}
         return found
-
-
-def _check_sample(claim: checks.Claim, tensor: Tensor) -> None:
-    checks.expect(claim, checks.sample(tensor))
 
 
 def saving_instead(

@@ -52,6 +52,21 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense(tensor) and not tensor.dtype.is_complex and not tensor.is_neg()
 
 
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether it is data that code outside torch can write to, as it lies in a NumPy array, a
+    buffer or shared memory. A weight does not count, since a checkpoint's are mapped from a file.
+    """
+    if not is_dense(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    is_shared = not storage.resizable() or hasattr(storage, "stands_for_foreign")
+    return is_shared and not is_weight(tensor)
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(private.base_of(tensor), nn.Parameter)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]

@@ -218,11 +218,12 @@ class Problem:
             if value is None or not (value.storage.is_external or value.storage.is_output):
                 continue
             storage = value.storage
+            is_checked = self.has_budget or storage.is_input or storage.is_output
             if storage.is_external and is_copied(storage.nbytes, made_bytes, share):
                 op.copied.append(position)
-            elif self.has_budget or storage.is_input or storage.is_output:
+            elif is_checked and not storage.is_foreign:
                 op.watched.append(position)
-            elif is_heavy:
+            elif is_heavy and not self.has_budget:
                 unguarded.append(storage)  # only the casts and copies before that kernel are wanted
             else:  # a copy so large that the search must weigh it against what it gives back
                 op.copied.append(position)

@@ -43,7 +43,8 @@ def wire(schedule: Schedule) -> tuple[Site, ...]:
         if any(r in noisy or r.op.node.is_unordered for r in rerun.sources if r):
             noisy.add(rerun)
     for need, rerun in schedule.served:
-        is_checked = not need.value.storage.may_be_unset and rerun not in noisy
+        is_noisy = rerun in noisy or rerun.op.node.is_unordered
+        is_checked = not need.value.storage.may_be_unset and not is_noisy
         found = source(need.value, rerun, need.save.counter, tolerance if is_checked else None)
         releases[need.save.holder][need.save.index] = found
 
@@ -65,7 +66,6 @@ def wire(schedule: Schedule) -> tuple[Site, ...]:
             is_random=bool(op and op.random_bytes),
             is_switched=node.is_switched,
             needs_grad=node.shortcut is None and bool(inner or not node.is_elementwise),
-            made_bytes=sum(storage.nbytes for storage in set(node.results) if storage),
             released_bytes=sum(storage.nbytes for storage in released if storage),
         )
 

@@ -7,11 +7,12 @@ gradients are all alike to it.
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -22,12 +23,21 @@ from memsave_fx.analysis import saves
 from memsave_fx.analysis.forecast import Forecast, Forecasts
 from memsave_fx.analysis.traits import Trait, traits_of, written_tensors
 from memsave_fx.compat import modes, private
+from memsave_fx.compat.patching import wrapped
 from memsave_fx.ir import source
 from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
 from memsave_fx.ir.trace import Kernel
 from memsave_fx.ops import checks
 from memsave_fx.ops.context import Context
-from memsave_fx.ops.tensors import is_plain, storage_id, tensors_in, with_tensors, without_tensors
+from memsave_fx.ops.tensors import (
+    is_dense,
+    is_plain,
+    is_weight,
+    storage_id,
+    tensors_in,
+    with_tensors,
+    without_tensors,
+)
 from memsave_fx.planner.allowance import Allowance
 from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.lineage import Eviction, Hold, Making, Value
@@ -38,6 +48,7 @@ aten = torch.ops.aten
 _FETCH = "fetch from the shelf"
 _TINY = 2048  # bytes. To evict a storage of this size would save little more than its check.
 _CHAIN_WEIGHT = 0.5  # how much it counts to join a long chain of replays
+_WHOLE = 2**20  # bytes. A larger origin is only sampled, as what is made from it is checked too.
 _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of bytes is evicted
 
 
@@ -47,11 +58,12 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         allowance: Allowance,
         forecasts: Forecasts,
         is_pinned: Callable[[], bool] | None,
-        shelf: Shelf | None = None,
+        shelf: Shelf | None,
+        is_audited: bool,
     ) -> None:
         """`is_pinned` says whether the code that is running may not be replayed."""
         super().__init__()
-        self.allowance, self.ledger, self.is_forward = allowance, Ledger(), True
+        self.allowance, self.ledger, self.is_forward = allowance, Ledger(is_audited), True
         self.is_higher_order = False  # whether the forward pass has differentiated something
         self.doubted: dict[Forecast, int] = {}  # with the most that was held as each began
         self.roots: list[Any] = []  # nodes, and weak references to tensors, not yet walked from
@@ -111,7 +123,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             value.nbytes = nbytes
             ledger.add(tensor, value)
             value.raw = None if is_opaque else value.raw  # a collective may still be writing
-            made += [(port, tensor, value)] * (not value.is_external and not is_resized)
+            if not (value.is_external or value.is_foreign or is_resized):
+                made.append((port, tensor, value))
         if making:
             self._credit(making, made)
         if self.is_forward and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
@@ -154,7 +167,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             making.results[port] = weakref.ref(value), placement(tensor)
             self._tolerance = max(self._tolerance, tolerance_for(str(tensor.dtype)[6:]))
             is_scratch = port > 0 and Trait.SCRATCH in traits
-            is_noisy = not tensor.is_cpu and Trait.UNORDERED in traits
+            is_noisy = Trait.UNORDERED in traits and (not tensor.is_cpu or Trait.RACES in traits)
             value.is_checked = is_checked and not (is_scratch or is_noisy)
             if Trait.UNSET in traits:  # which reads no value of its arguments
                 kind = {"dtype": tensor.dtype, "device": tensor.device}
@@ -165,6 +178,10 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
                 value.unset = value.nbytes
             elif Trait.FILLS in traits and making.inputs:
                 value.unset = max(0, making.inputs[0][0].unset - tensor.nbytes)
+            # Foreign code most often fills a constant. On a CPU, looking takes no wait.
+            is_suspect = self.ledger.is_audited or (Trait.CONSTANT in traits and tensor.is_cpu)
+            if is_suspect and not value.unset:
+                self.ledger.audit(value)
 
     # Evicting
 
@@ -229,6 +246,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             return False
         if self._ranked and (score := self._score(eviction)) > 1.1 * self._ranked[0][0]:
             heapq.heappush(self._ranked, (score, number, reference))  # a neighbour has gone since
+            return False
+        if not all(map(self.ledger.is_intact, eviction.reads())):
             return False
         if self._spill and eviction.missing and (fetch := eviction.missing[0]).func is None:
             fetch.func, value.maker, value.port = self._spill(value.tensor()), fetch, 0
@@ -300,7 +319,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             if value and value.storage() is None and value.maker is making:
                 self.ledger.add(tensor, value).touched = self._clock
                 self.allowance.spared -= value.nbytes * value.is_spared
-                value.is_spared, value.fingerprint = False, None
+                value.is_spared, value.fingerprint, value.audit = False, None, None
             elif private.storage_id(tensor) not in self.ledger.values:
                 self.ledger.add(tensor)
         return result
@@ -310,7 +329,30 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         with modes.no_autocast(), torch.no_grad():
             for value in list(self.ledger.values.values()):
                 if value.storage() is not None and not value.is_idle(value.full_holds()):
-                    value.fingerprint = checks.Fingerprint(value.tensor(), 2**20, "step")
+                    value.fingerprint = checks.on_input(
+                        value.tensor(), "step", value.nbytes <= _WHOLE
+                    )
+
+
+@contextlib.contextmanager
+def noting_exposure() -> Iterator[None]:
+    """Tells this thread's tape of each tensor whose memory is handed to NumPy, Triton or others."""
+
+    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+        @private.never_compiled
+        def expose(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            for mode in private.dispatch_modes():
+                if isinstance(mode, EvictingTape) and is_dense(tensor) and not is_weight(tensor):
+                    with private.no_mode(mode), private.no_torch_function(), torch.no_grad():
+                        mode.ledger.expose(tensor)
+            return method(tensor, *args, **kwargs)
+
+        return expose
+
+    with contextlib.ExitStack() as stack:
+        for name in ("numpy", "data_ptr", "__dlpack__"):
+            stack.enter_context(wrapped(Tensor, name, noting))
+        yield
 
 
 def _written_positions(func: Any, arguments: Any, tensors: list[Tensor]) -> tuple[int, ...]:

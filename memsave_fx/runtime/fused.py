@@ -101,7 +101,7 @@ class _Fused(private.Function):
         ctx.save_for_backward(*(inputs[index] for index in fusion.saved_inputs), *kept)
         small = (i for i, position in enumerate(fusion.kept_inputs) if position in fusion.small)
         kept_inputs = [inputs[position] for position in fusion.kept_inputs]
-        ctx.guard = Guard(kept_inputs, small, fusion.largest, fusion.care.subject)
+        ctx.guard = Guard(kept_inputs, small, fusion.care.subject)
         ctx.fusion = fusion
         return tuple(outputs)
 

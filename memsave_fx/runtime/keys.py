@@ -14,7 +14,7 @@ from memsave_fx.analysis.fake import is_activation
 from memsave_fx.compat import modes, private
 from memsave_fx.ir.graph import NUMBER, Graph
 from memsave_fx.ir.source import origin
-from memsave_fx.ops.tensors import is_dense, storage_id
+from memsave_fx.ops.tensors import is_dense, is_foreign, storage_id
 
 
 def situation() -> Hashable:
@@ -35,8 +35,8 @@ def kind_of(value: Any) -> Any:
         number = None if private.is_fake(value) else value.item()
         return kind, number == 0, number == 1
     if value.is_contiguous():
-        return kind, value.dim()
-    return kind, tuple(sorted(range(value.dim()), key=value.stride))
+        return kind, is_foreign(value), value.dim()
+    return kind, is_foreign(value), tuple(sorted(range(value.dim()), key=value.stride))
 
 
 def sizes_of(inputs: Sequence[Any]) -> tuple[int, ...]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.devices.speeds import granule_of
+from memsave_fx.ops import checks
+from memsave_fx.ops.tensors import is_foreign, is_weight
 from memsave_fx.runtime.lineage import Value
 from memsave_fx.runtime.replay import placement
 
@@ -16,7 +19,10 @@ SMALL = 2**16  # bytes. What is no larger, and cannot be made again, is kept or 
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, is_audited: bool) -> None:
+        """If it `is_audited`, it compares each value with its fingerprint before relying on it."""
+        self.is_audited = is_audited
+        self.has_seen_foreign_write = False
         self.held = 0  # above what was there before the step
         self.keeps_copies = True  # of small tensors that are overwritten
         self.values: dict[int, Value] = {}  # by storage
@@ -47,6 +53,15 @@ class Ledger:
     def value_of(self, tensor: Tensor) -> Value:
         """A storage that no kernel here has made was there before."""
         value = self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
+        if not self.is_intact(value):
+            value = self.values[private.storage_id(tensor)]
+        if not value.is_foreign and is_foreign(tensor):
+            value = self.expose(tensor)
+        is_data = not value.maker and not value.is_written and not is_weight(tensor)
+        if is_suspect := self.is_audited and is_data and not private.is_fake(tensor):
+            self.audit(value)
+        if value.is_foreign or (is_suspect and value.is_external and value.nbytes <= SMALL):
+            return self._snapshot(value)
         if not value.maker and value.kept is None and value.raw:
             if value.is_external and value.is_written:
                 self._move_to_copy(value)  # as it may well be changed or freed again, unseen
@@ -58,22 +73,55 @@ class Ledger:
         """Returns the value that the storage will have. Replays keep the one that it has."""
         key = private.storage_id(tensor)
         old = self.values.get(key) or self.add(tensor, is_external=True)
-        new = Value(old.nbytes, old.device, old.is_external)
-        new.is_written, new.is_checked = True, old.is_checked
         if old.is_external and key not in self._overwritten:
             is_copied = self.keeps_copies and old.nbytes <= SMALL and old.storage() is not None
             self._overwritten[key] = (old.tensor(), old.tensor().clone()) if is_copied else None
-        holds = old.full_holds()
-        for hold in (hold for hold in holds if not hold.chain):  # autograd reads what is there
-            old.holds.remove(reference := weakref.ref(hold))
-            new.holds.append(reference)
-            hold.value = new
-        if not (old.is_external and old.is_written):  # for that lies on a copy already
-            if (is_needed := any(hold.chain for hold in holds)) or old.kept is not None:
+        return self._move_on(old)
+
+    def _move_on(self, old: Value) -> Value:
+        new = _successor(old)
+        if old.is_foreign:  # from which no replay starts
+            old.raw = None
+        elif not (old.is_external and old.is_written):  # for that lies on a copy already
+            if (is_needed := bool(old.full_holds())) or old.kept is not None:
                 self._move_to_copy(old, is_needed)
             else:  # no replay starts from it, as with what backward makes
                 old.raw = None
         return new
+
+    # Writes that pass no kernel
+
+    def expose(self, tensor: Tensor) -> Value:
+        """Call it before code outside torch gets at the memory of `tensor`."""
+        old = self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
+        value = old if old.is_foreign else self.add(tensor, self._move_on(old))
+        value.is_foreign = True
+        return value
+
+    def audit(self, value: Value) -> None:
+        """From now on, `is_intact` will notice a write to it."""
+        if value.audit is None and not value.is_foreign:
+            value.audit = _fingerprint(value)
+
+    def is_intact(self, value: Value) -> bool:
+        """If not, its storage has another value from now on, which is foreign."""
+        if value.audit is None or _fingerprint(value) in (None, value.audit):
+            return True
+        self.has_seen_foreign_write = True
+        self.add(value.tensor(), _successor(value)).is_foreign = True
+        value.raw = value.kept = None
+        return False
+
+    def _snapshot(self, value: Value) -> Value:
+        """What a replay may read in its place: a copy if it is small, and otherwise nothing."""
+        last = value.snapshot
+        is_comparable = last and last.storage() is not None and value.device.type == "cpu"
+        if last and is_comparable and torch.equal(last.tensor(), value.tensor()):
+            return last
+        value.snapshot = Value(value.nbytes, value.device, is_external=True)
+        value.snapshot.raw = value.raw
+        self._move_to_copy(value.snapshot)
+        return value.snapshot
 
     def _move_to_copy(self, value: Value, is_needed: bool = False) -> None:
         """Parts `value` from its storage. It lives on in a copy if it is small, or `is_needed`."""
@@ -83,7 +131,7 @@ class Ledger:
             return
         copy = value.tensor().clone()
         self.add(copy, Value(value.nbytes, value.device, False) if value.is_external else value)
-        value.raw = weakref.ref(copy.untyped_storage())
+        value.raw, value.audit = weakref.ref(copy.untyped_storage()), None
         value.kept = copy.untyped_storage() if is_kept else None
         for hold in value.full_holds():
             hold.tensor = value.tensor(placement(hold.tensor))  # type: ignore[arg-type]
@@ -100,3 +148,22 @@ class Ledger:
         self._watches.clear()
         self.values.clear()
         self._overwritten.clear()
+
+
+def _successor(old: Value) -> Value:
+    """The next value of its storage. Autograd's holds go to it, as autograd reads what is there."""
+    new = Value(old.nbytes, old.device, old.is_external)
+    new.is_written, new.is_checked, new.is_foreign = True, old.is_checked, old.is_foreign
+    for hold in old.full_holds():
+        if not hold.chain:
+            old.holds.remove(reference := weakref.ref(hold))
+            new.holds.append(reference)
+            hold.value = new
+    return new
+
+
+def _fingerprint(value: Value) -> int | None:
+    """None if it has no bytes to look at."""
+    if (storage := value.storage()) is None or storage.device.type == "meta":
+        return None
+    return int(checks.fingerprint(value.tensor()))

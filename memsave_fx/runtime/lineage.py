@@ -31,6 +31,7 @@ class Value:
     __slots__ = (
         *("__weakref__", "device", "fingerprint", "holds", "is_checked", "is_external"),
         *("is_spared", "is_written", "kept", "maker", "nbytes", "port", "raw", "touched", "unset"),
+        *("audit", "is_foreign", "snapshot"),
     )
 
     def __init__(self, nbytes: int, device: torch.device, is_external: bool) -> None:
@@ -43,7 +44,10 @@ class Value:
         self.unset = 0  # the bytes that no kernel was seen to write
         self.is_checked, self.is_written = True, False
         self.is_spared = False  # whether it is gone, though eager would still have it
-        self.fingerprint: checks.Fingerprint | None = None
+        self.fingerprint: checks.Claim | None = None
+        self.is_foreign = False  # whether code outside torch may write to it at any time
+        self.snapshot: Value | None = None  # the latest copy that was taken for that reason
+        self.audit: int | None = None  # its fingerprint, if it is watched for such writes
 
     def storage(self) -> Any:
         """None once it has been freed, overwritten, or shrunk as FSDP shrinks its weights."""
@@ -186,6 +190,11 @@ class Eviction(NamedTuple):
                         pinned += given.nbytes  # which could never be evicted in its turn
         return cls(value, holds, [*missing], joined) if pinned < value.nbytes else None
 
+    def reads(self) -> list[Value]:
+        """The values that it takes as they are now: its own, and those its replays start from."""
+        given = (value for making in self.missing for value, _ in making.inputs)
+        return [self.value, *(value for value in given if value.storage() is not None)]
+
     def carry_out(
         self,
         on_read: Callable[[Hold], Tensor],
@@ -209,6 +218,5 @@ class Eviction(NamedTuple):
             making.pending, making.chain = weakref.ref(replays[-1]), chain
         value: Any = self.value
         for hold in self.holds:
-            value.maker.replay().serve(
-                hold, (False, value.port), tolerance if value.is_checked else None
-            )
+            allowed = tolerance if value.is_checked else None
+            value.maker.replay().serve(hold, (False, value.port), allowed, is_whole=True)

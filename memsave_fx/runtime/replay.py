@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memsave_fx.compat import private
 from memsave_fx.errors import MemsaveError
@@ -56,7 +56,9 @@ class Slot:
         """
         if self.tensor is not None and not self.tensor.is_leaf:
             self.tensor = self.tensor.detach()
-        elif self.tensor is not None and self.tensor.requires_grad:
+        elif isinstance(self.tensor, nn.Parameter) or (
+            self.tensor is not None and self.tensor.requires_grad
+        ):
             self.alias = self.tensor.detach()  # by which an update in backward knows to wait
         return self.tensor
 
@@ -117,7 +119,7 @@ class Call:
         # An op may ask `query is key`, so one tensor passed twice must be one tensor again.
         ids = list(map(id, tensors))
         self.firsts = list(map(ids.index, ids)) if len(set(ids)) < len(ids) else None
-        self.watched: list[tuple[int, checks.Fingerprint]] = []
+        self.watched: list[tuple[int, checks.Claim]] = []
         self.placements: dict[Port, Placement] = {}
         self.memo: list[Any] = []
 
@@ -134,12 +136,14 @@ class Replay:
         self.readers: dict[Port, list[weakref.ref[Slot]]] = {}
         self.claims: dict[Port, tuple[Placement | None, checks.Claim]] = {}
 
-    def serve(self, slot: Slot, port: Port, tolerance: float | None) -> None:
-        """Empties `slot`, to fill it in backward."""
+    def serve(
+        self, slot: Slot, port: Port, tolerance: float | None, is_whole: bool = False
+    ) -> None:
+        """Empties `slot`, to fill it in backward. The last two arguments are for its check."""
         tensor: Any = slot.tensor
         self.promise(slot, port, placement(tensor))
         if tolerance is not None and port not in self.claims:
-            claim = checks.Claim(checks.sample(tensor), tolerance, self.call.taped.subject)
+            claim = checks.on_result(tensor, tolerance, self.call.taped.subject, is_whole)
             self.claims[port] = slot.placement, claim
 
     def promise(self, slot: Slot, port: Port, place: Placement) -> None:
@@ -152,8 +156,8 @@ class Replay:
         tensors: Any = [slot and self._argument(i, slot) for i, slot in enumerate(self.inputs)]
         if call.firsts:
             tensors = [tensors[first] for first in call.firsts]
-        for position, fingerprint in call.watched:
-            fingerprint.check(tensors[position])
+        for position, claim in call.watched:
+            claim.check(tensors[position])
         args, kwargs = with_tensors(call.arguments, iter(tensors))
         if taped.shortcut:
             made = [taped.shortcut(call.memo, *args, **kwargs)], list[Tensor]()
@@ -169,7 +173,7 @@ class Replay:
             tensor = tensor.detach() if tensor.requires_grad else tensor
             if port in self.claims:
                 place, claim = self.claims[port]
-                checks.expect(claim, checks.sample(_view(tensor, place) if place else tensor))
+                claim.check(_view(tensor, place) if place else tensor)
             for reader in readers:
                 if slot := reader():
                     slot.tensor = _view(tensor, slot.placement) if slot.placement else tensor

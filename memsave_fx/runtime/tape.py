@@ -22,7 +22,7 @@ from memsave_fx.ir.plan import Site, Source
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops import checks
 from memsave_fx.ops.context import Context, frozen_module, tensors_of
-from memsave_fx.ops.tensors import copy_of, is_plain, tensors_in, without_tensors
+from memsave_fx.ops.tensors import copy_of, is_foreign, is_plain, tensors_in, without_tensors
 from memsave_fx.runtime.replay import Call, Replay, Slot, placement
 
 
@@ -168,12 +168,16 @@ class Taped(nn.Module):
         sources: list[Any] = list(tensors)
         for position in site.unused:
             sources[position] = None
-        for position in site.copied:
+        # A plan that was made for other inputs has no room for these.
+        foreign = [position for position in site.watched if is_foreign(tensors[position])]
+        tape.unplanned += ((tensors[position].nbytes, self.subject) for position in foreign)
+        copied = (*site.copied, *foreign)
+        for position in copied:
             sources[position] = tape.copy(tensors[position])
         if is_module:
             copies = {
                 id(tensors[i]): sources[i].detach().requires_grad_(tensors[i].requires_grad)
-                for i in site.copied
+                for i in copied
                 if i >= given
             }
             function = frozen_module(function, copies)
@@ -181,8 +185,8 @@ class Taped(nn.Module):
         context = Context(tensors, site.is_random) if is_apart else tape.context
         call = Call(self, function, skeleton, tensors, context)
         for position in site.watched:
-            fingerprint = checks.Fingerprint(tensors[position], site.made_bytes, self.subject)
-            call.watched.append((position, fingerprint))
+            if position not in foreign:
+                call.watched.append((position, checks.on_input(tensors[position], self.subject)))
         return call, [self._replay(tape, call, sources, *planned) for planned in site.replays]
 
     def _replay(

@@ -372,7 +372,7 @@ class _Tiled(private.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
         ctx.tiled, ctx.context = tiled, Context(inputs)
-        ctx.guard = Guard(inputs, tiled.small, tiled.largest, tiled.care.subject)
+        ctx.guard = Guard(inputs, tiled.small, tiled.care.subject)
         return tuple(found[value] for value in outputs)
 
     @staticmethod

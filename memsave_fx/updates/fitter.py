@@ -1,4 +1,4 @@
-"""Trying a step in ever leaner ways until it fits its limit."""
+"""Fitting a step to its limit, by the order of its update. The user's function runs once."""
 
 from __future__ import annotations
 
@@ -8,19 +8,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from memsave_fx.analysis.snapshot import Snapshot
 from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.runtime.room import Needs, Room
 from memsave_fx.step_scope import Experience, StepScope
-from memsave_fx.updates.retry import Start
 from memsave_fx.updates.updater import Updater
 
-Attempt = Callable[[StepScope], Any]
-_MOST_RETRIES = 4
-_ORDINARY = "updates the weights after backward, which takes more memory, since {}."
+Call = Callable[[StepScope], Any]
+_LOWERED = "memsave has lowered its limit, so the next call of this step will take less memory."
 
 
 class Fitter:
@@ -32,28 +30,37 @@ class Fitter:
         """`code` is that function, and its `backward`."""
         self._experience, self._room, self._updater, self._code = experience, room, updater, code
         self._options = experience.options
-        self._has_limit = bool(self._options.budget) or self._options.memory is not None
         self._reached: list[Any] | None = None
-        self._needs, self._went_over = Needs(), False
+        self._needs = Needs()
 
-    def run(
-        self, given: Any, stand_ins: Any, attempt: Attempt, loss_of: Callable[[Any], Any]
-    ) -> Any:
+    def run(self, given: Any, stand_ins: Any, call: Call, loss_of: Callable[[Any], Any]) -> Any:
         """`given` are the step's arguments, and `stand_ins` the same without their data."""
         options, updater = self._options, self._updater
         if not updater and options.memory is None and not options.offload:
-            return attempt(StepScope(self._experience, stand_ins))
+            return call(StepScope(self._experience, stand_ins))
         self._begin(given)
-        step = partial(self._fitted, given, stand_ins, attempt)
+        step = partial(self._fitted, stand_ins, call)
         if not updater:
             return step()
         if updater.needs_closure:
-            return updater.run_closure(step, loss_of)
-        with updater.naming_the_updated():
-            result = step()
-            with self._room.bounding():
-                updater.finish(self._has_limit)
+            result = updater.run_closure(step, loss_of)
+        else:
+            with updater.naming_the_updated():
+                result = step()
+                with self._room.bounding():
+                    updater.finish()
+        self._say_why_ordinary()
         return result
+
+    def backward(self, scope: StepScope, backward: Callable[[Tensor], Any], loss: Tensor) -> None:
+        """Runs the backward pass of a step that has an optimizer."""
+        updater, budget = self._updater, self._options.budget
+        assert updater
+        tape = None if scope.is_one_graph else scope.tape
+        if tape and budget and (share := budget.share) is not None:
+            # Only now is there an idea of eager's peak, and so of the budget in bytes.
+            updater.fit(lambda _: share * max(tape.allowance.eager, updater.missing_gradients()))
+        updater.backward(backward, loss, scope.is_one_graph)
 
     def _begin(self, given: Any) -> None:
         if self._reached is None:
@@ -71,13 +78,11 @@ class Fitter:
                 )
             self._room.enter(device)
         if self._updater:
-            self._updater.begin(self._reached, has_own_backward=bool(self._code[1]))
+            self._updater.begin(self._reached)
 
-    def _modules(self) -> list[nn.Module]:
-        return [item for item in self._reached or () if isinstance(item, nn.Module)]
-
-    def _weights(self) -> list[torch.Tensor]:
-        found = [weight for module in self._modules() for weight in module.parameters(False)]
+    def _weights(self) -> list[Tensor]:
+        modules = (item for item in self._reached or () if isinstance(item, nn.Module))
+        found = [weight for module in modules for weight in module.parameters(recurse=False)]
         for group in self._updater.optimizer.param_groups if self._updater else ():
             found += group["params"]
         return [weight for weight in dict.fromkeys(found) if weight.requires_grad]
@@ -89,54 +94,52 @@ class Fitter:
             return given - needs.staying
         return min(given - needs.staying, self._room.left(needs.coming))
 
-    def _new_scope(self, stand_ins: Any) -> StepScope:
-        if not (updater := self._updater):
+    def _note_needs(self) -> None:
+        if not self._updater:
             self._needs = self._room.unseen_update(self._weights())
-        elif self._has_limit:
-            if self._went_over:
-                self._went_over = False
-                updater.escalate()
-            least = updater.fit(self._available)
-            self._needs = updater.needs()
-            if self._options.memory is not None and self._room.left(self._needs.coming) < least:
-                self._say_why_ordinary()
-                raise self._room.refusal(least, is_bound=True)
-        scope = StepScope(self._experience, stand_ins, partial(self._room.options, self._needs))
+        elif self._updater.has_limit:
+            self._needs = self._updater.needs()
+
+    def _new_scope(self, stand_ins: Any) -> StepScope:
+        updater = self._updater
+        least = updater.fit(self._available) if updater and updater.has_limit else None
+        self._note_needs()
+        is_resident = self._options.memory is not None
+        if least is not None and is_resident and self._room.left(self._needs.coming) < least:
+            self._say_why_ordinary()
+            raise self._room.refusal(least, is_bound=True)
+        scope = StepScope(
+            self._experience, stand_ins, lambda held: self._room.options(self._needs, held)
+        )
+        scope.find_room = self._find_room
         if updater:
             scope.may_undo = lambda: not updater.has_changed
             updater.updating = scope.updating
         return scope
 
-    def _fitted(self, given: Any, stand_ins: Any, attempt: Attempt) -> Any:
-        retries = _MOST_RETRIES * (self._options.memory == "auto")
-        while True:
-            start = Start(self._modules(), tensors_in(given)) if retries else None
-            scope = self._new_scope(stand_ins)
-            try:
-                with self._room.bounding():
-                    result = attempt(scope)
-            except BudgetError:
-                if not self._give_more_room():
-                    self._say_why_ordinary()
-                    raise
-            except torch.OutOfMemoryError:
-                is_untouched = not (self._updater and self._updater.has_changed)
-                if not (start and is_untouched and start.restore(scope.has_begun_backward)):
-                    raise
-                retries -= 1
+    def _fitted(self, stand_ins: Any, call: Call) -> Any:
+        scope = self._new_scope(stand_ins)
+        try:
+            with self._room.bounding():
+                if not self._updater:
+                    return call(scope)
+                with self._updater.watching():
+                    return call(scope)
+        except BudgetError:
+            self._say_why_ordinary()
+            raise
+        except torch.OutOfMemoryError as error:
+            if self._options.memory == "auto":
                 self._room.tighten()
-            else:
-                self._went_over = (scope.peak or 0) > (scope.limit or math.inf)
-                self._say_why_ordinary()
-                return result
+                error.add_note(_LOWERED)
+            raise
 
-    def _give_more_room(self) -> bool:
-        experience, updater = self._experience, self._updater
-        if updater.escalate() if updater else self._room.forgo_state(self._needs):
-            return True
-        was_spilling, experience.is_spilling = experience.is_spilling, bool(experience.shelf)
-        return experience.is_spilling and not was_spilling
+    def _find_room(self) -> bool:
+        updater = self._updater
+        is_found = updater.escalate() if updater else self._room.forgo_state(self._needs)
+        self._note_needs()
+        return is_found
 
     def _say_why_ordinary(self) -> None:
-        if (updater := self._updater) and updater.obstacle and self._has_limit:
-            self._experience.warn("ordinary", _ORDINARY.format(updater.obstacle))
+        if self._updater and (note := self._updater.why_ordinary()):
+            self._experience.warn(self._updater.obstacle, note)

@@ -19,6 +19,12 @@ class Order(NamedTuple):
     gradients: Gradients
     shelves_state: bool = False
 
+    def is_leaner_than(self, other: Order) -> bool:
+        return self._rank() > other._rank()
+
+    def _rank(self) -> tuple[bool, bool]:
+        return self.shelves_state, self.gradients is not Gradients.KEPT
+
 
 def orders(needs_all: bool, is_summed: bool, may_go_early: bool, may_shelve: bool) -> list[Order]:
     """The cheapest first. With `needs_all`, no weight can be updated before backward is over."""

@@ -6,27 +6,32 @@ import contextlib
 import inspect
 import math
 import numbers
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from memsave_fx.analysis import saves
+from memsave_fx.analysis.alive import instances_of
 from memsave_fx.compat import private
 from memsave_fx.errors import MemsaveError, OptionError
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.runtime.room import Needs
 from memsave_fx.runtime.shelf import Shelf
+from memsave_fx.updates import obstacles
 from memsave_fx.updates import weights as each
 from memsave_fx.updates.order import Gradients, Order, orders
+from memsave_fx.updates.scalers import ScalerWatch, scaler_behind
+from memsave_fx.updates.sums import ShelvedSums
 
 _ROOMY = 4  # times the gradients. With that much room, the ordinary order costs no recomputing.
 _MOST_NAMES = 20
-_FOREIGN = "a checkpoint or an autograd function may read any weight in backward"
+_SCALED = "a GradScaler must see all the gradients first"
 
 
 def check_arguments(optimizer: Any, accumulate: Any, clip: Any, backward: Any) -> None:
@@ -51,87 +56,146 @@ def check_arguments(optimizer: Any, accumulate: Any, clip: Any, backward: Any) -
 
 class Updater:
     def __init__(
-        self, optimizer: Optimizer, accumulate: int, clip: float | None, shelf: Shelf | None
+        self,
+        optimizer: Optimizer,
+        accumulate: int,
+        clip: float | None,
+        shelf: Shelf | None,
+        has_limit: bool,
+        has_own_backward: bool,
     ) -> None:
-        self.optimizer, self.accumulate, self.clip, self._shelf = optimizer, accumulate, clip, shelf
+        self.optimizer, self.accumulate, self.clip = optimizer, accumulate, clip
+        self.has_limit = has_limit
         self.calls = 0  # since the last update
         self.order = Order(Gradients.KEPT)
-        self.obstacle: str | None = None  # why there is only the ordinary order
-        self.updated: list[Tensor] = []  # in this call
+        self.obstacle: str | None = None  # why this call has only the ordinary order
+        self.updated: dict[Tensor, None] = {}  # in this call
         self.has_changed = False  # whether this call has done what cannot be undone
         self.updating: Callable[[Any], Any] = contextlib.nullcontext  # takes a way to the state
+        self._shelf = shelf
+        self._sums = ShelvedSums(shelf) if shelf else None
+        self._has_shelved_state = False
+        self._has_own_backward = has_own_backward
+        self._has_fallen_back = False  # whether a forward pass has ever shown an obstacle
         self._weights: dict[Tensor, dict[str, Any]] = {}
-        self._modules: Sequence[nn.Module] = ()
-        self._scaler: Any = None
-        self._is_foreign = False
-        self._places: dict[Tensor, Tensor] = {}  # on the shelf, for the sums of gradients
-        self._shelved: set[Tensor] = set()  # the weights whose places hold a sum
+        self._reached: Sequence[Any] = ()
+        self._readers = obstacles.Readers((), ())
+        self._is_separable = False
+        self._first_node = 0
+        self._scaler: GradScaler | None = None  # that the latest loss was scaled with
         self._norms: dict[Tensor, Tensor] = {}
         self._norm: Tensor | None = None
-        self._waiting: list[Tensor] = []
-        self._sharers = Counter[int]()
+        self._waiting: dict[Tensor, None] = {}
 
     @cached_property
     def needs_closure(self) -> bool:
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         return closure is not None and closure.default is closure.empty
 
-    def begin(self, reached: Sequence[Any], has_own_backward: bool) -> None:
+    @cached_property
+    def _scalers(self) -> set[GradScaler]:
+        """Those that might scale a loss. It is first read after the first forward pass."""
+        return {*instances_of(GradScaler), *(x for x in self._reached if isinstance(x, GradScaler))}
+
+    @property
+    def _modules(self) -> list[nn.Module]:
+        return [item for item in self._reached if isinstance(item, nn.Module)]
+
+    def begin(self, reached: Sequence[Any]) -> None:
         """Call it before each step. `reached` is what the step's code can reach."""
-        self._weights, self.updated, self.has_changed = each.weights_of(self.optimizer), [], False
-        self._modules = [item for item in reached if isinstance(item, nn.Module)]
-        scalers = (item for item in reached if isinstance(item, torch.amp.GradScaler))
-        self._scaler = next((scaler for scaler in scalers if scaler.is_enabled()), None)
-        if self._scaler:
-            self.obstacle = "a GradScaler must see all the gradients first"
-        elif torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.obstacle = "DDP and FSDP finish the gradients after backward has made them"
-        elif self._is_foreign:
-            self.obstacle = _FOREIGN
-        elif has_own_backward:
-            self.obstacle = "the function given as `backward` may change the gradients"
-        else:
-            self.obstacle = each.why_inseparable(self.optimizer)
+        self._reached, self.has_changed, self._norm = reached, False, None
+        for collection in (self.updated, self._norms, self._waiting):
+            collection.clear()
+        self._look_at_optimizer()
         if self.order not in self._orders():
             self.order = self._orders()[-1 if self.order.shelves_state else 0]
 
+    def _look_at_optimizer(self) -> None:
+        """Before the user's function and after it, which may freeze weights or add hooks."""
+        self._weights = each.weights_of(self.optimizer)
+        if not self.has_limit:
+            return
+        inseparable = each.why_inseparable(self.optimizer)
+        self._is_separable = not inseparable
+        if self._scaler:
+            self.obstacle = _SCALED
+        elif torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.obstacle = "DDP and FSDP finish the gradients after backward has made them"
+        elif self._has_own_backward:
+            self.obstacle = "the function given as `backward` may change the gradients"
+        elif any(map(private.has_leaf_hooks, self._weights)):
+            self.obstacle = obstacles.HOOK
+        else:
+            self.obstacle = inseparable
+        if not self.obstacle:
+            others = (t for m in self._modules for t in (*m.parameters(False), *m.buffers(False)))
+            self._readers = obstacles.Readers(self._weights, others)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For the user's function, so that `backward` can tell what it has put in the graph."""
+        self._first_node = private.next_sequence_number()
+        with obstacles.marking_hooks() if self.has_limit else contextlib.nullcontext():
+            yield
+
+    def why_ordinary(self) -> str | None:
+        if not self.obstacle or not self.has_limit:
+            return None
+        size = format_bytes(sum(weight.nbytes for weight in self._weights))
+        return (
+            f"updates the weights after backward, since {self.obstacle}. So all {size} of their "
+            "gradients are held at once"
+        ) + (", even if that breaks the limit." if self._has_fallen_back else ".")
+
     # Choosing the order
 
+    @property
+    def _is_apart(self) -> bool:
+        """Whether weights are updated one by one, which spares all their temporaries at once."""
+        return self._is_separable and not self._scaler
+
     def _orders(self) -> list[Order]:
-        is_apart = not self._scaler and not each.why_inseparable(self.optimizer)
-        may_shelve = bool(self._shelf) and is_apart
-        return orders(self.clip is not None, self.accumulate > 1, not self.obstacle, may_shelve)
+        may_go_early = self.has_limit and not self.obstacle
+        may_shelve = bool(self._shelf) and self._is_apart
+        return orders(self.clip is not None, self.accumulate > 1, may_go_early, may_shelve)
 
     def escalate(self) -> bool:
         """Takes the next order that needs less memory, if there is one."""
-        later = (known := self._orders())[known.index(self.order) + 1 :]
-        self.order = later[0] if later else self.order
-        if later and self.order.shelves_state:
+        leaner = [order for order in self._orders() if order.is_leaner_than(self.order)]
+        if leaner:
+            self.order = leaner[0]
             self._shelve_state()
-        return bool(later)
+        return bool(leaner)
 
     def _shelve_state(self) -> None:
-        for weight in self._weights.keys() & self.optimizer.state.keys() if self._shelf else ():
-            each.shelve_state(self._shelf, self.optimizer.state[weight], weight)  # type: ignore[arg-type]
+        if self._shelf and self.order.shelves_state:
+            self._has_shelved_state = True
+            for weight in self._weights.keys() & self.optimizer.state.keys():
+                each.shelve_state(self._shelf, self.optimizer.state[weight], weight)
 
     def fit(self, available: Callable[[Needs], float]) -> int:
         """Skips the orders that the room rules out. Returns the least room that this one needs."""
-        if self.order.shelves_state:
-            self._shelve_state()  # which `load_state_dict` may have replaced
+        self._shelve_state()  # which `load_state_dict` may have replaced
         while True:
-            needs, size = self.needs(), self._missing_gradients()
+            needs, size = self.needs(), self.missing_gradients()
             largest = max((weight.nbytes for weight in self._weights), default=0)
             least = size if needs.update is None else largest
             least += needs.update or each.scratch(self.optimizer, self._weights)
             is_free = (
-                self.order.gradients is Gradients.KEPT and Order(Gradients.USED) in self._orders()
+                self.order.gradients is Gradients.KEPT
+                and Order(Gradients.USED) in self._orders()
+                and not self._has_fallen_back
             )
             wanted = max(least, _ROOMY * size * is_free)
             if available(needs) >= wanted or not self.escalate():
                 return least
 
-    def _missing_gradients(self) -> int:
-        return sum(weight.nbytes for weight in self._weights if weight.grad is None)
+    def missing_gradients(self) -> int:
+        """In bytes. One that waits on the shelf counts as missing."""
+        return sum(weight.nbytes for weight in self._weights if self._lacks_gradient(weight))
+
+    def _lacks_gradient(self, weight: Tensor) -> bool:
+        return weight.grad is None or bool(self._sums and self._sums.holds(weight))
 
     def needs(self) -> Needs:
         optimizer, (gradients, shelves_state) = self.optimizer, self.order
@@ -144,10 +208,9 @@ class Updater:
             return Needs(coming)
         others = {w for module in self._modules for w in module.parameters(recurse=False)}
         staying: set[Tensor] = {w for w in others if w.requires_grad and w not in self._weights}
-        self._sharers = Counter(map(private.storage_id, self._weights))
         is_kept = gradients is Gradients.KEPT
-        staying.update(w for w in self._weights if is_kept or not self._is_alone(w))
-        size = sum(weight.nbytes for weight in staying if weight.grad is None)
+        staying.update(w for w in self._weights if is_kept or not self._readers.is_alone(w))
+        size = sum(weight.nbytes for weight in staying if self._lacks_gradient(weight))
         # State that is fetched from the shelf is there beside the update's own temporaries.
         largest = max((weight.nbytes for weight in self._weights), default=0)
         update = each.scratch(optimizer, self._weights) + 2 * largest * shelves_state
@@ -155,41 +218,70 @@ class Updater:
             size += self._shelf.in_flight(largest)
         return Needs(coming, update, gradients is Gradients.MEASURED, size)
 
-    def _is_alone(self, weight: Tensor) -> bool:
-        """Whether no saved tensor and no replay lies on its storage, to read its old values."""
-        return private.tensors_on(weight) <= self._sharers[private.storage_id(weight)]
-
     # Backward
 
-    def backward(self, backward: Callable[[Tensor], Any], is_seen: bool, loss: Tensor) -> None:
-        """`is_seen` says whether all of the step is one graph."""
+    def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, is_captured: bool) -> None:
+        """`is_captured` says whether all of the step is one graph."""
         loss = loss / self.accumulate if self.accumulate > 1 else loss
-        gradients = self.order.gradients
-        if gradients is not Gradients.KEPT and not is_seen and _has_foreign_backward(loss):
-            self.obstacle, self._is_foreign, gradients = _FOREIGN, True, Gradients.KEPT
+        self._scaler = scaler_behind([loss.grad_fn], self._scalers)
+        self._look_at_optimizer()
+        gradients = self._safe_order(loss, is_captured)
+        if self._has_own_backward and self._scalers:  # which may scale the loss
+            with ScalerWatch(self._scalers) as watch:
+                backward(loss)
+            self._scaler = watch.found
+            self.obstacle = _SCALED if self._scaler else self.obstacle
+            return
         if gradients is Gradients.KEPT:
             backward(loss)
             return
         if gradients is Gradients.MEASURED:
-            earlier = {weight: weight.grad for weight in self._weights if weight.grad is not None}
-            for weight, grad in earlier.items():
-                weight.grad = grad.clone()
-            with self._hooked(self._measure):
-                loss.backward(inputs=[*self._weights], retain_graph=True)
-            for weight, grad in earlier.items():
-                self._norms.setdefault(weight, _norm_of(grad))
-                weight.grad = grad
-            self._norm = self._total_norm(with_present=False)
-        is_last = self.calls + 1 == self.accumulate
-        is_used = is_last and (self.clip is None or self._norm is not None)
+            self._measure_norm(loss)
+        is_used = self._is_last and (self.clip is None or self._norm is not None)
         with self._hooked(self._use if is_used else self._shelve):
             backward(loss)
+
+    @property
+    def _is_last(self) -> bool:
+        return self.calls + 1 == self.accumulate
+
+    def _safe_order(self, loss: Tensor, is_captured: bool) -> Gradients:
+        """What was planned, if the backward pass from `loss` is of a kind that allows it."""
+        planned, leanest = self.order.gradients, self._orders()[-1].gradients
+        is_settled = planned is Gradients.KEPT and is_captured  # by a plan that fits
+        if leanest is not Gradients.KEPT and not is_settled:
+            nodes = list(saves.walk([loss.grad_fn]))
+            is_twice = leanest is Gradients.MEASURED
+            self.obstacle = obstacles.why_not_early(nodes, self._first_node, is_captured, is_twice)
+            self._readers.note_saves(nodes)
+        if not self.obstacle or planned is Gradients.KEPT:
+            return planned
+        if not self._has_fallen_back:  # so that later steps are planned for it, if they fit so
+            self._has_fallen_back = True
+            self.order = self.order._replace(gradients=Gradients.KEPT)
+        return Gradients.KEPT
+
+    def _measure_norm(self, loss: Tensor) -> None:
+        """By a backward pass of its own, which leaves the gradients as they were."""
+        trained = [weight for weight in self._weights if weight.requires_grad]
+        earlier = {weight: weight.grad for weight in trained if weight.grad is not None}
+        for weight, grad in earlier.items():
+            weight.grad = grad.clone()
+        try:
+            with self._hooked(self._measure):
+                if trained:
+                    loss.backward(inputs=trained, retain_graph=True)
+        finally:
+            for weight, grad in earlier.items():
+                weight.grad = grad
+        self._norm = self._total_norm()
 
     @contextlib.contextmanager
     def _hooked(self, hook: Callable[[Tensor], None]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for weight in self._weights:
-                stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
+                if weight.requires_grad:
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
             yield
 
     @private.never_compiled
@@ -199,50 +291,49 @@ class Updater:
 
     @private.never_compiled
     def _shelve(self, weight: Tensor) -> None:
-        if not self._shelf or weight.grad is None or weight.grad.is_sparse:
+        if not self._sums or weight.grad is None or weight.grad.is_sparse:
             return
-        self.has_changed = True
-        with self.updating(lambda: [self._places[weight]]):
-            self._fetch_sum(weight)
-            if self.clip is not None:
+        self.has_changed, places = True, list[Tensor]()
+        with self.updating(lambda: places):
+            if self.clip is not None and self._is_last:
+                self._sums.fetch(weight)
                 self._norms[weight] = _norm_of(weight.grad)
-            self._places[weight] = self._shelf.put(weight.grad, self._places.get(weight))
-        self._shelved.add(weight)
-        weight.grad = None
-
-    def _fetch_sum(self, weight: Tensor) -> None:
-        if weight in self._shelved and self._shelf:
-            self._shelved.remove(weight)
-            total = self._shelf.fetch(place := self._places[weight], weight.device)
-            self._shelf.put(place, place)
-            weight.grad = total if weight.grad is None else total.add_(weight.grad)
+            places.append(self._sums.put(weight))
 
     @private.never_compiled
     def _use(self, weight: Tensor) -> None:
-        waiting, self._waiting = [*self._waiting, weight], []
-        for each_weight in waiting:
-            if self._is_alone(each_weight):
-                self._update(each_weight)
-            else:
-                self._waiting.append(each_weight)
+        if weight in self.updated:
+            raise MemsaveError(
+                "A gradient came for a weight that had been updated, so that update was wrong. "
+                "Pass backward=torch.Tensor.backward to update after backward."
+            )
+        self._waiting[weight] = None
+        for ready in [*filter(self._readers.is_alone, self._waiting)]:
+            del self._waiting[ready]
+            self._update(ready)
+            # A fused update moves no version, by which autograd would refuse a later read.
+            torch.autograd.graph.increment_version(ready)
 
     # The update
 
-    def _total_norm(self, with_present: bool) -> Tensor:
-        """Of the gradients that have been measured, and on request of those that are there."""
-        for weight in self._weights if with_present else ():
-            if weight.grad is not None:
-                self._fetch_sum(weight)
+    def _total_norm(self) -> Tensor:
+        """Of the gradients that have been measured, and of the others that are there."""
+        for weight in self._weights:
+            if weight.grad is not None and weight not in self._norms:
+                is_shelved = self._sums and self._sums.holds(weight)
                 self._norms[weight] = _norm_of(weight.grad)
+                if self._sums and is_shelved:
+                    self._sums.put(weight)
         return nn.utils.get_total_norm([self._norms[w] for w in self._weights if w in self._norms])
 
     def _update(self, weight: Tensor) -> None:
-        if weight.grad is None and weight not in self._shelved:
+        if weight.grad is None:
             return
-        self.updated.append(weight)
+        self.updated[weight] = None
         self.has_changed, optimizer, group = True, self.optimizer, self._weights[weight]
         with self.updating(lambda: tensors_in(optimizer.state.get(weight, ()))):
-            self._fetch_sum(weight)
+            if self._sums:
+                self._sums.fetch(weight)
             if self.clip is not None and self._norm is not None:
                 nn.utils.clip_grads_with_norm_(weight, self.clip, self._norm)
             if self._shelf and self.order.shelves_state:
@@ -250,35 +341,42 @@ class Updater:
             else:
                 each.update(optimizer, weight, group)
         weight.grad = None
+        if self._sums:
+            self._sums.release(weight)
 
-    def finish(self, has_limit: bool) -> None:
+    def finish(self) -> None:
         """After backward. On every `accumulate`-th call it updates what is left."""
-        self.calls += 1
-        if self.calls < self.accumulate:
+        if not self._is_last:
+            self.calls += 1
             return
-        is_apart = has_limit and not self._scaler and not each.why_inseparable(self.optimizer)
-        if is_apart:  # which spares the temporaries of all the weights at once
+        self.calls = 0
+        if self.obstacle:  # the user's code may have given a frozen weight a gradient in backward
+            self._weights = each.weights_of(self.optimizer)
+        if self._is_apart:
             if self.clip is not None and self._norm is None:
-                self._norm = self._total_norm(with_present=True)
+                self._norm = self._total_norm()
             for weight in self._weights:
                 self._update(weight)
             self._settle()
-            self.optimizer.step()  # with no gradient left, for the hooks and the scheduler
+            self.optimizer.step()  # with no gradient left, for the scheduler
         else:
             self._finish_as_usual()
         self.optimizer.zero_grad()
-        self._reset()
 
     def _finish_as_usual(self) -> None:
         optimizer, scaler = self.optimizer, self._scaler
-        for weight in list(self._shelved):
-            self._fetch_sum(weight)
+        if self._shelf and self._sums:
+            for weight in self._weights:
+                self._sums.fetch(weight)
+                if self._has_shelved_state:
+                    each.fetch_state(self._shelf, optimizer.state.get(weight, {}), weight)
         self._settle()
         is_wrapped = scaler and getattr(optimizer, "scaler", None) is scaler  # as by Accelerate
         if scaler and self.clip is not None:
             scaler.unscale_(optimizer.optimizer if is_wrapped else optimizer)  # type: ignore[attr-defined]
         if self.clip is not None:
-            nn.utils.clip_grad_norm_([*self._weights], self.clip)
+            listed = [weight for group in optimizer.param_groups for weight in group["params"]]
+            nn.utils.clip_grad_norm_([*dict.fromkeys(listed)], self.clip)
         if scaler and not is_wrapped:
             scaler.step(optimizer)
             scaler.update()
@@ -307,23 +405,16 @@ class Updater:
         if self._shelf:
             self._shelf.settle()
 
-    def _reset(self) -> None:
-        self.calls, self._norm = 0, None
-        for collection in (self._norms, self._shelved, self._waiting):
-            collection.clear()
-
     @contextlib.contextmanager
     def naming_the_updated(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self._norm = None
-            self._waiting.clear()
             if not self.updated:
                 raise
             note = self._describe_updated()
             self.optimizer.zero_grad()
-            self._reset()
+            self.calls = 0
             if not isinstance(error, Exception):
                 error.add_note(note)
                 raise
@@ -335,7 +426,8 @@ class Updater:
         names = {weight: f"weight {index}" for index, weight in enumerate(self._weights)}
         for module in reversed(self._modules):  # the outermost has the last word
             names.update((weight, name) for name, weight in module.named_parameters())
-        listed, rest = [names[w] for w in self.updated[:_MOST_NAMES]], self.updated[_MOST_NAMES:]
+        updated = list(self.updated)
+        listed, rest = [names[w] for w in updated[:_MOST_NAMES]], updated[_MOST_NAMES:]
         listed += [f"and {len(rest)} more, up to {names[weight]}" for weight in rest[-1:]]
         return (
             f"The step failed after {len(self.updated)} of {len(self._weights)} weights were "
@@ -346,8 +438,3 @@ class Updater:
 
 def _norm_of(grad: Tensor) -> Tensor:
     return nn.utils.get_total_norm([grad])
-
-
-def _has_foreign_backward(loss: Tensor) -> bool:
-    homes = (home for node in saves.walk([loss.grad_fn]) for home in private.code_of_backward(node))
-    return any(not home.startswith("memsave_fx") for home in homes)

@@ -19,6 +19,7 @@ from memsave_fx.runtime.shelf import Shelf
 
 _ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 _SEPARATE = f"{_ELEMENTWISE} Adafactor Muon SparseAdam"
+_TORCHS_PACKAGES = ("torch", "typing_extensions", "warnings")  # the last two for `deprecated`
 _PIECE, _GRAIN, _VECTOR = 2**18, 2**15, 64  # in elements. Torch gives no thread less than a grain.
 _TEMPORARIES = {"SGD": 2, "AdamW": 2, "Adam": 3}  # of the size of the weight, in one update
 _MOST_TEMPORARIES = 4
@@ -27,24 +28,53 @@ _SMALL = 4096  # bytes. State of this size, such as a count of steps, stays wher
 
 
 def weights_of(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
-    """Those that are trained, each with its group."""
-    groups = optimizer.param_groups
-    return {weight: group for group in groups for weight in group["params"] if weight.requires_grad}
+    """Those that a step may change, each with its group. A frozen one may still have a gradient."""
+    pairs = ((weight, group) for group in optimizer.param_groups for weight in group["params"])
+    return {w: group for w, group in pairs if w.requires_grad or w.grad is not None}
 
 
 def why_inseparable(optimizer: Optimizer) -> str | None:
     """Why its weights cannot be updated one by one."""
-    step = inspect.unwrap(type(optimizer).step)
-    name = step.__qualname__.partition(".")[0]
-    if not step.__module__.startswith("torch.optim.") or name not in _SEPARATE.split():
+    if not _is_torchs_own(optimizer):
         return f"{type(optimizer).__name__} is not known to treat each weight by itself"
-    if private.has_step_pre_hooks(optimizer):
-        return "a hook before the optimizer's step may read all the gradients"
+    if any(_is_replaced(optimizer, name) for name in vars(optimizer)):
+        return "a method of the optimizer is wrapped, and may read all the gradients"
+    if private.has_step_hooks(optimizer):
+        return "a hook on the optimizer's step may read all the gradients"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
+    listed = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if len(set(listed)) < len(listed):
+        return "the optimizer lists a weight twice"
     if not all(map(is_plain, weights_of(optimizer))):
         return "some weights are sharded, or are no plain tensors"
     return None
+
+
+def _is_torchs_own(optimizer: Optimizer) -> bool:
+    """Whether it is of a class in `_SEPARATE`, and no method but `__init__` is anyone else's."""
+    kinds = type(optimizer).__mro__
+    known = (getattr(torch.optim, name, None) for name in _SEPARATE.split())
+    members = (item for kind in kinds for item in vars(kind).items() if item[0] != "__init__")
+    methods = (member for _, member in members if inspect.isfunction(member))
+    return any(kind in kinds for kind in known) and all(map(_is_torchs_code, methods))
+
+
+def _is_replaced(optimizer: Optimizer, name: str) -> bool:
+    """A scheduler wraps `step` on the instance, but only to count its calls."""
+    own = vars(optimizer)[name]
+    if not callable(getattr(type(optimizer), name, None)):
+        return False
+    method = getattr(type(optimizer), name)
+    return not (_is_torchs_code(own) and inspect.unwrap(own) is inspect.unwrap(method))
+
+
+def _is_torchs_code(function: Any) -> bool:
+    """With all that it wraps. `functools.wraps` copies a function's names, not its globals."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    if home.partition(".")[0] not in _TORCHS_PACKAGES:
+        return False
+    return not hasattr(function, "__wrapped__") or _is_torchs_code(function.__wrapped__)
 
 
 def scratch(optimizer: Optimizer, weights: Iterable[Tensor]) -> int:
@@ -132,11 +162,16 @@ def shelve_state(shelf: Shelf, state: dict[str, Any], weight: Tensor) -> None:
         state[name] = shelf.put(tensor, tensor if shelf.holds(tensor, weight.device) else None)
 
 
+def fetch_state(shelf: Shelf, state: dict[str, Any], weight: Tensor) -> None:
+    """To the device of `weight`. State in a mapped file can be used where it is."""
+    away = {name: t for name, t in _large(state).items() if t.device != weight.device}
+    state.update({name: shelf.fetch(place, weight.device) for name, place in away.items()})
+
+
 def update_from_shelf(optimizer: Optimizer, weight: Tensor, group: Any, shelf: Shelf) -> None:
     state = optimizer.state[weight]
     places = {name: t for name, t in _large(state).items() if shelf.holds(t, weight.device)}
-    away = {name: place for name, place in places.items() if place.device != weight.device}
-    state.update({name: shelf.fetch(place, weight.device) for name, place in away.items()})
+    fetch_state(shelf, state, weight)
     update(optimizer, weight, group)
     for name, tensor in _large(state).items():
         state[name] = shelf.put(tensor, places.get(name))

@@ -1,0 +1,220 @@
+"""Holding Dynamo to what eager does, while it traces for us.
+
+Dynamo models some of Python more loosely than our users can afford. Each rule here wraps one of its
+methods, and breaks the graph where the model would differ. That code then runs as in eager.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo import config, exc, side_effects, symbolic_convert, variables
+from torch._dynamo.variables import base, functions, higher_order_ops, misc, user_defined
+
+from memsave_fx.compat import branches, private
+from memsave_fx.compat.patching import wrapped
+
+_LOGS = ("warning", "warning_once", "info_once")  # Transformers adds the last two to every logger
+_SETTINGS = {
+    "trace_numpy": False,  # or torch's kernels and generator would stand in for NumPy's
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would go unnoticed
+    "rewrite_assert_with_torch_assert": False,  # which raises another error, or none on a GPU
+    "enable_dynamo_decompositions": False,  # which round otherwise
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # `_checkpoint` decides instead
+}
+_ASK_IF_TRACED = (
+    torch.compiler.is_compiling,
+    torch.compiler.is_dynamo_compiling,
+    torch._dynamo.is_compiling,
+    torch._utils.is_compiling,
+)
+# Told that they are traced, these packages take a path with the same results and the same memory.
+_MAY_KNOW = ("torch", "torchao", "transformers", "kernels", "bitsandbytes")
+_TELL_GRAD_MODE = frozenset(
+    ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled", "is_grad_enabled")
+) | {"requires_grad", "grad_fn", "ctx_factory"}
+
+# Of the trace in progress: a mark of each object that it made, and each container it changed.
+_made: list[Any] = []
+_changed: list[Any] = []
+
+
+@contextlib.contextmanager
+def tracing(more_recompiles: int) -> Iterator[None]:
+    """For the trace of one frame. The lock keeps the rules from the traces of other threads."""
+    # A logged warning comes after the graph, so that it does not part a head from its loss.
+    logs = {getattr(logging.Logger, name, logging.Logger.warning) for name in _LOGS}
+    settings: dict[str, Any] = {
+        name: value for name, value in _SETTINGS.items() if hasattr(config, name)
+    }
+    rules: list[tuple[Any, str, Callable[..., Any]]] = [
+        (misc.NumpyVariable, "call_function", _numpy),
+        (misc.RandomVariable, "call_method", _python_generator),
+        (user_defined, "call_random_fn", _python_generator),
+        (variables.TensorVariable, "_method_register_hook", _tensor_hook),
+        (misc.AutogradFunctionVariable, "call_apply", _autograd_function),
+        (higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _checkpoint),
+        (functions.WrapperUserFunctionVariable, "call_function", _cached_function),
+        (variables.TorchInGraphFunctionVariable, "call_function", _is_traced),
+        (torch._dynamo.utils, "warn_once", _warning),
+        (base.MutationType, "__init__", _note_made),
+        (side_effects.SideEffects, "mutation", _note_changed),
+    ]
+    if private.active_fake_mode() is None:  # eager's branches on a mask need its values
+        rules.append((functions.UserFunctionVariable, "call_function", branches.call))
+        rules.append((symbolic_convert.InstructionTranslatorBase, "step", branches.step))
+    with (
+        private.compile_lock(),
+        config.patch(
+            reorderable_logging_functions=config.reorderable_logging_functions | logs,
+            recompile_limit=config.recompile_limit + more_recompiles,
+            **settings,
+        ),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(_made.clear)
+        stack.callback(_changed.clear)
+        for owner, name, rule in rules:
+            stack.enter_context(wrapped(owner, name, partial(_with_rule, rule)))
+        yield
+
+
+def _with_rule(rule: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule takes Dynamo's own method, and then that method's arguments."""
+    return lambda *args, **kwargs: rule(original, *args, **kwargs)
+
+
+def _break_graph(what: str) -> NoReturn:
+    why = f"memsave leaves {what} to run as in eager."
+    exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
+    raise AssertionError("unreachable")
+
+
+def _numpy(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """NumPy itself works out a constant, such as `np.sqrt(width)`, so that needs no break."""
+    numpy = sys.modules["numpy"]
+    is_pure = isinstance(function.value, numpy.ufunc) and not kwargs
+    if is_pure and all(arg.is_python_constant() for arg in args):
+        result = function.value(*(arg.as_python_constant() for arg in args))
+        if isinstance(result, float):
+            return variables.ConstantVariable.create(float(result))
+    return call(function, tx, args, kwargs)
+
+
+def _python_generator(*_: Any, **__: Any) -> NoReturn:
+    """Dynamo would draw ahead of the graph, or from a copy of the generator."""
+    _break_graph("Python's random generators")
+
+
+def _tensor_hook(*_: Any, **__: Any) -> NoReturn:
+    """Dynamo would trace the hook now, with the values that its variables have now."""
+    _break_graph("a hook on a tensor")
+
+
+def _autograd_function(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo traces backward without gradients. That trace serves for a second derivative too,
+    unless the code can tell the difference, or applies a function with a backward of its own."""
+    codes = tx.output.tracing_context.traced_code
+    start = len(codes)
+    result = call(function, tx, args, kwargs)
+    traced = codes[start:]
+    backward = getattr(function.fn_cls.backward, "__code__", None)
+    for code in traced[traced.index(backward) :] if backward in traced else ():
+        if code.co_name == "forward" or _TELL_GRAD_MODE & {*code.co_names, *code.co_freevars}:
+            _break_graph("an autograd function whose backward depends on the grad mode")
+    return result
+
+
+def _checkpoint(call: Any, checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Backward would run the graph again, but not the Python round it."""
+    reentrant = kwargs.get("use_reentrant")
+    if reentrant is None or reentrant.as_python_constant() is not False:
+        tensors = (arg for arg in args[1:] if isinstance(arg, variables.TensorVariable))
+        examples = (tensor.as_proxy().node.meta["example_value"] for tensor in tensors)
+        if not any(example.requires_grad for example in examples):
+            _break_graph("a reentrant checkpoint that no gradient goes through")
+    with _no_lasting_effects(tx, "a checkpoint whose code changes Python state"):
+        return call(checkpoint, tx, args, kwargs)
+
+
+def _cached_function(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo ignores `functools.cache`, which shows unless the function gives a constant."""
+    wrapper = function.wrapper_obj
+    if not hasattr(wrapper, "cache_info") or _package(wrapper.__module__) in _MAY_KNOW:
+        return call(function, tx, args, kwargs)
+    with _no_lasting_effects(tx, "a cached function"):
+        result = call(function, tx, args, kwargs)
+    if not variables.ConstantVariable.is_literal(_constant(result)):
+        _break_graph("a cached function")
+    return result
+
+
+@contextlib.contextmanager
+def _no_lasting_effects(tx: Any, what: str) -> Iterator[None]:
+    """Breaks the graph unless the code traced in the block leaves all older objects as they were.
+
+    An attribute may be set and put back, as by a context manager.
+    """
+    pending = tx.output.side_effects.store_attr_mutations
+    before = {item: dict(stores) for item, stores in pending.items()}
+    first_change, first_made = len(_changed), len(_made)
+    yield
+    changed = _changed[first_change:]
+    for item, stores in list(tx.output.side_effects.store_attr_mutations.items()):
+        old = before.get(item, {})
+        if not all(_is_unchanged(item, name, old.get(name), new) for name, new in stores.items()):
+            changed.append(item)
+    made = set(map(id, _made[first_made:]))
+    if any(id(item.mutation_type) not in made for item in changed):
+        _break_graph(what)
+
+
+def _note_made(create: Any, kind: Any, origin: Any) -> None:
+    create(kind, origin)
+    if origin is base.SourceType.New:
+        _made.append(kind)
+
+
+def _note_changed(change: Any, effects: Any, container: Any) -> None:
+    change(effects, container)
+    _changed.append(container)
+
+
+def _is_unchanged(item: Any, name: str, old: Any, new: Any) -> bool:
+    """`old` is None if the trace had not set the attribute before."""
+    if old is new:
+        return True
+    if old is None:
+        was = getattr(getattr(item, "value", None), "__dict__", {}).get(name, object())
+    else:
+        was = _constant(old)
+    return was is _constant(new) and variables.ConstantVariable.is_literal(was)
+
+
+def _constant(variable: Any) -> Any:
+    """Its value, or else an object that equals nothing."""
+    return variable.as_python_constant() if variable.is_python_constant() else object()
+
+
+def _is_traced(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Code that asks whether it is traced gets eager's answer, so that it takes eager's path."""
+    is_asked = any(function.value is question for question in _ASK_IF_TRACED)
+    is_hidden = is_asked and _package(tx.f_globals.get("__name__")) not in _MAY_KNOW
+    if is_hidden or function.value is torch.compiler.is_exporting:  # true in torch 2.11
+        return variables.ConstantVariable.create(False)
+    return call(function, tx, args, kwargs)
+
+
+def _warning(warn: Any, message: str, *args: Any, **kwargs: Any) -> None:
+    if "lru_cache" not in message:  # that risk is what `_cached_function` rules out
+        warn(message, *args, **kwargs)
+
+
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
