@@ -2,6 +2,10 @@
 
 Tracing and analysis run the user's code, which must leave no mark; and a trace holds only for as
 long as the attributes that it read stay the same.
+
+A model may hold objects on which any operation raises, such as `bool` on an array or `isinstance`
+on a dead weak proxy. So objects are told apart by `type` and `is` alone, and a container is read
+and written with the methods of its built-in base class.
 """
 
 from __future__ import annotations
@@ -11,13 +15,14 @@ import dis
 import functools
 import inspect
 import operator
+import pickle
 import random
 import sys
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from itertools import chain, islice
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +36,8 @@ _MAX_DEPTH = 5
 _MAX_LENGTH = 10_000
 _FOREIGN = (sys.stdlib_module_names - {"types", "argparse"}) | {"torch", "numpy", "memsave_fx"}
 SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+_SCALAR_IDS = frozenset(map(id, SCALARS))
+_CONTAINERS = (OrderedDict, dict, list, set, deque)
 _MISSING = object()
 
 
@@ -44,15 +51,81 @@ class _Variables:
     """Some of the variables of a namespace, as a live collection of their values."""
 
     def __init__(
-        self, names: list[str], get: Callable[..., Any], put: Callable[[str, Any], None]
+        self,
+        names: list[str],
+        get: Callable[[str], Any],
+        put: Callable[[str, Any], None],
+        delete: Callable[[str], None],
     ) -> None:
-        self.names, self.get, self.put = names, get, put
+        self.names, self._get, self._put, self._delete = names, get, put, delete
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.get(name, _MISSING) for name in self.names)
+        return map(self.get, self.names)
+
+    def get(self, name: str) -> Any:
+        try:
+            return self._get(name)
+        except (KeyError, AttributeError, ValueError):  # an unset global, slot or cell
+            return _MISSING
+
+    def put(self, name: str, value: Any) -> None:
+        with contextlib.suppress(AttributeError, TypeError):  # what is read-only stays as it is
+            if value is _MISSING:
+                self._delete(name)
+            else:
+                self._put(name, value)
+
+
+def _globals(scope: dict[str, Any], names: Collection[str]) -> _Variables:
+    return _Variables(list(names), scope.__getitem__, scope.__setitem__, scope.__delitem__)
+
+
+def _cells(function: FunctionType) -> _Variables:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return _Variables(
+        list(cells),
+        lambda name: cells[name].cell_contents,
+        lambda name, value: setattr(cells[name], "cell_contents", value),
+        lambda name: delattr(cells[name], "cell_contents"),
+    )
+
+
+def _slots(item: Any) -> _Variables:
+    bases = (base for base in reversed(type(item).__mro__) if "__slots__" in vars(base))
+    members = (member for base in bases for member in vars(base).values())
+    slots = {m.__name__: m for m in members if type(m) is MemberDescriptorType}
+    return _Variables(
+        list(slots),
+        lambda name: slots[name].__get__(item),
+        lambda name, value: slots[name].__set__(item, value),
+        lambda name: slots[name].__delete__(item),
+    )
+
+
+def _class_attributes(kind: type) -> _Variables:
+    names = (name for name, value in vars(kind).items() if type(name) is str and _is_data(value))
+    return _Variables(
+        [name for name in names if not (name.startswith("_") and name.endswith("_"))],
+        vars(kind).__getitem__,
+        functools.partial(type.__setattr__, kind),
+        functools.partial(type.__delattr__, kind),
+    )
+
+
+class _Items:
+    """The items of a list, a set or a deque, whatever its subclass overrides."""
+
+    def __init__(self, container: Any, base: Any) -> None:
+        self._container, self._base = container, base
+
+    def __len__(self) -> int:
+        return self._base.__len__(self._container)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._base.__iter__(self._container)
 
 
 class Place:
@@ -60,38 +133,49 @@ class Place:
 
     def __init__(self, container: Any, owner: nn.Module | None, name: str | None) -> None:
         self.container, self.owner, self.name = container, owner, name
-        self.values = container.values() if isinstance(container, dict) else container
+        self._base = base = _base_of(container)
+        if issubclass(base, dict):
+            self.values: Any = base.values(container)
+        else:
+            self.values = container if type(container) is base else _Items(container, base)
         self.saved = self.read()
 
+    def name_of(self, key: Any) -> str:
+        return self.name or (key if type(key) is str else "an attribute")
+
     def read(self) -> dict[Any, Any]:
-        if isinstance(self.container, dict):
-            return dict(self.container.items())
-        if isinstance(self.container, _Variables):
+        if issubclass(self._base, dict):
+            return dict(self._base.items(self.container))
+        if self._base is _Variables:
             return dict(zip(self.container.names, self.container, strict=True))
-        return dict(enumerate(self.container))
+        return dict(enumerate(self.values))
 
     def write(self, contents: dict[Any, Any]) -> None:
-        if isinstance(self.container, _Variables):
+        container, base = self.container, self._base
+        if base is _Variables:
             for name, value in contents.items():
-                self.container.put(name, value)
-        elif isinstance(self.container, dict):
-            for key in self.container.keys() - contents.keys():
-                del self.container[key]
+                container.put(name, value)
+        elif issubclass(base, dict):
+            for key in self.read().keys() - contents.keys():
+                base.__delitem__(container, key)
             for key, value in contents.items():
-                self.container[key] = value
+                base.__setitem__(container, key, value)
         else:
-            self.container.clear()
-            fill = getattr(self.container, "extend", None) or self.container.update
-            fill(contents.values())
+            base.clear(container)
+            fill = set.update if base is set else base.extend
+            fill(container, contents.values())
 
     def changes(self) -> Iterator[Change]:
         now = self.read()
         for key in now.keys() | self.saved.keys():
             old, new = self.saved.get(key, _MISSING), now.get(key, _MISSING)
-            if old is new or (type(old) is type(new) in SCALARS and old == new):
+            if old is new or (type(old) is type(new) and _is_scalar(old) and old == new):
                 continue
-            swap = all(issubclass(type(value), Tensor) for value in (old, new))
-            yield Change(self.owner, self.name or key, swap)
+            yield Change(self.owner, self.name_of(key), _is_tensor(old) and _is_tensor(new))
+
+
+# An object still to be visited, the module and the name through which it is reached, and its depth.
+_Visit = tuple[Any, nn.Module | None, str, int]
 
 
 class Snapshot:
@@ -101,12 +185,10 @@ class Snapshot:
         self.places: list[Place] = []
         self.reached: dict[int, Any] = {}
         self._follow_hooks = follow_hooks
+        self._module_classes: set[int] = set()
         for namespace, names in private.GLOBAL_STATE:
-            self._watch(_Variables(list(names), namespace.get, namespace.__setitem__), None, None)
-            for name in names:
-                self._visit(namespace[name], None, name, _MAX_DEPTH)
-        for root in roots:
-            self._visit(root, None, "an argument", 0)
+            self._walk(self._watch(_globals(namespace, names), None, None, _MAX_DEPTH - 1))
+        self._walk((root, None, "an argument", 0) for root in roots)
         self._views = [place.values for place in self.places]
         self._remember()
 
@@ -114,71 +196,84 @@ class Snapshot:
         self._lengths = list(map(len, self._views))
         self._values = list(chain.from_iterable(self._views))
 
-    def _watch(self, container: Any, owner: nn.Module | None, name: str | None) -> Place:
-        self.places.append(Place(container, owner, name))
-        return self.places[-1]
+    def _walk(self, visits: Iterator[_Visit]) -> None:
+        """Depth first, but without recursion, as each of many modules may point at the next."""
+        stack = [visits]
+        while stack:
+            for item, owner, name, depth in stack[-1]:
+                if id(item) not in self.reached and not _is_scalar(item):
+                    self.reached[id(item)] = item
+                    stack.append(self._visit(item, owner, name, depth))
+                    break
+            else:
+                stack.pop()
 
-    def _descend(self, place: Place, depth: int) -> None:
-        for key, value in place.saved.items():
-            self._visit(value, place.owner, place.name or key, depth + 1)
+    def _watch(
+        self, container: Any, owner: nn.Module | None, name: str | None, depth: int
+    ) -> Iterator[_Visit]:
+        """Starts to watch `container`, and returns the visits to its contents."""
+        self.places.append(place := Place(container, owner, name))
+        return (
+            (value, owner, place.name_of(key), depth + 1)
+            for key, value in place.saved.items()
+            if id(type(value)) not in _SCALAR_IDS
+        )
 
-    def _visit(self, item: Any, owner: nn.Module | None, name: str, depth: int) -> None:
+    def _visit(self, item: Any, owner: nn.Module | None, name: str, depth: int) -> Iterator[_Visit]:
         kind = type(item)
-        if kind in SCALARS or id(item) in self.reached:
-            return
-        self.reached[id(item)] = item
         if issubclass(kind, nn.Module):
-            self._descend(self._watch(vars(item), item, None), 0)
-            for function in methods_run(kind):
-                self._visit(function, None, name, 1)
-            self._visit(kind, item, name, 1)
-        elif depth > _MAX_DEPTH or issubclass(kind, Tensor | ModuleType):
+            yield from self._watch(vars(item), item, None, 0)
+            if id(kind) not in self._module_classes:
+                self._module_classes.add(id(kind))
+                yield from ((function, None, name, 1) for function in methods_run(kind))
+                yield kind, item, name, 1
+        elif depth > _MAX_DEPTH or issubclass(kind, (Tensor, ModuleType)):
             return
-        elif issubclass(kind, dict | list | set | deque):
+        elif issubclass(kind, _CONTAINERS):
             is_members = owner is not None and name in private.MEMBER_TABLES
-            if is_members or len(item) <= _MAX_LENGTH:
-                place = self._watch(item, owner, None if is_members else name)
+            base = _base_of(item)
+            if is_members or base.__len__(item) <= _MAX_LENGTH:
+                contents = self._watch(item, owner, None if is_members else name, depth)
                 if self._follow_hooks or not name.endswith("_hooks"):
-                    self._descend(place, depth)
+                    yield from contents
+            if kind is not base:
+                yield from self._visit_attributes(item, owner, name, depth)
         elif issubclass(kind, tuple):
-            for value in item[:_MAX_LENGTH]:
-                self._visit(value, owner, name, depth + 1)
+            for value in islice(tuple.__iter__(item), _MAX_LENGTH):
+                yield value, owner, name, depth + 1
         elif kind is functools.partial:
-            self._visit((item.func, *item.args, item.keywords), owner, name, depth)
+            yield (item.func, *item.args, item.keywords), owner, name, depth
         elif kind is MethodType:
-            self._visit((item.__self__, item.__func__), owner, name, depth)
+            yield (item.__self__, item.__func__), owner, name, depth
         elif kind is FunctionType:
-            self._visit_function(item, depth)
-        elif issubclass(kind, type):
-            if not _is_foreign(item):
-                names = [k for k, v in vars(item).items() if k[0] != "_" and _is_data(v)]
-                variables = _Variables(names, vars(item).get, functools.partial(setattr, item))
-                self._descend(self._watch(variables, owner, None), depth)
-        elif not _is_foreign(kind) and type(inspect.getattr_static(item, "__dict__", 0)) is not int:
-            self._descend(self._watch(vars(item), owner, name), depth)
+            yield from self._visit_function(item, name, depth)
+        elif not issubclass(kind, type):
+            yield from self._visit_attributes(item, owner, name, depth)
+        elif not _is_foreign(item):
+            yield from self._watch(_class_attributes(item), owner, None, depth)
 
-    def _visit_function(self, function: FunctionType, depth: int) -> None:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-        def get_cell(name: str, default: Any) -> Any:
-            return default if cells[name] == CellType() else cells[name].cell_contents
-
-        def put_cell(name: str, value: Any) -> None:
-            cells[name].cell_contents = value
-
-        if not is_user_file(function.__code__.co_filename):
-            self._visit(getattr(function, "__wrapped__", None), None, "", depth)
+    def _visit_attributes(
+        self, item: Any, owner: nn.Module | None, name: str, depth: int
+    ) -> Iterator[_Visit]:
+        if _is_foreign(type(item)):
             return
-        scope = function.__globals__
-        for names, get, put in (
-            (cells, get_cell, put_cell),
-            (names_in(function.__code__), scope.get, scope.__setitem__),
-        ):
-            found = {name: value for name in names if (value := get(name, scope)) is not scope}
-            if data := [name for name, value in found.items() if _is_data(value)]:
-                self._watch(_Variables(data, get, put), None, None)
-            for name, value in found.items():
-                self._visit(value, None, name, depth + 1)
+        if (attributes := _dict_of(item)) is not None:
+            yield from self._watch(attributes, owner, name, depth)
+        if slots := _slots(item):
+            yield from self._watch(slots, owner, name, depth)
+
+    def _visit_function(self, function: FunctionType, name: str, depth: int) -> Iterator[_Visit]:
+        code, scope = function.__code__, function.__globals__
+        if not is_user_file(code.co_filename):
+            yield getattr(function, "__wrapped__", None), None, name, depth
+            return
+        names = [name for name in names_in(code) if name in scope or name in _globals_set(code)]
+        for variables in (_cells(function), _globals(scope, names)):
+            found = dict(zip(variables.names, variables, strict=True))
+            variables.names = [name for name, value in found.items() if _is_data(value)]
+            if variables:
+                self.places.append(Place(variables, None, None))
+            yield from ((value, None, name, depth + 1) for name, value in found.items())
 
     def _is_identical(self) -> bool:
         return self._lengths == list(map(len, self._views)) and all(
@@ -202,13 +297,13 @@ class Snapshot:
                     place.write(place.saved)
 
     def tensors(self) -> list[Tensor]:
-        return [value for value in self._values if issubclass(type(value), Tensor)]
+        return [value for value in self._values if _is_tensor(value)]
 
     def replace_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
         def replaced(value: Any) -> Any:
-            if type(value) is tuple and any(isinstance(item, Tensor) for item in value):
+            if type(value) is tuple and any(map(_is_tensor, value)):
                 return tuple(map(replaced, value))
-            return convert(value) if isinstance(value, Tensor) else value
+            return convert(value) if _is_tensor(value) else value
 
         for place in self.places:
             contents = {key: replaced(value) for key, value in place.saved.items()}
@@ -219,16 +314,62 @@ class Snapshot:
         return any(any(private.hook_tables(module)) for module in self.modules())
 
     def modules(self) -> list[nn.Module]:
-        return [item for item in self.reached.values() if issubclass(type(item), nn.Module)]
+        """Those that can be called: a module has no hook tables until its `__init__` has run."""
+        modules = (item for item in self.reached.values() if issubclass(type(item), nn.Module))
+        return [module for module in modules if private.HOOK_TABLES[0] in vars(module)]
+
+
+def _is_scalar(value: Any) -> bool:
+    return id(type(value)) in _SCALAR_IDS
+
+
+def _is_tensor(value: Any) -> bool:
+    return issubclass(type(value), Tensor)
 
 
 def _is_foreign(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _FOREIGN
+    return str(getattr(kind, "__module__", "")).partition(".")[0] in _FOREIGN
+
+
+def _defines(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__)
 
 
 def _is_data(value: Any) -> bool:
-    is_code = callable(value) or hasattr(type(value), "__get__") or type(value) is ModuleType
+    is_code = callable(value) or _defines(type(value), "__get__") or type(value) is ModuleType
     return not is_code or issubclass(type(value), nn.Module)
+
+
+def _base_of(container: Any) -> Any:
+    for base in _CONTAINERS:
+        if issubclass(type(container), base):
+            return base
+    return _Variables
+
+
+def _dict_of(item: Any) -> dict[Any, Any] | None:
+    with contextlib.suppress(Exception):  # `__dict__` may be a property
+        if _defines(type(item), "__dict__") and issubclass(type(found := vars(item)), dict):
+            return found
+    return None
+
+
+def _function_of(member: Any) -> FunctionType | None:
+    """The function behind a method or a property, without its decorators."""
+    if _is_data(member):
+        return None
+    with contextlib.suppress(Exception):  # a callable object may have a `__getattr__`
+        function = inspect.unwrap(getattr(member, "fget", member))
+        if type(function) is FunctionType:
+            return function
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_set(code: CodeType) -> frozenset[str]:
+    if dis.opmap["STORE_GLOBAL"] not in code.co_code[::2]:
+        return frozenset()
+    return frozenset(i.argval for i in dis.get_instructions(code) if i.opname == "STORE_GLOBAL")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -246,9 +387,8 @@ def methods_run(kind: type, ignore: Collection[Any] = ()) -> list[FunctionType]:
     while pending:
         name = pending.pop()
         for base in kind.__mro__:
-            member = vars(base).get(name)
-            function = member and inspect.unwrap(getattr(member, "fget", member))
-            if type(function) is not FunctionType or function in ignore:
+            function = _function_of(vars(base)[name]) if name in vars(base) else None
+            if function is None or any(function is ignored for ignored in ignore):
                 continue
             if is_model_file(function.__code__.co_filename):
                 methods.append(function)
@@ -263,7 +403,7 @@ class RandomState:
     def __init__(self) -> None:
         numpy = sys.modules.get("numpy.random")
         self._python = random.getstate()
-        self._numpy = numpy.get_state() if numpy else None
+        self._numpy = numpy.get_state(legacy=False) if numpy else None
         self._torch, self._seed = _state_of(torch.default_generator), torch.initial_seed()
 
     def has_moved(self) -> bool:
@@ -271,9 +411,8 @@ class RandomState:
         return self._has_python_moved() or self._has_torch_moved()
 
     def _has_python_moved(self) -> bool:
-        numpy = self._numpy and sys.modules["numpy.random"].get_state()
-        keys = (state and (state[1].tobytes(), *state[2:]) for state in (numpy, self._numpy))
-        return random.getstate() != self._python or operator.ne(*keys)
+        numpy = self._numpy and sys.modules["numpy.random"].get_state(legacy=False)
+        return random.getstate() != self._python or pickle.dumps(numpy) != pickle.dumps(self._numpy)
 
     def _has_torch_moved(self) -> bool:
         if (state := _state_of(torch.default_generator)) == self._torch:
