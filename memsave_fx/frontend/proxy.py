@@ -28,15 +28,17 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
-def _is_calling_isinstance(frame: FrameType) -> bool:
+def _is_testing_type(frame: FrameType) -> bool:
+    """Whether `frame` runs `isinstance`, a class pattern, or `.__class__`."""
+
     def start(instruction: dis.Instruction) -> tuple[int | None, ...]:
         where = instruction.positions or dis.Positions()
         return where.lineno, where.col_offset
 
-    if "isinstance" not in frame.f_code.co_names:
-        return False
     instructions = _instructions(frame.f_code)
     running = next(i for i in reversed(instructions) if i.offset <= frame.f_lasti)
+    if running.opname == "MATCH_CLASS" or running.argval == "__class__":
+        return True
     return "CALL" in running.opname and any(
         i.argval == "isinstance" and start(i) == start(running) for i in instructions
     )
@@ -91,9 +93,11 @@ class Proxy(fx.Proxy):
     def __class__(self) -> type:
         """`isinstance` asks this before it says no, which would pick a branch silently."""
         caller = sys._getframe(1)
+        if caller.f_code.co_name == "__instancecheck__":  # as for an abstract class
+            caller = sys._getframe(2)
         code = caller.f_code
         if code is torch.is_tensor.__code__ or (
-            is_model_file(code.co_filename) and _is_calling_isinstance(caller)
+            is_model_file(code.co_filename) and _is_testing_type(caller)
         ):
             if self._is_tensor:
                 return torch.Tensor

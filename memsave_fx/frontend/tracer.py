@@ -15,9 +15,10 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 
+from memsave_fx.analysis.effects import without_effects
 from memsave_fx.analysis.snapshot import Change, RandomState, Snapshot, methods_run, names_in
 from memsave_fx.compat import modes, private
-from memsave_fx.frontend import intercept
+from memsave_fx.frontend import intercept, questions
 from memsave_fx.frontend.proxy import Proxy, next_name
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import OPAQUE, target_of
@@ -30,6 +31,19 @@ _SIZED_METHODS = ("expand", "repeat", "tile", "reshape", "new_zeros", "new_ones"
 
 class Unfaithful(Exception):
     """The graph would not do what the running module does."""
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """Pauses the watch for questions and effects, which would make our own code much slower."""
+    trace, profile = sys.gettrace(), sys.getprofile()
+    sys.settrace(None)
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.settrace(trace)
+        sys.setprofile(profile)
 
 
 class Tracer(fx.Tracer):
@@ -72,7 +86,7 @@ class Tracer(fx.Tracer):
         self._call = call
         with modes.restored(), intercept.autograd_functions(self):
             self._autocasts.append((modes.autocast_state(), []))
-            with self._blaming(""):
+            with self._blaming(""), without_effects(self.refuse):
                 self.trace(model)
         return self.graph
 
@@ -147,7 +161,7 @@ class Tracer(fx.Tracer):
         self.entered[path] = module
         self._scope.append(path)
         try:
-            with intercept.rank_check(self, module):
+            with intercept.rank_check(self, module), questions.watching(self):
                 yield
             self._check_context()
             if self._refusal:
@@ -168,6 +182,7 @@ class Tracer(fx.Tracer):
 
     # Side effects
 
+    @_unwatched()
     def _side_effect(self) -> str | None:
         changes = (c for c in self._state.changes() if c.name != private.RANK_CHECK)
         if change := next(changes, None):
@@ -193,6 +208,7 @@ class Tracer(fx.Tracer):
             modes.kernel_settings(),
         )
 
+    @_unwatched()
     def _check_context(self) -> None:
         if self._unrecordable_context() != self._context:
             self.refuse("runs ops in a context that a graph cannot record")
@@ -221,6 +237,10 @@ class Tracer(fx.Tracer):
         proxy = self.proxy(self.graph.placeholder(name))
         proxy.node.target, proxy._is_tensor = proxy.node.name, is_tensor
         return proxy
+
+    @_unwatched()
+    def create_proxy(self, *args: Any, **kwargs: Any) -> Any:
+        return super().create_proxy(*args, **kwargs)
 
     def create_node(self, kind: str, target: Any, *rest: Any, **options: Any) -> fx.Node:
         if kind != "get_attr":
