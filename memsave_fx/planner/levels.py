@@ -27,6 +27,7 @@ _LEVELS = 5  # untiled; tiled where that costs little time; and three that are e
 _USUAL = 2  # the levels that are always tried
 _MODEST_COST = 0.35  # of the step. Up to here, a plan does not wait for tighter levels to be tried.
 _WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
+_MOST_SPEEDUP = 2  # beyond this, the estimate of what respellings spare is not relied on
 _MARGIN = 0.98  # a level must lower the peak, or the price, by this much
 _STEP_DOWN, _MOST_STEPS = 0.9, 8  # by which to go under the peak of the user's checkpoints
 
@@ -159,8 +160,22 @@ class Levels:
                 best = min(ladder.lowest, best, key=attrgetter("peak"))
         return best
 
+    @cached_property
+    def _step_time(self) -> float:
+        """What extra time is a share of: the step as slow as it was before the respellings.
+
+        Otherwise a respelling that speeds up the step would make every replay look dearer.
+        """
+        search = self._search
+        eager, respelled = (
+            sum(map(search.device.time, search.trace_of(form, 0).kernels))
+            for form in ((), self._candidates.respellings)
+        )
+        speedup = min(max(eager / max(respelled, 1), 1), _MOST_SPEEDUP)
+        return max(self._top.time, 1) * speedup
+
     def _price(self, peak: int, time: int) -> float:
-        return peak / max(self._top.peak, 1) + _WORTH_OF_TIME * time / max(self._top.time, 1)
+        return peak / max(self._top.peak, 1) + _WORTH_OF_TIME * time / self._step_time
 
     def default(self) -> Schedule:
         """The best of the schedules that rerun no heavy op outside a tiled region."""
