@@ -5,7 +5,8 @@ A loss may take its gradients in the forward pass instead. Backward then only sc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -157,11 +158,14 @@ class TileLoop:
         for_grad: bool,
         add: Adder | None = None,
         for_results: bool = False,
+        live: Mapping[Hashable, Tensor] | None = None,
     ) -> list[Any]:
         """With `for_grad` alone, it leaves out all that backward does not need.
 
         The gradient of a product's weight may be left to `add`, and not be returned by autograd.
+        `live` has, by port, what the backward of such a product reads in place of a copy.
         """
+        live = live or {}
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
         for op, flow, keys, done, is_unread, is_idle, faster, weight in self._instructions:
             is_unread &= not for_results
@@ -171,21 +175,27 @@ class TileLoop:
                 continue
             operands = [tensors[key] for key in keys]
             is_summed = add and weight is not None and operands[-1].requires_grad
+            saving: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
             if is_summed := is_summed and operands[-2].requires_grad and not is_idle:
                 operands[-1] = operands[-1].detach()
+                if keys[-1] in live:  # the hooks round the tile do not know the detached weight
+                    saving = saving_instead([(operands[-1], live[keys[-1]])])
             is_recorded = op.records_grad and not is_idle
-            if faster and (is_recorded or not for_grad):
-                result = faster(op, for_grad and is_unread, *op.filled(operands))
-            elif for_grad and not is_recorded:
-                with torch.no_grad():
+            with saving:
+                if faster and (is_recorded or not for_grad):
+                    result = faster(op, for_grad and is_unread, *op.filled(operands))
+                elif for_grad and not is_recorded:
+                    with torch.no_grad():
+                        result = _call_on_tile(op, flow, operands, tile)
+                elif for_grad and is_unread and (axis := flow.results[0]):
+                    with hollow(op, axis.shape(op.results[0].shape, tile)):
+                        result = _call_on_tile(op, flow, operands, tile)
+                else:
                     result = _call_on_tile(op, flow, operands, tile)
-            elif for_grad and is_unread and (axis := flow.results[0]):
-                with hollow(op, axis.shape(op.results[0].shape, tile)):
-                    result = _call_on_tile(op, flow, operands, tile)
-            else:
-                result = _call_on_tile(op, flow, operands, tile)
             if is_summed:
-                result.register_hook(partial(_unless_none, add, weight, operands[-2].detach()))
+                factor = live.get(keys[-2], operands[-2]).detach()
+                result.register_hook(partial(_unless_none, add, weight, factor))
+                del factor
             if isinstance(result, Tensor):
                 tensors[op.results[0]] = result
             else:
@@ -206,14 +216,15 @@ class TileLoop:
     ) -> list[Any]:
         """`live` has, by position, the present form of each of the `pieces` that is a copy."""
         positions = tuple(live)
-        is_copy = any(instruction.weight in live for instruction in self._instructions)
 
         def differentiate(add: Adder, *given: Tensor) -> list[Tensor | None]:
             rest = iter(given[len(needs) :])
             pairs = zip(given, needs, strict=False)
             leaves = [piece.detach().requires_grad_(need) for piece, need in pairs]
-            with torch.enable_grad(), saving_instead((leaves[i], next(rest)) for i in positions):
-                roots = _edges(self.run_tile(leaves, tile, True, None if is_copy else add))
+            present = {position: next(rest) for position in positions}
+            by_port: dict[Hashable, Tensor] = {self.loop.inputs[i]: present[i] for i in positions}
+            with torch.enable_grad(), saving_instead((leaves[i], present[i]) for i in positions):
+                roots = _edges(self.run_tile(leaves, tile, True, add, live=by_port))
             shares = [None if grad is None else next(rest) for grad in grads]
             return _differentiate(roots, leaves, needs, shares, create_graph=False)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx.meter import peak_bytes
-from tests.helpers import frozen
+from tests.helpers import Net, frozen
 
 BATCH, LENGTH, WIDTH, WORDS = 3, 160, 16, 3000
 LOGITS = 4 * BATCH * LENGTH * WORDS
@@ -149,3 +149,64 @@ def test_logits_that_are_returned_may_get_a_gradient_too(loops):
     )
     torch.testing.assert_close(found, expected)
     assert loops[-1].early
+
+
+def language_model(is_tied):
+    """It returns its logits, and its head is small enough beside them to be copied."""
+
+    def body(m, x):
+        hidden = m.words(x)
+        for layer in m.layers:
+            hidden = hidden + layer(hidden)
+        logits = m.head(hidden)
+        return cross_entropy(logits, x), logits
+
+    layers = (nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)) for _ in range(4))
+    words, head = nn.Embedding(16000, 128), nn.Linear(128, 16000, bias=False)
+    if is_tied:
+        words.weight = head.weight
+    model = Net(body, words=words, layers=nn.ModuleList(layers), head=head)
+    return model, torch.randint(16000, (8, 128))
+
+
+@pytest.mark.parametrize(("is_tied", "keeps_logits"), [(True, False), (False, True)])
+def test_a_head_that_is_copied_is_tiled_by_default(is_tied, keeps_logits, backend):
+    model, x = language_model(is_tied)
+
+    def measure(run):
+        def work():
+            outputs = run(x)[: 1 + keeps_logits]
+            outputs[0].backward()
+
+        model.zero_grad()
+        return peak_bytes(work), [weight.grad for weight in model.parameters()]
+
+    lean = backend(model)
+    lean(x)
+    peak, found = measure(lean)
+    eager, expected = measure(model)
+    assert peak < 0.45 * eager
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("width", [16, 128], ids=["both_copied", "input_copied"])
+def test_a_heads_gradient_is_added_in_place_from_what_eager_would_read(width, backend, loops):
+    """After a write through `.data`, that is the old logits, but the new input and weight."""
+    head = nn.Linear(width, WORDS)
+    model = Net(lambda m, x: F.cross_entropy(m.head(x), torch.arange(512)), head=head)
+    x = torch.randn(512, width)
+
+    def gradients(run):
+        given, weight = x.clone().requires_grad_(), head.weight.detach().clone()
+        loss = run(given)
+        given.data.mul_(2)
+        if width == 16:
+            head.weight.data.mul_(3)
+        with torch.profiler.profile() as trace:
+            found = torch.autograd.grad(loss, [given, *head.parameters()])
+        head.weight.data.copy_(weight)
+        return found, sum(event.name == "aten::addmm_" for event in trace.events())
+
+    found, additions = gradients(backend(model))
+    torch.testing.assert_close(found, gradients(model)[0])
+    assert additions == len(loops[-1].tiles) - 1
