@@ -127,7 +127,7 @@ def trace_function(function: Callable[..., Any], args: Sequence[Any]) -> TracedC
 def trace_module(module: nn.Module, args: Any, kwargs: Any) -> TracedCall | None:
     """One call of `module`, unless it does more than run kernels. That is then undone."""
     with preserved(module) as state:
-        if state.has_hooks():
+        if state.has_hooks() or state.unwatched:
             return None
         streams, call = RandomState(), _StandIns().trace(module, args, kwargs)
         return None if state.changes() or streams.has_moved() else call

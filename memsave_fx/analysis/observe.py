@@ -186,8 +186,8 @@ class _Observer:
         if module is None:
             value, record.hazard = self._run(node, args, kwargs), effects.hazard_of(node)
         else:
-            with effects.watching(module, record):
-                value = self._call_module(node, module, args, kwargs)
+            with effects.watching(module, record) as may_run:
+                value = self._call_module(node, module if may_run else None, args, kwargs)
 
         record.end = trace.now
         record.made = [storage for storage in trace.storages[first:] if not storage.is_external]
@@ -220,8 +220,10 @@ class _Observer:
         return next(self._inputs) if node.op == "placeholder" else args[0]
 
     def _call_module(self, node: fx.Node, module: Any, args: Any, kwargs: Any) -> Any:
-        """Gets past a module even if it wants real tensors."""
-        for branch in (False, True):  # one of the two ways is often an assertion that fails
+        """Gets past a module even if it wants real tensors, or is None as it may not run."""
+        failure = "it reads an iterator or a large array"
+        # One of the two ways is often an assertion that fails.
+        for branch in () if module is None else (False, True):
             self._recorder.branch = branch
             try:
                 return module(*args, **kwargs)

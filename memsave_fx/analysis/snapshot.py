@@ -34,6 +34,7 @@ from memsave_fx.ir.source import is_model_file, is_user_file
 # A model may point at a trainer or a data set. These limits keep the walk out of them.
 _MAX_DEPTH = 5
 _MAX_LENGTH = 10_000
+_MAX_ARRAY = 2**20  # bytes
 _FOREIGN = (sys.stdlib_module_names - {"types", "argparse"}) | {"torch", "numpy", "memsave_fx"}
 SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _SCALAR_IDS = frozenset(map(id, SCALARS))
@@ -115,6 +116,43 @@ def _class_attributes(kind: type) -> _Variables:
     )
 
 
+def _inner_state(item: Any) -> _Variables | None:
+    """The state of an array or a generator, which no attribute shows, as one variable of bytes."""
+    kind, numpy = type(item), sys.modules.get("numpy")
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
+    if numpy and kind is numpy.ndarray and item.nbytes <= _MAX_ARRAY and not item.dtype.hasobject:
+        get, put = item.copy, functools.partial(numpy.copyto, item)
+    elif issubclass(kind, random.Random) and kind.getstate is random.Random.getstate:
+        get, put = item.getstate, item.setstate
+    elif kind.__module__ == "numpy.random.mtrand":
+        get, put = functools.partial(item.get_state, legacy=False), item.set_state
+    elif kind.__module__ == "numpy.random._generator":
+        bits = item.bit_generator
+        get, put = lambda: bits.state, functools.partial(setattr, bits, "state")
+    else:
+        return None
+    latest = b""
+
+    def read(_: str) -> bytes:
+        nonlocal latest  # so that a state which has not changed is the very same object
+        if (now := pickle.dumps(get())) != latest:
+            latest = now
+        return latest
+
+    return _Variables(["state"], read, lambda _, state: put(pickle.loads(state)), lambda _: None)
+
+
+def _hides_state(kind: type) -> bool:
+    """Whether code can change or advance such an object, and no snapshot could undo that."""
+    is_array = any(base.__name__ in ("ndarray", "array", "bytearray") for base in kind.__mro__)
+    return is_array or (_is_foreign(kind) and _defines(kind, "__next__") and not _is_file(kind))
+
+
+def _is_file(kind: type) -> bool:
+    return _defines(kind, "fileno")  # whose methods a dry run stops
+
+
 class _Items:
     """The items of a list, a set or a deque, whatever its subclass overrides."""
 
@@ -184,6 +222,7 @@ class Snapshot:
     def __init__(self, *roots: Any, follow_hooks: bool = False) -> None:
         self.places: list[Place] = []
         self.reached: dict[int, Any] = {}
+        self.unwatched: list[Change] = []  # iterators and large arrays, which may change unseen
         self._follow_hooks = follow_hooks
         self._module_classes: set[int] = set()
         for namespace, names in private.GLOBAL_STATE:
@@ -255,6 +294,10 @@ class Snapshot:
     def _visit_attributes(
         self, item: Any, owner: nn.Module | None, name: str, depth: int
     ) -> Iterator[_Visit]:
+        if state := _inner_state(item):
+            self.places.append(Place(state, owner, name))
+        elif _hides_state(type(item)):
+            self.unwatched.append(Change(owner, name, False))
         if _is_foreign(type(item)):
             return
         if (attributes := _dict_of(item)) is not None:
@@ -395,6 +438,15 @@ def methods_run(kind: type, ignore: Collection[Any] = ()) -> list[FunctionType]:
                 pending += names_in(function.__code__) - seen
                 seen |= names_in(function.__code__)
     return methods
+
+
+def unwatched_name(module: nn.Module, state: Snapshot) -> str | None:
+    """The name by which the code of `module` itself gets at something that `state` cannot watch."""
+    for owner, name, _ in state.unwatched:
+        is_named = any(name in names_in(method.__code__) for method in methods_run(type(module)))
+        if is_named and (owner is None or any(part is owner for part in module.modules())):
+            return name
+    return None
 
 
 class RandomState:

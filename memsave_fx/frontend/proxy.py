@@ -44,6 +44,20 @@ def _is_testing_type(frame: FrameType) -> bool:
     )
 
 
+def _is_in_assertion(frame: FrameType) -> bool:
+    """Whether `frame` is working out an argument of `torch._assert`, which is only a message."""
+
+    def span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+        line, end_line, column, end_column = (n or 0 for n in instruction.positions or (0,) * 4)
+        return (line, column), (end_line, end_column)
+
+    instructions = _instructions(frame.f_code)
+    here, _ = span(next(i for i in reversed(instructions) if i.offset <= frame.f_lasti))
+    starts = {span(i)[0] for i in instructions if i.argval == "_assert"}
+    calls = (span(i) for i in instructions if "CALL" in i.opname)
+    return any(start in starts and start < here < end for start, end in calls)
+
+
 def next_name(frame: FrameType) -> Any:
     """The attribute that `frame` is about to look up, if that is what it does next."""
     return next(i for i in _instructions(frame.f_code) if i.offset > frame.f_lasti).argval
@@ -88,6 +102,13 @@ class Proxy(fx.Proxy):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
+
+    def __repr__(self) -> str:
+        """`str` and `format` come here too."""
+        caller = sys._getframe(1)
+        if is_model_file(caller.f_code.co_filename) and not _is_in_assertion(caller):
+            self.tracer.refuse("makes text of a value that is known only at run time")
+        return super().__repr__()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

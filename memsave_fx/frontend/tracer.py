@@ -15,8 +15,15 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 
-from memsave_fx.analysis.effects import without_effects
-from memsave_fx.analysis.snapshot import Change, RandomState, Snapshot, methods_run, names_in
+from memsave_fx.analysis.dry_run import without_effects
+from memsave_fx.analysis.snapshot import (
+    Change,
+    RandomState,
+    Snapshot,
+    methods_run,
+    names_in,
+    unwatched_name,
+)
 from memsave_fx.compat import modes, private
 from memsave_fx.frontend import intercept, questions
 from memsave_fx.frontend.proxy import Proxy, next_name
@@ -161,6 +168,8 @@ class Tracer(fx.Tracer):
         self.entered[path] = module
         self._scope.append(path)
         try:
+            if name := unwatched_name(module, self._state):
+                self.refuse(f"reads `{name}`, whose changes tracing cannot see,")
             with intercept.rank_check(self, module), questions.watching(self):
                 yield
             self._check_context()

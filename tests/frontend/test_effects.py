@@ -2,12 +2,17 @@
 
 import cProfile
 import functools
+import gc
+import itertools
 import logging
 import queue
+import random
 import sys
 import threading
+import time
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -122,3 +127,68 @@ def test_root_with_an_effect_raises_and_leaves_the_profiler(capsys):
         assert sys.getprofile() is profiler
     print("b")
     assert capsys.readouterr().out == "b\n"
+
+
+def test_a_callback_of_the_collector_is_not_the_models_doing(rewrite):
+    def body(_, x):
+        return x.relu() * len([[] for _ in range(5000)])
+
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        rewrite(Net(body), image())
+    finally:
+        gc.callbacks.pop()
+
+
+def count_in_place(array):
+    array[0] += 1
+    return float(array[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda: np.zeros(3), count_in_place),
+        (lambda: np.zeros(2**18), count_in_place),
+        (lambda: random.Random(0), lambda own: own.random()),
+        (lambda: np.random.default_rng(0), lambda own: own.random()),
+        (lambda: np.random.RandomState(0), lambda own: own.rand()),
+        (lambda: itertools.count(1), next),
+        (lambda: (number for number in range(1, 99)), next),
+        (torch.Generator, lambda own: torch.rand((), generator=own.manual_seed(3))),
+    ],
+    ids=["array", "large_array", "python", "numpy", "legacy", "count", "generator", "seeded"],
+)
+def test_state_inside_a_compiled_object(make, read, rewrite, replay_everything):
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.held = make()
+
+        def forward(self, x):
+            return (x * read(self.held)).sin()
+
+    cnn, x = frozen_cnn(), image()
+    model, twin = nn.Sequential(Stateful(), cnn), nn.Sequential(Stateful(), cnn)
+    lean = rewrite(model, x, budget="min")
+    for _ in range(3):
+        assert_same(step(lean, model, [x]), step(twin, twin, [x]))
+    assert rewrite.recomputed
+
+
+def test_an_array_that_is_written_between_steps(rewrite):
+    model, x = Net(lambda m, x: m.cnn(x * float(m.scale[0])), cnn=frozen_cnn()), image()
+    model.scale = np.ones(1)
+    lean = rewrite(model, x)
+    for model.scale[0] in (1, 2):
+        assert_same(step(lean, model, [x]), step(model, model, [x]))
+
+
+def test_text_of_a_computed_value_is_only_for_an_assertion(rewrite):
+    def checked(_, x):
+        torch._assert(x.size(1) == 3, f"There are {x.size(1)} channels")
+        return x.relu()
+
+    rewrite(Net(checked), image())
+    with pytest.raises(CaptureError, match="makes text"):
+        rewrite(Net(lambda _, x: x * (f"{x.dtype}" == "torch.float32")), image())
