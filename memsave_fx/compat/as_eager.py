@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import config, exc, side_effects, symbolic_convert, variables
+from torch._dynamo import config, exc, guards, side_effects, source, symbolic_convert, variables
 from torch._dynamo.variables import base, functions, higher_order_ops, misc, user_defined
 
 from memsave_fx.compat import branches, private
@@ -58,6 +58,7 @@ def tracing(more_recompiles: int) -> Iterator[None]:
         (misc.RandomVariable, "call_method", _python_generator),
         (user_defined, "call_random_fn", _python_generator),
         (variables.TensorVariable, "_method_register_hook", _tensor_hook),
+        (variables.UnspecializedNNModuleVariable, "call_function", _module),
         (misc.AutogradFunctionVariable, "call_apply", _autograd_function),
         (higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _checkpoint),
         (functions.WrapperUserFunctionVariable, "call_function", _cached_function),
@@ -117,6 +118,15 @@ def _tensor_hook(*_: Any, **__: Any) -> NoReturn:
     _break_graph("a hook on a tensor")
 
 
+def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo looks for global hooks, but would not notice one that is added later."""
+    home = tx.import_source(torch.nn.modules.module.__name__)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        table = source.AttrSource(home, f"_global_{kind}_hooks")
+        guards.install_guard(table.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+    return call(module, tx, args, kwargs)
+
+
 def _autograd_function(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo traces backward without gradients. That trace serves for a second derivative too,
     unless the code can tell the difference, or applies a function with a backward of its own."""
@@ -124,8 +134,13 @@ def _autograd_function(call: Any, function: Any, tx: Any, args: Any, kwargs: Any
     start = len(codes)
     result = call(function, tx, args, kwargs)
     traced = codes[start:]
-    backward = getattr(function.fn_cls.backward, "__code__", None)
-    for code in traced[traced.index(backward) :] if backward in traced else ():
+    kind = function.fn_cls
+    forward, backward = (getattr(part, "__code__", None) for part in (kind.forward, kind.backward))
+    if backward not in traced:
+        return result
+    for code in traced[traced.index(forward) + 1 if forward in traced else 0 :]:
+        if "_functorch" in code.co_filename:  # which stands between the two
+            continue
         if code.co_name == "forward" or _TELL_GRAD_MODE & {*code.co_names, *code.co_freevars}:
             _break_graph("an autograd function whose backward depends on the grad mode")
     return result

@@ -109,7 +109,9 @@ class _Condition:
             if not (sources := self._shapes.var_to_sources.get(symbol)):
                 raise _NotFromInputs
             if symbol not in self._copies:
-                self._copies[symbol] = self._argument(sources[0], self._shapes.size_hint(symbol))
+                self._copies[symbol] = self._argument(
+                    sources[0], self._shapes.backed_var_to_val[symbol]
+                )
 
         def size(*values: int) -> int:
             return int(formula.xreplace(dict(zip(symbols, values, strict=True))))

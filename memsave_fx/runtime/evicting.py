@@ -85,6 +85,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if any(map(_has_own_kernels, types)):
             return NotImplemented  # a subclass comes back as kernels on plain tensors
         kwargs = kwargs or {}
+        if func is aten.detach.default and self.is_forward and not private.is_fake(args[0]):
+            self.ledger.note_if_weight(args[0])
         if _is_free(func) or private.is_compiling_here():
             return func(*args, **kwargs)
         with self._lock:

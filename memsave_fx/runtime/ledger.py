@@ -11,7 +11,7 @@ from torch import Tensor
 from memsave_fx.compat import private
 from memsave_fx.devices.speeds import granule_of
 from memsave_fx.ops import checks
-from memsave_fx.ops.tensors import is_foreign, is_weight
+from memsave_fx.ops.tensors import is_foreign, is_weight, storage_id
 from memsave_fx.runtime.lineage import Value
 from memsave_fx.runtime.replay import placement
 
@@ -55,9 +55,10 @@ class Ledger:
         value = self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
         if not self.is_intact(value):
             value = self.values[private.storage_id(tensor)]
-        if not value.is_foreign and is_foreign(tensor):
+        self.note_if_weight(tensor)
+        if not (value.is_foreign or value.is_weight) and is_foreign(tensor):
             value = self.expose(tensor)
-        is_data = not value.maker and not value.is_written and not is_weight(tensor)
+        is_data = not (value.maker or value.is_written or value.is_weight)
         if is_suspect := self.is_audited and is_data and not private.is_fake(tensor):
             self.audit(value)
         if value.is_foreign or (is_suspect and value.is_external and value.nbytes <= SMALL):
@@ -90,6 +91,13 @@ class Ledger:
         return new
 
     # Writes that pass no kernel
+
+    def note_if_weight(self, tensor: Tensor) -> None:
+        """By its storage, since a detached weight looks like data."""
+        is_trained = tensor.requires_grad and tensor.is_leaf and not is_foreign(tensor)
+        if (is_trained or is_weight(tensor)) and (key := storage_id(tensor)) is not None:
+            value = self.values.get(key) or self.add(tensor, is_external=True)
+            value.is_weight = value.is_external
 
     def expose(self, tensor: Tensor) -> Value:
         """Call it before code outside torch gets at the memory of `tensor`."""
@@ -154,6 +162,7 @@ def _successor(old: Value) -> Value:
     """The next value of its storage. Autograd's holds go to it, as autograd reads what is there."""
     new = Value(old.nbytes, old.device, old.is_external)
     new.is_written, new.is_checked, new.is_foreign = True, old.is_checked, old.is_foreign
+    new.is_weight = old.is_weight
     for hold in old.full_holds():
         if not hold.chain:
             old.holds.remove(reference := weakref.ref(hold))

@@ -31,7 +31,7 @@ class Value:
     __slots__ = (
         *("__weakref__", "device", "fingerprint", "holds", "is_checked", "is_external"),
         *("is_spared", "is_written", "kept", "maker", "nbytes", "port", "raw", "touched", "unset"),
-        *("audit", "is_foreign", "snapshot"),
+        *("audit", "is_foreign", "is_weight", "snapshot"),
     )
 
     def __init__(self, nbytes: int, device: torch.device, is_external: bool) -> None:
@@ -45,6 +45,7 @@ class Value:
         self.is_checked, self.is_written = True, False
         self.is_spared = False  # whether it is gone, though eager would still have it
         self.fingerprint: checks.Claim | None = None
+        self.is_weight = False
         self.is_foreign = False  # whether code outside torch may write to it at any time
         self.snapshot: Value | None = None  # the latest copy that was taken for that reason
         self.audit: int | None = None  # its fingerprint, if it is watched for such writes

@@ -218,6 +218,28 @@ def test_sums_and_state_go_to_the_host_and_are_fetched_ahead(accumulate, clip, l
     assert set(late_copies) == {"cpu", SIM.type}
 
 
+def test_a_sum_on_the_host_is_still_the_gradient():
+    def run(through_memsave):
+        torch.manual_seed(0)
+        model = updates.network(device=SIM)
+        optimizer = updates.optimizer_for(model, updates.ADAMW)
+        loss = torch.compiler.disable(lambda x: model(x).square().sum())
+        train = memsave_fx.step(
+            loss, optimizer=optimizer, accumulate=3, offload="cpu", budget="1MB"
+        )
+        train._updater.order = Order(Gradients.SHELVED)
+        halve = lambda: model.layers[2].weight.grad.mul_(0.5)
+        for x, between in zip(
+            updates.batches(3, SIM), (optimizer.zero_grad, halve, int), strict=True
+        ):
+            train(x) if through_memsave else (loss(x) / 3).backward()
+            between()
+        optimizer.step()
+        return updates.state_of(model.cpu(), optimizer)
+
+    assert_same(run(True), run(False))
+
+
 def test_activations_go_to_the_host(remade):
     model, x = on_sim(*models.chain(nn.Dropout, depth=6))
     eager, loss = copy.deepcopy(model), torch.compiler.disable(lambda x: model(x).sum())

@@ -60,6 +60,7 @@ def _point(tensor: Tensor, host: Tensor) -> Tensor:
     memory = host.untyped_storage()
     own: Any = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), SIM, len(memory))
     own.host = memory  # which keeps it alive
+    own.resizable = memory.resizable  # as a device's own memory is
     layout = host.storage_offset(), host.shape, host.stride()
     return aten.set_.source_Storage_storage_offset.redispatch(_CPU_KEY, tensor, own, *layout)
 

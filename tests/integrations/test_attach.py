@@ -63,6 +63,20 @@ def test_a_lightning_module(graphs):
     assert "log" not in vars(lean)
 
 
+def test_lightning_logs_the_value_that_it_was_given(graphs):
+    class Adding(runs.Lit):
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            part = loss.detach() * 1
+            self.log("part", part)
+            part += 1
+            return loss
+
+    modules = Adding(), memsave_fx.attach(Adding())
+    torch.testing.assert_close(*(runs.fit(m).callback_metrics["part"] for m in modules))
+    assert graphs
+
+
 class Skipping(lightning.LightningModule):
     def __init__(self):
         super().__init__()

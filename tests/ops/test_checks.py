@@ -85,7 +85,13 @@ class Jitter(TorchDispatchMode):
     ("dtype", "size", "is_caught"),
     [(torch.float32, 1e-6, False), (torch.bfloat16, 4e-3, False), (torch.float32, 0.05, True)],
 )
-def test_allows_for_rounding_and_no_more(rewrite, dtype, size, is_caught):
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_allows_for_rounding_only_where_kernels_vary(
+    rewrite, monkeypatch, dtype, size, is_caught, is_deterministic
+):
+    if not is_deterministic:
+        monkeypatch.setattr(checks, "is_deterministic", lambda _: False)
+    is_caught |= is_deterministic
     model, x = stack(linear, nn.ReLU, norm)
     model, x = model.to(dtype), x.to(dtype)
     loss = rewrite(model, x, **LEANEST)(x).sum()
@@ -95,7 +101,8 @@ def test_allows_for_rounding_and_no_more(rewrite, dtype, size, is_caught):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_allows_for_nan_and_inf(rewrite, value):
+def test_allows_for_nan_and_inf(rewrite, monkeypatch, value):
+    monkeypatch.setattr(checks, "is_deterministic", lambda _: False)
     model, x = stack(linear, norm, nn.SiLU)
     x.detach()[::2] = value
     loss = rewrite.check(model, x, **LEANEST)(x).sum()
@@ -135,3 +142,34 @@ def test_sample_is_small_and_spread_over_every_dimension(shape):
         assert min(view.numel(), 4) <= len(set(sample.tolist())) <= 64
     indices = torch.unravel_index(checks.sample(places), shape) if places.numel() > 1 else ()
     assert all(len(set(index.tolist())) > 1 for index in indices)
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_an_input_in_a_numpy_array_may_be_written_before_backward(way, budget):
+    """The input is too large to be copied as a matter of course."""
+
+    def gradients(wrap):
+        torch.manual_seed(0)
+        board = torch.randn(1024, 32).numpy().copy()
+        model = nn.Sequential(nn.Tanh(), nn.SiLU(), stack(linear, norm, nn.SiLU)[0])
+        loss = wrap(model, x := torch.from_numpy(board))(x).square().sum()
+        board[5, 7] = 9
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    found = gradients(partial(way, budget=budget, skip="tile"))
+    assert_same(found, gradients(lambda model, _: model))
+    assert way.recomputed
+
+
+def test_a_followed_step_checks_every_element_of_a_replay(evict_everything):
+    class Flipping(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.ops.aten.addmm.default:
+                result[0, 1] = result[0, 1].nextafter(result[0, 0])
+            return result
+
+    model, x = stack(linear, nn.SiLU)
+    loss = evict_everything(model, budget="min")(x).sum()
+    with pytest.raises(MemsaveError, match="gave other values"), Flipping():
+        loss.backward()

@@ -154,7 +154,7 @@ def test_eagers_error_for_a_tensor_changed_in_place_is_not_lost(evict_everything
 
 
 @pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like])
-def test_a_tensor_filled_by_foreign_code_is_kept_or_caught(evict_everything, make):
+def test_a_tensor_filled_by_foreign_code_is_kept(evict_everything, make):
     def body(model, x):
         filled = make(x)
         filled.numpy()[:] = 2
@@ -163,11 +163,7 @@ def test_a_tensor_filled_by_foreign_code_is_kept_or_caught(evict_everything, mak
     model, x = Net(body, layers=mlp(1)), torch.randn(64, 64)
     expected = torch.autograd.grad(model(x).sum(), [*model.parameters()])
     output = evict_everything(model, budget="min")(x).sum()
-    if make is torch.zeros_like:
-        with pytest.raises(MemsaveError, match=r"test_evicting.py:\d+ gave other values"):
-            output.backward()
-    else:
-        assert_same(torch.autograd.grad(output, [*model.parameters()]), expected)
+    assert_same(torch.autograd.grad(output, [*model.parameters()]), expected)
 
 
 def test_autocast_hooks_and_the_users_checkpoint(remade):

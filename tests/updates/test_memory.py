@@ -74,30 +74,24 @@ def test_auto_costs_nothing_where_the_step_fits(remade, graphs):
     assert "recompute" not in graphs[-1].code
 
 
-def test_auto_tries_again_after_running_out():
-    failures = []
+def test_auto_raises_after_running_out_and_lowers_its_limit():
+    limits, (model, x) = [], chain(nn.Dropout)
 
-    def fail_twice(grad):
-        if len(failures) < 2:
-            failures.append(train.gate.room.limit)
+    @memsave_fx.step(memory="auto")
+    @torch.compiler.disable
+    def train():
+        limits.append(train.gate.room.limit)
+        loss = model(x).sum()
+        if len(limits) < 3:
             raise torch.OutOfMemoryError("out of memory")
+        return loss
 
-    def loss(model):
-        return model(x).sum()
-
-    model, x = chain(nn.Dropout)
-    x, eager = x.detach(), copy.deepcopy(model)
-    model[2][0].weight.register_hook(fail_twice)
-    train, results = memsave_fx.step(torch.compiler.disable(loss), memory="auto"), []
-    for run, each in (lambda m: loss(m).backward(), eager), (train, model):
-        torch.manual_seed(1)
-        run(each)
-        results.append(([w.grad for w in each.parameters()], each.state_dict(), torch.rand(1)))
-    assert_same(*results)
-    assert failures[0] > failures[1] > train.gate.room.limit
-    failures.clear()
-    with pytest.raises(torch.OutOfMemoryError):  # as it has added to the gradients
-        train(model)
+    for calls in (1, 2):
+        with pytest.raises(torch.OutOfMemoryError, match="lowered its limit"):
+            train()
+        assert len(limits) == calls
+    train()
+    assert limits[0] > limits[1] > limits[2]
 
 
 def test_free_memory_heeds_the_container_and_the_other_ranks(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import warnings
 from functools import partial
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import memsave_fx
 from memsave_fx.meter import peak_bytes
+from memsave_fx.updates import obstacles, weights
 from memsave_fx.updates.order import Gradients, Order
 from tests.helpers import Net, assert_same
 
@@ -228,17 +230,51 @@ def test_hooks_after_the_step_fire_once_and_sparse_and_closure_optimizers_work()
         assert calls == [1]
 
 
-def test_a_failure_names_the_weights_that_were_updated():
-    def fail(grad):
-        raise ValueError("no more")
+def test_a_failure_names_the_weights_that_were_updated(monkeypatch):
+    def update(optimizer, weight, group, update=weights.update):
+        if weight is model.layers[16].weight:
+            raise ValueError("no more")
+        update(optimizer, weight, group)
 
     model = network()
-    model.layers[16].weight.register_hook(fail)
+    monkeypatch.setattr(weights, "update", update)
     optimizer = optimizer_for(model, ADAMW)
     train = memsave_fx.step(lambda x: model(x).sum(), optimizer=optimizer, **TIGHT)
     names = "layers.22.weight, layers.20.weight, layers.18.weight"
-    with pytest.raises(memsave_fx.MemsaveError, match=f"3 of 12 weights .*{names}.*no more"):
+    with pytest.raises(memsave_fx.MemsaveError, match=f"4 of 12 weights .*{names}.*no more"):
         train(batches(1)[0])
+
+
+def in_pieces(model):
+    """A loss whose backward starts a backward pass of its own."""
+
+    def loss(x):
+        output = model(x)
+        output.register_hook(lambda _: torch.enable_grad()(lambda: model(x).sum().backward())())
+        return output.sum()
+
+    return torch.compiler.disable(loss)
+
+
+def test_a_gradient_for_an_updated_weight_raises(monkeypatch):
+    monkeypatch.setattr(obstacles, "why_not_early", lambda *_: None)
+    monkeypatch.setattr(obstacles.Readers, "is_alone", lambda *_: True)
+    model = nn.Linear(WIDTH, WIDTH, bias=False)
+    optimizer = optim.SGD(model.parameters())
+    train = memsave_fx.step(in_pieces(model), optimizer=optimizer, budget="min")
+    with pytest.raises(memsave_fx.MemsaveError, match="came for a weight that had been updated"):
+        train(batches(1)[0])
+
+
+def test_the_report_says_what_the_ordinary_update_costs():
+    model = network()
+    optimizer = optimizer_for(model, ADAMW)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    train = memsave_fx.step(lambda x: model(x).sum(), optimizer=optimizer, budget="min")
+    cost = r"after backward, since a hook on the optimizer's step.* all 396.1 KiB"
+    with pytest.warns(UserWarning, match=cost):
+        train(batches(1)[0])
+    assert any(re.search(cost, note) for note in train.report.notes)
 
 
 def test_a_refusal_changes_nothing():
