@@ -250,7 +250,8 @@ class Updater:
         planned, leanest = self.order.gradients, self._orders()[-1].gradients
         is_settled = planned is Gradients.KEPT and is_captured  # by a plan that fits
         if leanest is not Gradients.KEPT and not is_settled:
-            nodes = list(saves.walk([loss.grad_fn]))
+            root = torch.autograd.graph.get_gradient_edge(loss).node  # the loss may be a leaf
+            nodes = list(saves.walk([root]))
             is_twice = leanest is Gradients.MEASURED
             self.obstacle = obstacles.why_not_early(nodes, self._first_node, is_captured, is_twice)
             self._readers.note_saves(nodes)

@@ -246,14 +246,30 @@ def test_a_failure_names_the_weights_that_were_updated(monkeypatch):
 
 
 def in_pieces(model):
-    """A loss whose backward starts a backward pass of its own."""
+    """A loss that is a leaf. Its hook runs a backward pass for each piece of the batch."""
 
     def loss(x):
-        output = model(x)
-        output.register_hook(lambda _: torch.enable_grad()(lambda: model(x).sum().backward())())
-        return output.sum()
+        @torch.enable_grad()
+        def replay(_):
+            for piece in x.split(4):
+                model(piece).square().sum().backward()
+
+        total = torch.zeros((), requires_grad=True)
+        total.register_hook(replay)
+        return total
 
     return torch.compiler.disable(loss)
+
+
+def test_a_loss_that_runs_its_own_backward_passes_is_updated_once():
+    models, x = (network(), network()), batches(1)[0]
+    models[1].load_state_dict(models[0].state_dict())
+    ours, theirs = (optimizer_for(model, ADAMW) for model in models)
+    with pytest.warns(UserWarning, match="after backward, since a hook"):
+        memsave_fx.step(in_pieces(models[0]), optimizer=ours, budget=3 * WEIGHTS)(x)
+    in_pieces(models[1])(x).backward()
+    theirs.step()
+    assert_same(state_of(models[0], ours), state_of(models[1], theirs))
 
 
 def test_a_gradient_for_an_updated_weight_raises(monkeypatch):
