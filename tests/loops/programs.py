@@ -4,7 +4,7 @@ import ctypes
 import functools
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -281,6 +281,10 @@ def frozen_for_a_moment(w, block, h):
     return h
 
 
+def detached_weight(w, block, h):
+    return block(h) * w.model[4][2].weight.detach()[0]
+
+
 def unfreezes(w, block, h):
     return block.requires_grad_(True)(h)
 
@@ -299,7 +303,7 @@ PIECES = {
         *(extension_overwrites, cached_draw, asks_if_traced, kernel_error_caught, tracer_error),
         *(checkpointed, reentrant, counting_checkpoint, function, noisy_function),
         *(peeking_function, tensor_hook, node_hook, nested_backward, retained_gradient),
-        *(frozen_for_a_moment, unfreezes, raises),
+        *(frozen_for_a_moment, detached_weight, unfreezes, raises),
     )
 } | {"penalty": partial(penalty, Swish), "detached_penalty": partial(penalty, Detached)}
 
@@ -445,15 +449,25 @@ class Program:
     offloads: bool
 
 
+# Settings under which a plain program has its gradients used, measured, or shelved, in backward.
+EARLY = [
+    {"accumulate": 1, "clip": None, "offloads": False},
+    {"accumulate": 1, "clip": 0.05, "offloads": False},
+    {"accumulate": 2, "offloads": True},
+]
+
+
 def draw(seed, captured_share):
-    """The seeds go through the features in turn. Each gets few others, lest they hide it."""
-    rng = random.Random(seed)
-    features = [FEATURES[seed % len(FEATURES)], *rng.sample(FEATURES, rng.choice([0, 0, 1, 2, 4]))]
+    """The seeds go through the features in turn. In the first turns of every eight, each feature
+    is alone with one order of updating, as another feature might rule that order out."""
+    rng, (turn, index) = random.Random(seed), divmod(seed, len(FEATURES))
+    is_alone = turn % 8 < len(EARLY)
+    features = [FEATURES[index], *rng.sample(FEATURES, 0 if is_alone else rng.choice([0, 1, 2, 4]))]
     pieces = [name for name in features if name in PIECES][:3]
     pieces += rng.choices(["plain", "plain", "dropout", "batch_norm"], k=3 - len(pieces))
     rng.shuffle(pieces)
     is_captured = rng.random() < captured_share
-    return Program(
+    program = Program(
         seed=seed,
         pieces=pieces,
         events=[name for name in EVENTS if name in features],
@@ -467,6 +481,9 @@ def draw(seed, captured_share):
         limit=rng.choice([*LIMITS, "min", "min", "min"]),
         offloads=rng.random() < 0.4,
     )
+    if is_alone:
+        return replace(program, way="update", limit="min", scaling=None, **EARLY[turn % 8])
+    return program
 
 
 def run(program, folder=None):
@@ -499,6 +516,8 @@ def run(program, folder=None):
     call = _through_memsave(p, loss_of, optimizer, backward, folder) if folder else loss_of
     losses, calls = [], 0
     for w.turn, rows in enumerate(p.rows[: 2 + 2 * min(2, p.accumulate)]):
+        if "unfreezes" in p.pieces:
+            w.model[1:4].requires_grad_(False)
         for name in p.events:
             EVENTS[name](w, optimizer)
         try:

@@ -37,14 +37,14 @@ def check(program, folder):
 
 
 def test_uncaptured_loops(tmp_path, remade):
-    orders = Counter(check(draw(seed, 0), tmp_path) for seed in range(3 * len(FEATURES)))
+    orders = Counter(check(draw(seed, 0), tmp_path) for seed in range(4 * len(FEATURES)))
     assert orders.keys() >= set(Gradients)
     assert orders[None] < orders.total() / 5
     assert remade
 
 
 def test_captured_loops(tmp_path, graphs):
-    for seed in range(0, len(FEATURES), 5):
+    for seed in range(0, 5 * len(FEATURES), 23):
         check(draw(seed, 1), tmp_path)
     assert any("recompute" in graph.code for graph in graphs)
 
@@ -53,7 +53,7 @@ def test_captured_loops(tmp_path, graphs):
 @pytest.mark.parametrize("turn", range(int(os.environ.get("LOOP_TURNS", "8"))))
 def test_many_loops(turn, tmp_path, graphs):
     """Each turn has a program for every feature."""
-    start = (3 + turn) * len(FEATURES)
+    start = turn * len(FEATURES)
     for seed in range(start, start + len(FEATURES)):
         check(draw(seed, 0.25), tmp_path)
     assert graphs
