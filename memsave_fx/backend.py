@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,10 @@ _NO_INDUCTOR = (
 _OUT_OF_REACH = (
     "memsave cannot reach about {size} that this step keeps for backward, over a quarter of its "
     "peak. It is saved outside the graphs that Dynamo captured, from {line} on. {fix}"
+)
+_WRAPPED = (
+    "memsave is called through another function, so it cannot hold Dynamo's trace to eager's "
+    'results. Pass backend="memsave" itself to torch.compile, with its settings in `options`.'
 )
 _USE_STEP = (
     "To plan the whole step, put the model and its loss in one function:\n"
@@ -233,7 +238,9 @@ def memsave(
     try:
         if mode is not None:
             raise OptionError(f"The memsave backend has no mode {mode!r}. Pass `options` instead.")
-        return CompiledGraph(module, Options.parse(options or {}), Gate.of_new_graph())
+        if not (gate := Gate.of_new_graph()):
+            warnings.warn(_WRAPPED, stacklevel=2)
+        return CompiledGraph(module, Options.parse(options or {}), gate)
     except OptionError as error:
         message = str(error)
 

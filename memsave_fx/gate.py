@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -31,10 +32,11 @@ from memsave_fx.runtime.room import Room
 from memsave_fx.step_scope import running
 
 _MOST_TRACES = 4  # of one function without gradients: in two modes, at fixed sizes and at any
-_MOST_FAILURES = 2  # of the trace of one function
+_PATIENCE = 8  # after each failure of its trace, a function waits this many times longer
 # Traced alone, these would serve one op with the graph of another.
 _PROTOCOLS = ("__torch_function__", "__torch_dispatch__")
 _BYTES_PER_LOGIT = 12  # the logits, their copy in float32, and the log-probabilities
+_COVER = "`memsave_fx.step` with a budget would cover it too."
 _tracing = ContextVar["Gate | None"]("tracing", default=None)
 _log = logging.getLogger("memsave_fx")
 
@@ -49,15 +51,18 @@ class Gate:
         self.is_open = False  # set once the code is seen to switch gradients on by itself
         self.failures: dict[str, None] = {}  # of traces, in words
         self._is_first = traces_first_call
+        self._has_warned = False
         self._can_tile = "tile" in options.enabled
         self._words: int | None = None
         self._traces, self._failed = Counter[CodeType](), Counter[CodeType]()
+        self._waits = Counter[CodeType]()  # how many more calls run without a new try
 
     def __call__(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code = frame.f_code
         if code.co_name in _PROTOCOLS:
             return frames.skip(with_callees=True)
-        if self._failed[code] >= _MOST_FAILURES:
+        if self._waits[code] > 0:
+            self._waits[code] -= 1
             return frames.skip(with_callees=False)
         if not (torch.is_grad_enabled() or self.is_open or self._is_first):
             if code.co_name == "generate" or not self._may_help():
@@ -93,13 +98,19 @@ class Gate:
             input_hook.is_tracing.reset(hook_token)
 
     def _note_failure(self, code: CodeType, error: Exception) -> None:
-        """The mistake may be the user's, and be mended, so the next calls try again."""
+        """The mistake may be the user's, and be mended, so later calls try again."""
         cause = getattr(error, "inner_exception", error)
-        self._failed[code] += _MOST_FAILURES if isinstance(cause, CaptureError) else 1
+        is_final = isinstance(cause, CaptureError)
+        self._waits[code] = sys.maxsize if is_final else _PATIENCE ** self._failed[code] - 1
+        self._failed[code] += 1
         line = source.Line(code.co_filename, code.co_firstlineno)
         note = f"`{code.co_name}`{source.at(line)} runs as in eager. {source.summary(cause)}"
         self.failures[note] = None
         _log.info("%s", note)
+        is_followed = (step := running.get()) and step.tape
+        if self._waits[code] and not is_followed and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"memsave cannot see into a function: {note} {_COVER}", stacklevel=2)
 
     @staticmethod
     def of_new_graph() -> Gate | None:

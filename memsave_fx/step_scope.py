@@ -273,7 +273,7 @@ class StepScope:
         advice = f"It fits in {allowance.minimum} bytes ({format_bytes(allowance.minimum)})."
         if self.find_room():
             self.settle()
-            advice = "Later steps update their weights in a leaner order."
+            advice = "Later steps have more room, as less is set aside for the update."
             if allowance.peak <= allowance.asked:
                 return
         elif undo():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MethodType
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor, fx
 from torch.optim import Optimizer
 
-from memsave_fx.analysis.alive import instances_of
 from memsave_fx.analysis.snapshot import Snapshot
 from memsave_fx.backend import CompiledGraph
 from memsave_fx.compat import frames, private
@@ -132,7 +132,8 @@ def check_exclude(options: Options, *roots: Any) -> None:
         options.check_exclude(models)
     except OptionError as error:
         try:  # for a model that is out of a snapshot's reach
-            options.check_exclude([*models, *instances_of(torch.nn.Module)])
+            alive = (item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module))
+            options.check_exclude([*models, *alive])
         except OptionError:
             raise error from None
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import random
 import warnings
 
@@ -60,7 +61,7 @@ def check(lean, body, **how):
     [
         *("numpy_draws", "python_draws", "cached_draw", "asks_if_traced", "kernel_error_caught"),
         *("tracer_error", "counting_checkpoint", "penalty", "detached_penalty", "tensor_hook"),
-        "raises",
+        *("raises", "cached_number", "reversed_gradient"),
     ],
 )
 @pytest.mark.parametrize("way", ["step", pytest.param("backend", marks=pytest.mark.slow)])
@@ -77,10 +78,20 @@ def test_the_backends_first_trace_is_held_to_eager_too(lean, graphs):
     assert graphs
 
 
-def test_a_constant_from_numpy_or_a_cache_needs_no_break(graphs):
-    width = functools.cache(lambda: 16)
-    check(memsave_fx.step, lambda model, _, x: model(x / np.sqrt(width())), sizes=[8])
+def test_a_constant_from_numpy_needs_no_break(graphs):
+    check(memsave_fx.step, lambda model, _, x: model(x / np.sqrt(16)), sizes=[8])
     assert len(graphs) == 1
+
+
+def test_a_tensor_of_numpys_constant_has_its_dtype(graphs):
+    check(memsave_fx.step, lambda model, _, x: model(x) * torch.tensor([np.log(3.0)]), sizes=[8])
+    assert graphs
+
+
+def test_a_backend_that_is_wrapped_warns():
+    wrapped = functools.partial(torch._dynamo.lookup_backend("memsave"))
+    with pytest.warns(UserWarning, match="called through another function"):
+        torch.compile(lambda x: x + 1, backend=wrapped)(torch.ones(1))
 
 
 @pytest.mark.parametrize("is_global", [False, True])
@@ -135,6 +146,37 @@ class Nested(torch.autograd.Function):
 
 
 detached = programs.Detached.apply
+
+
+class Scaled(torch.autograd.Function):
+    strength = 1.0
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor * math.pi, None
+
+
+class Annealed(Scaled):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * Annealed.strength, None
+
+
+@pytest.mark.parametrize("kind", [Scaled, Annealed])
+def test_a_backward_is_captured_unless_it_reads_what_may_change(kind, graphs):
+    def body(model, _, x):
+        Annealed.strength = 1.0
+        output = kind.apply(model(x), model[0].in_features)
+        Annealed.strength = 0.5
+        return output
+
+    check(memsave_fx.step, body, sizes=[8])
+    assert any("autograd_function" in graph.code for graph in graphs) == (kind is Scaled)
 
 
 @pytest.mark.parametrize("kind", [programs.Swish, Cube, Exp, Nested])
@@ -242,6 +284,20 @@ def test_a_mistake_is_eagers_error_and_the_next_call_is_rewritten(lean, graphs):
     graphs.clear()
     train(torch.ones(8, 64))
     assert len(graphs) == 1
+
+
+def test_a_function_is_traced_again_after_several_mistakes(graphs, capfd):
+    model = mlp(2)
+    train = memsave_fx.step(lambda x: model(x).sum())
+    with pytest.warns(UserWarning, match=r"`<lambda>` at .*test_as_eager.py:\d+ runs as in eager"):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="mat1 and mat2"):
+                train(torch.ones(8, 3))
+    graphs.clear()
+    for _ in range(8):
+        train(torch.ones(8, 64))
+    assert graphs
+    assert "failed while attempting" not in capfd.readouterr().err
 
 
 def test_fullgraph_still_refuses_a_break():

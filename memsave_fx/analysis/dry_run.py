@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TextIO
 
-from memsave_fx.compat import modes
+from memsave_fx.compat import modes, private
 from memsave_fx.ir.source import frames, is_user_file
 
 # What the model's code may call. A call into the standard library or into compiled code has an
@@ -110,7 +110,7 @@ def without_effects(note: Callable[[str], Any]) -> Iterator[None]:
 
     Printing and logging are muted. Any other call that may have an effect raises before it runs.
     """
-    outside, profiler = {*frames(sys._getframe())}, sys.getprofile()
+    outside = {*frames(sys._getframe())}
 
     def on_event(frame: FrameType, event: str, function: Any) -> None:
         if (name := _effect_of(frame, event, function)) is None:
@@ -137,13 +137,29 @@ def without_effects(note: Callable[[str], Any]) -> Iterator[None]:
 
         sys.settrace(resume)
 
-    with _muted(), modes.no_garbage_collection():  # whose callbacks are not the model's doing
+    # The callbacks of the garbage collector are not the model's doing.
+    with _muted(), modes.no_garbage_collection(), _without_profiler():
         sys.setprofile(on_event)
         try:
             yield
         finally:
             outside.clear()  # a frame keeps its tensors alive
-            if isinstance(profiler, cProfile.Profile):  # which is no function
-                profiler.enable()
-            else:
-                sys.setprofile(profiler)
+            sys.setprofile(None)
+
+
+@contextlib.contextmanager
+def _without_profiler() -> Iterator[None]:
+    """A profiler that is written in C is no function, and has to put itself back."""
+    profiler = sys.getprofile()
+    is_torchs = type(profiler).__name__ == "TraceContext"
+    if is_torchs:
+        private.collect_profile(False)
+    try:
+        yield
+    finally:
+        if is_torchs:
+            private.collect_profile(True)
+        elif isinstance(profiler, cProfile.Profile):
+            profiler.enable()
+        elif callable(profiler):
+            sys.setprofile(profiler)

@@ -34,11 +34,12 @@ from memsave_fx.ir.source import is_model_file, is_user_file
 # A model may point at a trainer or a data set. These limits keep the walk out of them.
 _MAX_DEPTH = 5
 _MAX_LENGTH = 10_000
-_MAX_ARRAY = 2**20  # bytes
+_MAX_ARRAYS = 2**20  # bytes, of all that one snapshot copies
 _FOREIGN = (sys.stdlib_module_names - {"types", "argparse"}) | {"torch", "numpy", "memsave_fx"}
 SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _SCALAR_IDS = frozenset(map(id, SCALARS))
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
+_STATEFUL = ("ndarray", "array", "bytearray", "Random", "RandomState", "Generator")
 _MISSING = object()
 
 
@@ -116,12 +117,12 @@ def _class_attributes(kind: type) -> _Variables:
     )
 
 
-def _inner_state(item: Any) -> _Variables | None:
+def _inner_state(item: Any, room: int) -> _Variables | None:
     """The state of an array or a generator, which no attribute shows, as one variable of bytes."""
     kind, numpy = type(item), sys.modules.get("numpy")
     get: Callable[[], Any]
     put: Callable[[Any], Any]
-    if numpy and kind is numpy.ndarray and item.nbytes <= _MAX_ARRAY and not item.dtype.hasobject:
+    if numpy and kind is numpy.ndarray and item.nbytes <= room and not item.dtype.hasobject:
         get, put = item.copy, functools.partial(numpy.copyto, item)
     elif issubclass(kind, random.Random) and kind.getstate is random.Random.getstate:
         get, put = item.getstate, item.setstate
@@ -143,14 +144,11 @@ def _inner_state(item: Any) -> _Variables | None:
     return _Variables(["state"], read, lambda _, state: put(pickle.loads(state)), lambda _: None)
 
 
-def _hides_state(kind: type) -> bool:
-    """Whether code can change or advance such an object, and no snapshot could undo that."""
-    is_array = any(base.__name__ in ("ndarray", "array", "bytearray") for base in kind.__mro__)
-    return is_array or (_is_foreign(kind) and _defines(kind, "__next__") and not _is_file(kind))
-
-
-def _is_file(kind: type) -> bool:
-    return _defines(kind, "fileno")  # whose methods a dry run stops
+def _has_inner_state(kind: type) -> bool:
+    """Whether it is an array, a random generator or an iterator. A dry run stops a file's use."""
+    if any(base.__name__ in _STATEFUL for base in kind.__mro__):
+        return kind is not torch.Generator
+    return _is_foreign(kind) and _defines(kind, "__next__") and not _defines(kind, "fileno")
 
 
 class _Items:
@@ -225,11 +223,26 @@ class Snapshot:
         self.unwatched: list[Change] = []  # iterators and large arrays, which may change unseen
         self._follow_hooks = follow_hooks
         self._module_classes: set[int] = set()
+        self._compiled: list[tuple[Any, nn.Module | None, str]] = []
+        self._names: set[str] = set()  # all that the code which is reached mentions
         for namespace, names in private.GLOBAL_STATE:
             self._walk(self._watch(_globals(namespace, names), None, None, _MAX_DEPTH - 1))
         self._walk((root, None, "an argument", 0) for root in roots)
+        self._watch_inner_states()
         self._views = [place.values for place in self.places]
         self._remember()
+
+    def _watch_inner_states(self) -> None:
+        """Only where the code names the object. Others may be data that another thread fills."""
+        room = _MAX_ARRAYS
+        for item, owner, name in self._compiled:
+            if name not in self._names:
+                continue
+            if state := _inner_state(item, room):
+                self.places.append(Place(state, owner, name))
+                room -= getattr(item, "nbytes", 0)
+            else:
+                self.unwatched.append(Change(owner, name, False))
 
     def _remember(self) -> None:
         self._lengths = list(map(len, self._views))
@@ -294,10 +307,8 @@ class Snapshot:
     def _visit_attributes(
         self, item: Any, owner: nn.Module | None, name: str, depth: int
     ) -> Iterator[_Visit]:
-        if state := _inner_state(item):
-            self.places.append(Place(state, owner, name))
-        elif _hides_state(type(item)):
-            self.unwatched.append(Change(owner, name, False))
+        if _has_inner_state(type(item)):
+            self._compiled.append((item, owner, name))
         if _is_foreign(type(item)):
             return
         if (attributes := _dict_of(item)) is not None:
@@ -310,8 +321,11 @@ class Snapshot:
         if not is_user_file(code.co_filename):
             yield getattr(function, "__wrapped__", None), None, name, depth
             return
-        names = [name for name in names_in(code) if name in scope or name in _globals_set(code)]
-        for variables in (_cells(function), _globals(scope, names)):
+        self._names |= (named := names_in(code))
+        names = [name for name in named if name in scope or name in _globals_set(code)]
+        imported = (vars(scope[name]) for name in names if _is_users_module(scope.get(name)))
+        others = [_globals(other, named & other.keys()) for other in imported]
+        for variables in (_cells(function), _globals(scope, names), *others):
             found = dict(zip(variables.names, variables, strict=True))
             variables.names = [name for name, value in found.items() if _is_data(value)]
             if variables:
@@ -368,6 +382,12 @@ def _is_scalar(value: Any) -> bool:
 
 def _is_tensor(value: Any) -> bool:
     return issubclass(type(value), Tensor)
+
+
+def _is_users_module(value: Any) -> bool:
+    if type(value) is not ModuleType or value.__name__.partition(".")[0] in _FOREIGN:
+        return False
+    return is_user_file(vars(value).get("__file__") or value.__name__)
 
 
 def _is_foreign(kind: type) -> bool:
@@ -442,11 +462,14 @@ def methods_run(kind: type, ignore: Collection[Any] = ()) -> list[FunctionType]:
 
 def unwatched_name(module: nn.Module, state: Snapshot) -> str | None:
     """The name by which the code of `module` itself gets at something that `state` cannot watch."""
+    methods = methods_run(type(module)) if state.unwatched else []
     for owner, name, _ in state.unwatched:
-        is_named = any(name in names_in(method.__code__) for method in methods_run(type(module)))
-        if is_named and (owner is None or any(part is owner for part in module.modules())):
+        if any(name in names_in(method.__code__) for method in methods) and any(
+            part is owner for part in module.modules()
+        ):
             return name
-    return None
+    through_variables = Snapshot(*methods).unwatched if methods else []
+    return next((change.name for change in through_variables), None)
 
 
 class RandomState:

@@ -14,10 +14,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import config, exc, guards, side_effects, source, symbolic_convert, variables
+from torch._dynamo import config, guards, side_effects, source, symbolic_convert, variables
 from torch._dynamo.variables import base, functions, higher_order_ops, misc, user_defined
+from torch._subclasses import fake_tensor
 
-from memsave_fx.compat import branches, private
+from memsave_fx.compat import autograd, branches, private
+from memsave_fx.compat.frames import break_graph, callers, package_of
 from memsave_fx.compat.patching import wrapped
 
 _LOGS = ("warning", "warning_once", "info_once")  # Transformers adds the last two to every logger
@@ -25,9 +27,9 @@ _SETTINGS = {
     "trace_numpy": False,  # or torch's kernels and generator would stand in for NumPy's
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would go unnoticed
     "rewrite_assert_with_torch_assert": False,  # which raises another error, or none on a GPU
-    "enable_dynamo_decompositions": False,  # which round otherwise
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # `_checkpoint` decides instead
 }
+_NEWER_SETTINGS = ("enable_dynamo_decompositions",)  # which round otherwise
 _ASK_IF_TRACED = (
     torch.compiler.is_compiling,
     torch.compiler.is_dynamo_compiling,
@@ -36,9 +38,8 @@ _ASK_IF_TRACED = (
 )
 # Told that they are traced, these packages take a path with the same results and the same memory.
 _MAY_KNOW = ("torch", "torchao", "transformers", "kernels", "bitsandbytes")
-_TELL_GRAD_MODE = frozenset(
-    ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled", "is_grad_enabled")
-) | {"requires_grad", "grad_fn", "ctx_factory"}
+_CACHE_PURELY = (*_MAY_KNOW, "einops", "timm")  # what these cache depends only on the arguments
+_MAKE_TENSORS = frozenset(("tensor", "as_tensor", "asarray"))  # which tell np.float64 from float
 
 # Of the trace in progress: a mark of each object that it made, and each container it changed.
 _made: list[Any] = []
@@ -50,16 +51,14 @@ def tracing(more_recompiles: int) -> Iterator[None]:
     """For the trace of one frame. The lock keeps the rules from the traces of other threads."""
     # A logged warning comes after the graph, so that it does not part a head from its loss.
     logs = {getattr(logging.Logger, name, logging.Logger.warning) for name in _LOGS}
-    settings: dict[str, Any] = {
-        name: value for name, value in _SETTINGS.items() if hasattr(config, name)
-    }
+    settings: dict[str, Any] = _SETTINGS | {n: False for n in _NEWER_SETTINGS if hasattr(config, n)}
     rules: list[tuple[Any, str, Callable[..., Any]]] = [
         (misc.NumpyVariable, "call_function", _numpy),
         (misc.RandomVariable, "call_method", _python_generator),
         (user_defined, "call_random_fn", _python_generator),
         (variables.TensorVariable, "_method_register_hook", _tensor_hook),
         (variables.UnspecializedNNModuleVariable, "call_function", _module),
-        (misc.AutogradFunctionVariable, "call_apply", _autograd_function),
+        (misc.AutogradFunctionVariable, "call_apply", autograd.apply),
         (higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _checkpoint),
         (functions.WrapperUserFunctionVariable, "call_function", _cached_function),
         (variables.TorchInGraphFunctionVariable, "call_function", _is_traced),
@@ -67,9 +66,11 @@ def tracing(more_recompiles: int) -> Iterator[None]:
         (base.MutationType, "__init__", _note_made),
         (side_effects.SideEffects, "mutation", _note_changed),
     ]
+    step = autograd.step
     if private.active_fake_mode() is None:  # eager's branches on a mask need its values
         rules.append((functions.UserFunctionVariable, "call_function", branches.call))
-        rules.append((symbolic_convert.InstructionTranslatorBase, "step", branches.step))
+        step = _step_with_branches
+    rules.append((symbolic_convert.InstructionTranslatorBase, "step", step))
     with (
         private.compile_lock(),
         config.patch(
@@ -79,6 +80,8 @@ def tracing(more_recompiles: int) -> Iterator[None]:
         ),
         contextlib.ExitStack() as stack,
     ):
+        # The kernel's real error follows, or else the gate tells of the failure.
+        stack.enter_context(wrapped(fake_tensor.log, "exception", lambda _: fake_tensor.log.debug))
         stack.callback(_made.clear)
         stack.callback(_changed.clear)
         for owner, name, rule in rules:
@@ -91,17 +94,16 @@ def _with_rule(rule: Callable[..., Any], original: Callable[..., Any]) -> Callab
     return lambda *args, **kwargs: rule(original, *args, **kwargs)
 
 
-def _break_graph(what: str) -> NoReturn:
-    why = f"memsave leaves {what} to run as in eager."
-    exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
-    raise AssertionError("unreachable")
+def _step_with_branches(run: Callable[[Any], bool], tx: Any) -> bool:
+    return autograd.step(partial(branches.step, run), tx)
 
 
 def _numpy(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """NumPy itself works out a constant, such as `np.sqrt(width)`, so that needs no break."""
     numpy = sys.modules["numpy"]
     is_pure = isinstance(function.value, numpy.ufunc) and not kwargs
-    if is_pure and all(arg.is_python_constant() for arg in args):
+    is_type_seen = any(_MAKE_TENSORS.intersection(c.f_code.co_names) for c in callers(tx))
+    if is_pure and not is_type_seen and all(arg.is_python_constant() for arg in args):
         result = function.value(*(arg.as_python_constant() for arg in args))
         if isinstance(result, float):
             return variables.ConstantVariable.create(float(result))
@@ -110,12 +112,12 @@ def _numpy(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
 
 def _python_generator(*_: Any, **__: Any) -> NoReturn:
     """Dynamo would draw ahead of the graph, or from a copy of the generator."""
-    _break_graph("Python's random generators")
+    break_graph("Python's random generators")
 
 
 def _tensor_hook(*_: Any, **__: Any) -> NoReturn:
     """Dynamo would trace the hook now, with the values that its variables have now."""
-    _break_graph("a hook on a tensor")
+    break_graph("a hook on a tensor")
 
 
 def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -127,25 +129,6 @@ def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     return call(module, tx, args, kwargs)
 
 
-def _autograd_function(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo traces backward without gradients. That trace serves for a second derivative too,
-    unless the code can tell the difference, or applies a function with a backward of its own."""
-    codes = tx.output.tracing_context.traced_code
-    start = len(codes)
-    result = call(function, tx, args, kwargs)
-    traced = codes[start:]
-    kind = function.fn_cls
-    forward, backward = (getattr(part, "__code__", None) for part in (kind.forward, kind.backward))
-    if backward not in traced:
-        return result
-    for code in traced[traced.index(forward) + 1 if forward in traced else 0 :]:
-        if "_functorch" in code.co_filename:  # which stands between the two
-            continue
-        if code.co_name == "forward" or _TELL_GRAD_MODE & {*code.co_names, *code.co_freevars}:
-            _break_graph("an autograd function whose backward depends on the grad mode")
-    return result
-
-
 def _checkpoint(call: Any, checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Backward would run the graph again, but not the Python round it."""
     reentrant = kwargs.get("use_reentrant")
@@ -153,21 +136,17 @@ def _checkpoint(call: Any, checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> 
         tensors = (arg for arg in args[1:] if isinstance(arg, variables.TensorVariable))
         examples = (tensor.as_proxy().node.meta["example_value"] for tensor in tensors)
         if not any(example.requires_grad for example in examples):
-            _break_graph("a reentrant checkpoint that no gradient goes through")
+            break_graph("a reentrant checkpoint that no gradient goes through")
     with _no_lasting_effects(tx, "a checkpoint whose code changes Python state"):
         return call(checkpoint, tx, args, kwargs)
 
 
 def _cached_function(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo ignores `functools.cache`, which shows unless the function gives a constant."""
+    """Dynamo ignores `functools.cache`, and would run the function each time."""
     wrapper = function.wrapper_obj
-    if not hasattr(wrapper, "cache_info") or _package(wrapper.__module__) in _MAY_KNOW:
-        return call(function, tx, args, kwargs)
-    with _no_lasting_effects(tx, "a cached function"):
-        result = call(function, tx, args, kwargs)
-    if not variables.ConstantVariable.is_literal(_constant(result)):
-        _break_graph("a cached function")
-    return result
+    if hasattr(wrapper, "cache_info") and wrapper.__module__.split(".")[0] not in _CACHE_PURELY:
+        break_graph("a cached function")
+    return call(function, tx, args, kwargs)
 
 
 @contextlib.contextmanager
@@ -187,7 +166,7 @@ def _no_lasting_effects(tx: Any, what: str) -> Iterator[None]:
             changed.append(item)
     made = set(map(id, _made[first_made:]))
     if any(id(item.mutation_type) not in made for item in changed):
-        _break_graph(what)
+        break_graph(what)
 
 
 def _note_made(create: Any, kind: Any, origin: Any) -> None:
@@ -220,7 +199,7 @@ def _constant(variable: Any) -> Any:
 def _is_traced(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Code that asks whether it is traced gets eager's answer, so that it takes eager's path."""
     is_asked = any(function.value is question for question in _ASK_IF_TRACED)
-    is_hidden = is_asked and _package(tx.f_globals.get("__name__")) not in _MAY_KNOW
+    is_hidden = is_asked and package_of(tx.f_globals) not in _MAY_KNOW
     if is_hidden or function.value is torch.compiler.is_exporting:  # true in torch 2.11
         return variables.ConstantVariable.create(False)
     return call(function, tx, args, kwargs)
@@ -229,7 +208,3 @@ def _is_traced(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any
 def _warning(warn: Any, message: str, *args: Any, **kwargs: Any) -> None:
     if "lru_cache" not in message:  # that risk is what `_cached_function` rules out
         warn(message, *args, **kwargs)
-
-
-def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]

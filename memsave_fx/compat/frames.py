@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -62,6 +62,24 @@ def is_asked_for(error: Exception) -> bool:
     """Whether Dynamo raises `error` only on request, as with `fullgraph=True`."""
     errors = torch._dynamo.exc
     return isinstance(error, errors.Unsupported | errors.FailOnRecompileLimitHit)
+
+
+def break_graph(what: str) -> NoReturn:
+    why = f"memsave leaves {what} to run as in eager."
+    torch._dynamo.exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
+    raise AssertionError("unreachable")
+
+
+def callers(tx: Any) -> Iterator[Any]:
+    """Dynamo's trace of a function, and those of the functions that it is inlined in."""
+    while tx is not None:
+        yield tx
+        tx = tx.parent
+
+
+def package_of(namespace: dict[str, Any]) -> str:
+    """From the globals of one of its modules."""
+    return (namespace.get("__name__") or "").partition(".")[0]
 
 
 @cache

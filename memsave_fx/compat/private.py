@@ -302,6 +302,11 @@ def homes_of_hooks(node: Any) -> list[str]:
     return homes
 
 
+def collect_profile(is_on: bool) -> None:
+    """Pauses or resumes the host's side of torch's running profiler."""
+    torch.autograd._toggle_collection_dynamic(is_on, {torch.profiler.ProfilerActivity.CPU})
+
+
 def has_leaf_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
@@ -310,11 +315,6 @@ def has_step_hooks(optimizer: Any) -> bool:
     home = sys.modules["torch.optim.optimizer"]
     own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return any((*own, home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks))
-
-
-def scale_of(scaler: Any) -> Tensor | None:
-    """The tensor by which a `GradScaler` multiplies, once it has scaled something."""
-    return getattr(scaler, "_scale", None)
 
 
 def is_unchanged(node: Any, name: str) -> bool:

@@ -168,11 +168,20 @@ def _check_handlers(graph: fx.Graph) -> None:
                 raise CaptureError(f"The `try` round {file}:{number} may catch a kernel's error.")
 
 
+def _check_sums(call: fx.Node) -> None:
+    """A reentrant checkpoint adds to `.grad` by itself, which a graph cannot do in that order."""
+    for given in call.all_input_nodes if call.kwargs.get("use_reentrant") is not False else ():
+        weight = given.meta.get("example_value")
+        if isinstance(weight, nn.Parameter) and weight.requires_grad and len(given.users) > 1:
+            raise CaptureError("A weight is used both in a reentrant checkpoint and outside it.")
+
+
 def _replace_stand_ins(module: fx.GraphModule) -> None:
     """Run as they are, Dynamo's checkpoint forgets the random state, and its function leaks."""
     replaced = False
     for node in module.graph.nodes:
         if private.is_dynamo_checkpoint(node.target):
+            _check_sums(node)
             node.target, replaced = user_checkpoint, True
         elif private.is_traced_autograd_function(node.target):
             prepare_graphs(module, node)

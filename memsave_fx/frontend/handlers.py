@@ -12,7 +12,7 @@ from functools import lru_cache
 # No kernel raises these once its sizes and types have passed Dynamo's trace.
 _NOT_FROM_KERNELS = frozenset(
     ("AttributeError", "ImportError", "KeyError", "ModuleNotFoundError", "NameError", "OSError")
-) | {"KeyboardInterrupt", "StopIteration", "TypeError", "ZeroDivisionError"}
+) | {"KeyboardInterrupt", "StopIteration", "TypeError", "ValueError", "ZeroDivisionError"}
 
 
 def lines_with_handlers(file: str) -> frozenset[int]:

@@ -24,7 +24,7 @@ from memsave_fx.frontend.proxy import Proxy
 from memsave_fx.ir.source import is_model_file
 
 _ABOUT_TRACING = ("Proxy", "is_fx_tracing", "is_fx_symbolic_tracing", "_is_fx_tracing_flag")
-_ABOUT_TYPES = ("type", "callable")
+_ABOUT_TYPES = ("type", "callable", "id")
 _LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _LOADS_NAME = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _KEEPS_OPERAND = ("LOAD_CONST", "LOAD_GLOBAL", "PUSH_NULL", "PRECALL", *_LOADS_VARIABLE)
@@ -35,7 +35,9 @@ def _may_be_none(node: fx.Node) -> bool:
     if node.op == "call_method":
         return not hasattr(Tensor, str(node.target))
     if node.target is operator.getitem:
-        return isinstance(node.args[0], fx.Node) and _may_be_none(node.args[0])
+        whole = node.args[0]
+        is_from_python = isinstance(getattr(whole, "target", None), FunctionType)
+        return is_from_python or (isinstance(whole, fx.Node) and _may_be_none(whole))
     if node.target is getattr:
         return node.args[1] not in ("shape", "dtype", "device", "ndim", "data", "T", "mT")
     if node.op == "call_function":

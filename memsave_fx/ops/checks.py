@@ -23,6 +23,7 @@ from memsave_fx.ir.guards import sample_size
 from memsave_fx.ops.tensors import span
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COLUMNS = 61  # a prime, so that the rows of a tensor seldom start in the same one
 
 
 class Claim(NamedTuple):
@@ -83,10 +84,10 @@ def _is_packed(shape: torch.Size, stride: tuple[int, ...]) -> bool:
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
-    """One integer that a change to `tensor` changes, and that no order of adding does.
+    """One integer that almost any change to `tensor` changes, and that no order of adding does.
 
-    The sum of all the bits shows a change to a few elements. The same change to every element may
-    wrap round in that sum, so a sample counts too, with a weight for each place.
+    All the bits are summed in columns that have a weight each, so that moving values shows too. The
+    same change to every element may wrap round in those sums, so a sample counts as well.
     """
     tensor = tensor.detach()
     if _is_packed(tensor.shape, tensor.stride()):
@@ -97,7 +98,12 @@ def fingerprint(tensor: Tensor) -> Tensor:
     )
     bits = tensor.view(_INTEGERS[8 if is_in_words and tensor.numel() else size])
     some = sample(tensor).view(_INTEGERS[min(size, 4)])
-    return (bits.sum(dtype=bits.dtype) + some.cumsum(0).sum()).view(1)
+    if bits.stride() == (1,):
+        body, rest = bits.tensor_split([len(bits) - len(bits) % _COLUMNS])
+        sums = torch.cat([body.view(-1, _COLUMNS).sum(0, dtype=bits.dtype), rest])
+    else:
+        sums = bits.sum(dtype=bits.dtype).view(1)
+    return torch.cat([sums, some]).cumsum(0).sum().view(1)
 
 
 def _expect(claim: Claim, found: Tensor) -> None:

@@ -15,6 +15,7 @@ from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.runtime.room import Needs, Room
 from memsave_fx.step_scope import Experience, StepScope
+from memsave_fx.updates.scalers import is_bound_scale
 from memsave_fx.updates.updater import Updater
 
 Call = Callable[[StepScope], Any]
@@ -66,7 +67,9 @@ class Fitter:
         if self._reached is None:
             optimizer = self._updater and self._updater.optimizer
             found = Snapshot(*self._code, given, optimizer).reached.values()
-            self._reached = [x for x in found if isinstance(x, nn.Module | torch.amp.GradScaler)]
+            self._reached = [
+                x for x in found if issubclass(type(x), nn.Module) or is_bound_scale(x)
+            ]
             tensors = *self._weights(), *tensors_in(given)
             devices = (tensor.device for tensor in tensors if not tensor.is_cpu)
             device = next(devices, torch.device("cpu"))

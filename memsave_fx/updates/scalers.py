@@ -2,39 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from types import MethodType
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.amp import GradScaler
-from torch.overrides import TorchFunctionMode
 
 from memsave_fx.analysis import saves
-from memsave_fx.compat import private
+from memsave_fx.compat.patching import wrapped
 from memsave_fx.ops.tensors import tensors_in
 
-
-def scaler_behind(roots: Iterable[Any], scalers: Collection[GradScaler]) -> GradScaler | None:
-    """The one of `scalers` whose very scale is a factor in the backward pass from `roots`."""
-    scales = ((private.scale_of(scaler), scaler) for scaler in scalers)
-    by_storage = {private.storage_id(scale): s for scale, s in scales if scale is not None}
-    for node in saves.walk(roots) if by_storage else ():
-        for _, _, factor in private.saved_by(node) if node.name() == "MulBackward0" else ():
-            if not factor.dim() and (scaler := by_storage.get(private.storage_id(factor))):
-                return scaler
-    return None
+_scaled: list[tuple[GradScaler, Any]] = []  # with what each returned. Dynamo can trace a list.
+_steps: list[None] = []  # one for each that is in progress, on any thread
 
 
-class ScalerWatch(TorchFunctionMode):
-    """Looks for a scaler behind each backward pass that its block starts."""
+@cache  # so that Dynamo finds the same function in every step
+def _noting(scale: Callable[..., Any]) -> Callable[..., Any]:
+    def noting_scale(self: GradScaler, outputs: Any) -> Any:
+        scaled = scale(self, outputs)
+        if self.is_enabled():
+            _scaled.append((self, scaled))
+        return scaled
 
-    def __init__(self, scalers: Collection[GradScaler]) -> None:
-        super().__init__()
-        self._scalers = scalers
-        self.found: GradScaler | None = None
+    return noting_scale
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.backward, torch.autograd.backward):
-            roots = [root.grad_fn for root in tensors_in(args[0])]
-            self.found = self.found or scaler_behind(roots, self._scalers)
-        return func(*args, **kwargs or {})
+
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *(each for sub in kind.__subclasses__() for each in _with_subclasses(sub))]
+
+
+@contextlib.contextmanager
+def noting_scaled() -> Iterator[None]:
+    """For a whole step, so that `scaler_of` can tell."""
+    _steps.append(None)
+    with contextlib.ExitStack() as stack:
+        for kind in _with_subclasses(GradScaler):
+            if "scale" in vars(kind):
+                stack.enter_context(wrapped(kind, "scale", _noting))
+        try:
+            yield
+        finally:
+            _steps.pop()
+            if not _steps:
+                _scaled.clear()
+
+
+def scaler_of(loss: Tensor, reached: Iterable[Any]) -> GradScaler | None:
+    """The scaler that made `loss` or a term of it, or that has scaled it since.
+
+    A `scale` method that was bound before the step cannot be watched, so one that the step's code
+    has `reached` is taken to be used.
+    """
+    nodes = set(saves.walk([loss.grad_fn])) if _scaled else ()
+    for scaler, scaled in _scaled:
+        roots = [tensor.grad_fn for tensor in tensors_in(scaled)]
+        if any(root in nodes for root in roots) or loss.grad_fn in saves.walk(roots):
+            return scaler
+    bound = (item.__self__ for item in reached if is_bound_scale(item))
+    return next((scaler for scaler in bound if scaler.is_enabled()), None)
+
+
+def is_bound_scale(item: Any) -> bool:
+    is_method = type(item) is MethodType and issubclass(type(item.__self__), GradScaler)
+    return is_method and item.__name__ == "scale"

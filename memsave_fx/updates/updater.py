@@ -16,17 +16,15 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from memsave_fx.analysis import saves
-from memsave_fx.analysis.alive import instances_of
 from memsave_fx.compat import private
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.runtime.room import Needs
 from memsave_fx.runtime.shelf import Shelf
-from memsave_fx.updates import obstacles
+from memsave_fx.updates import obstacles, scalers
 from memsave_fx.updates import weights as each
 from memsave_fx.updates.order import Gradients, Order, orders
-from memsave_fx.updates.scalers import ScalerWatch, scaler_behind
 from memsave_fx.updates.sums import ShelvedSums
 
 _ROOMY = 4  # times the gradients. With that much room, the ordinary order costs no recomputing.
@@ -70,6 +68,7 @@ class Updater:
         self.order = Order(Gradients.KEPT)
         self.obstacle: str | None = None  # why this call has only the ordinary order
         self.updated: dict[Tensor, None] = {}  # in this call
+        self._in_update: Tensor | None = None
         self.has_changed = False  # whether this call has done what cannot be undone
         self.updating: Callable[[Any], Any] = contextlib.nullcontext  # takes a way to the state
         self._shelf = shelf
@@ -92,11 +91,6 @@ class Updater:
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         return closure is not None and closure.default is closure.empty
 
-    @cached_property
-    def _scalers(self) -> set[GradScaler]:
-        """Those that might scale a loss. It is first read after the first forward pass."""
-        return {*instances_of(GradScaler), *(x for x in self._reached if isinstance(x, GradScaler))}
-
     @property
     def _modules(self) -> list[nn.Module]:
         return [item for item in self._reached if isinstance(item, nn.Module)]
@@ -104,6 +98,7 @@ class Updater:
     def begin(self, reached: Sequence[Any]) -> None:
         """Call it before each step. `reached` is what the step's code can reach."""
         self._reached, self.has_changed, self._norm = reached, False, None
+        self._in_update = None
         for collection in (self.updated, self._norms, self._waiting):
             collection.clear()
         self._look_at_optimizer()
@@ -135,7 +130,8 @@ class Updater:
     def watching(self) -> Iterator[None]:
         """For the user's function, so that `backward` can tell what it has put in the graph."""
         self._first_node = private.next_sequence_number()
-        with obstacles.marking_hooks() if self.has_limit else contextlib.nullcontext():
+        marking = obstacles.marking_hooks() if self.has_limit else contextlib.nullcontext()
+        with marking, scalers.noting_scaled():
             yield
 
     def why_ordinary(self) -> str | None:
@@ -223,17 +219,12 @@ class Updater:
     def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, is_captured: bool) -> None:
         """`is_captured` says whether all of the step is one graph."""
         loss = loss / self.accumulate if self.accumulate > 1 else loss
-        self._scaler = scaler_behind([loss.grad_fn], self._scalers)
+        self._scaler = scalers.scaler_of(loss, self._reached)
         self._look_at_optimizer()
-        gradients = self._safe_order(loss, is_captured)
-        if self._has_own_backward and self._scalers:  # which may scale the loss
-            with ScalerWatch(self._scalers) as watch:
-                backward(loss)
-            self._scaler = watch.found
-            self.obstacle = _SCALED if self._scaler else self.obstacle
-            return
-        if gradients is Gradients.KEPT:
+        if (gradients := self._safe_order(loss, is_captured)) is Gradients.KEPT:
             backward(loss)
+            if self._has_own_backward:  # which may have scaled the loss
+                self._scaler = scalers.scaler_of(loss, self._reached)
             return
         if gradients is Gradients.MEASURED:
             self._measure_norm(loss)
@@ -330,7 +321,7 @@ class Updater:
     def _update(self, weight: Tensor) -> None:
         if weight.grad is None:
             return
-        self.updated[weight] = None
+        self._in_update = weight
         self.has_changed, optimizer, group = True, self.optimizer, self._weights[weight]
         with self.updating(lambda: tensors_in(optimizer.state.get(weight, ()))):
             if self._sums:
@@ -341,7 +332,7 @@ class Updater:
                 each.update_from_shelf(optimizer, weight, group, self._shelf)
             else:
                 each.update(optimizer, weight, group)
-        weight.grad = None
+        self.updated[weight] = self._in_update = weight.grad = None
         if self._sums:
             self._sums.release(weight)
 
@@ -411,7 +402,7 @@ class Updater:
         try:
             yield
         except BaseException as error:
-            if not self.updated:
+            if not self.updated and self._in_update is None:
                 raise
             note = self._describe_updated()
             self.optimizer.zero_grad()
@@ -430,10 +421,11 @@ class Updater:
         updated = list(self.updated)
         listed, rest = [names[w] for w in updated[:_MOST_NAMES]], updated[_MOST_NAMES:]
         listed += [f"and {len(rest)} more, up to {names[weight]}" for weight in rest[-1:]]
+        halfway = "" if self._in_update is None else f" {names[self._in_update]} may be in part."
         return (
             f"The step failed after {len(self.updated)} of {len(self._weights)} weights were "
-            f"updated: {', '.join(listed)}. The others were not, and the gradients are cleared. "
-            "Go on from a checkpoint if all must be at the same step."
+            f"updated: {', '.join(listed) or 'none'}.{halfway} The others were not, and the "
+            "gradients are cleared. Go on from a checkpoint if all must be at the same step."
         )
 
 

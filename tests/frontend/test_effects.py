@@ -19,6 +19,8 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx import CaptureError
+from memsave_fx.analysis.snapshot import preserved
+from tests import models
 from tests.helpers import Net, assert_same, frozen_cnn, image, step
 
 say = functools.partial(print, flush=True)
@@ -192,3 +194,41 @@ def test_text_of_a_computed_value_is_only_for_an_assertion(rewrite):
     rewrite(Net(checked), image())
     with pytest.raises(CaptureError, match="makes text"):
         rewrite(Net(lambda _, x: x * (f"{x.dtype}" == "torch.float32")), image())
+
+
+TICKS = itertools.count(1)
+
+
+def tick():
+    return next(TICKS)
+
+
+def count_in_a_module(x):
+    models.calls += 1
+    return x * models.calls
+
+
+@pytest.mark.parametrize("function", [lambda x: x * tick(), count_in_a_module])
+def test_state_that_a_helper_reaches(function, rewrite, monkeypatch):
+    class Calling(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    monkeypatch.setattr(models, "calls", 0, raising=False)
+    lean = rewrite(nn.Sequential(Calling(), nn.ReLU()), torch.ones(()))
+    assert [int(lean(torch.ones((), requires_grad=True))) for _ in range(3)] == [1, 2, 3]
+
+
+def test_an_array_that_no_code_names_is_left_alone():
+    model = nn.Linear(4, 4)
+    model.examples = np.zeros(3)
+    with preserved(model):
+        model.examples[0] = 1  # as by another thread
+    assert model.examples[0] == 1
+
+
+def test_the_first_call_may_be_profiled_with_stacks(graphs):
+    lean = memsave_fx.rewrite(frozen_cnn())
+    with torch.profiler.profile(with_stack=True) as seen:
+        lean(image()).sum().backward()
+    assert graphs and any(event.name == "aten::convolution" for event in seen.events())

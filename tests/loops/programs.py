@@ -38,6 +38,7 @@ class World:
         self.scaler.scale(torch.ones(()))  # as if for another model
         self.board, self.pointed = np.zeros((512, WIDTH), np.float32), torch.ones(WIDTH)
         self.projection = functools.cache(lambda: torch.randn(WIDTH))
+        self.first_turn = functools.cache(lambda: 1.0 + self.turn)
         self.strength = [1.0]
 
     def state(self, optimizer):
@@ -99,6 +100,19 @@ class Peeking(torch.autograd.Function):
     def backward(ctx, grad):
         ctx.world.counts["backward"] += 1
         return grad + 0.1 * ctx.world.model[4][2].weight[0], None
+
+
+class Reversed(torch.autograd.Function):
+    """Its backward reads a list that changes after its forward."""
+
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.strength[0] * grad, None
 
 
 @torch.compiler.disable
@@ -185,6 +199,24 @@ def extension_overwrites(w, block, h):
     return block[2](h.sin())
 
 
+def extension_swaps(w, block, h):
+    def swap(tensor):
+        tensor[[1, 2]] = tensor[[2, 1]]
+
+    h = block[0](h)
+    write_unseen(h, swap)
+    return block[2](h.sin())
+
+
+def cached_number(w, block, h):
+    return block(h * w.first_turn())
+
+
+def saved_on_cpu(w, block, h):
+    with torch.autograd.graph.save_on_cpu():
+        return block(h)
+
+
 def cached_draw(w, block, h):
     return block(h * w.projection())
 
@@ -234,6 +266,12 @@ def noisy_function(w, block, h):
 
 def peeking_function(w, block, h):
     return Peeking.apply(block(h), w)
+
+
+def reversed_gradient(w, block, h):
+    h = Reversed.apply(block(h), w.strength)
+    w.strength[0] *= 0.9
+    return h
 
 
 def penalty(kind, w, block, h):
@@ -301,6 +339,7 @@ PIECES = {
         *(plain, dropout, batch_norm, graph_break, reassigned_buffer, torch_generator),
         *(numpy_draws, python_draws, numpy_state, numpy_export, pointer_write, extension_fills),
         *(extension_overwrites, cached_draw, asks_if_traced, kernel_error_caught, tracer_error),
+        *(extension_swaps, cached_number, saved_on_cpu, reversed_gradient),
         *(checkpointed, reentrant, counting_checkpoint, function, noisy_function),
         *(peeking_function, tensor_hook, node_hook, nested_backward, retained_gradient),
         *(frozen_for_a_moment, detached_weight, unfreezes, raises),

@@ -241,7 +241,9 @@ def test_a_failure_names_the_weights_that_were_updated(monkeypatch):
     optimizer = optimizer_for(model, ADAMW)
     train = memsave_fx.step(lambda x: model(x).sum(), optimizer=optimizer, **TIGHT)
     names = "layers.22.weight, layers.20.weight, layers.18.weight"
-    with pytest.raises(memsave_fx.MemsaveError, match=f"4 of 12 weights .*{names}.*no more"):
+    with pytest.raises(
+        memsave_fx.MemsaveError, match=f"3 of 12 .*{names}. layers.16.* in part.*no more"
+    ):
         train(batches(1)[0])
 
 
@@ -291,6 +293,55 @@ def test_the_report_says_what_the_ordinary_update_costs():
     with pytest.warns(UserWarning, match=cost):
         train(batches(1)[0])
     assert any(re.search(cost, note) for note in train.report.notes)
+
+
+@pytest.mark.parametrize("case", ["new", "hidden", "bound"])
+def test_the_scaler_of_a_loss_is_found(case, graphs):
+    def run(is_lean):
+        torch.manual_seed(0)
+        model, scaler = network(), torch.amp.GradScaler("cpu", enabled=case != "new")
+        optimizer, bound = optimizer_for(model, partial(optim.SGD, lr=0.1)), scaler.scale
+
+        def hidden(x):
+            with torch.autograd.graph.save_on_cpu():
+                return scaler.scale(model(x).sum())
+
+        loss = {
+            "new": lambda x: scaler.scale(model(x).sum()),
+            "hidden": hidden,
+            "bound": lambda x: bound(model(x).sum()),
+        }[case]
+        train = memsave_fx.step(loss, optimizer=optimizer)
+        for turn, x in enumerate(batches(3)):
+            if case == "new" and turn == 1:
+                scaler = torch.amp.GradScaler("cpu")
+            if is_lean:
+                train(x)
+            else:
+                loss(x).backward(), scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        return model.state_dict()
+
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(run(True), run(False))
+    assert graphs
+
+
+@pytest.mark.parametrize("clip", [None, 0.1])
+def test_a_tiled_head_is_updated_during_backward(clip, loops):
+    def loss(model, x):
+        return nn.functional.cross_entropy(model(x), torch.arange(len(x)))
+
+    model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4000))
+    eager = copy.deepcopy(model)
+    ours, theirs = (optim.SGD(each.parameters(), 0.1) for each in (model, eager))
+    train = memsave_fx.step(partial(loss, model), optimizer=ours, clip=clip, budget="min")
+    for x in torch.randn(3, 512, 16):
+        train(x)
+        loss(eager, x).backward()
+        nn.utils.clip_grad_norm_(eager.parameters(), clip or torch.inf)
+        theirs.step(), theirs.zero_grad()
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    assert loops and train._updater.order.gradients is not Gradients.KEPT
 
 
 def test_a_refusal_changes_nothing():

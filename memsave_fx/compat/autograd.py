@@ -1,0 +1,82 @@
+"""Which autograd functions Dynamo may trace.
+
+Dynamo traces a function's backward at once, and without gradients. That trace is faithful if the
+code reads nothing that may change before it really runs, and cannot tell which grad mode it is in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any
+
+from torch import nn
+from torch._dynamo import variables
+
+from memsave_fx.compat.frames import break_graph, callers, package_of
+
+_TELL_GRAD_MODE = frozenset(
+    ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled", "is_grad_enabled")
+) | {"requires_grad", "grad_fn", "ctx_factory"}
+_HOLD_CONSTANTS = ("torch", "math", "numpy")
+_KEEP_THEIR_STATE = ("torch", "torchao", "bitsandbytes", "memsave_fx")  # until backward is over
+_backwards: list[CodeType | None] = []  # of the functions that are being traced
+
+
+def _backward_of(tx: Any) -> Any:
+    """The trace of the function's backward that `tx` is part of, if there is one."""
+    return _backwards and next((c for c in callers(tx) if c.f_code in _backwards), None)
+
+
+def apply(call: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps the tracing of `Function.apply`."""
+    if _backward_of(tx):
+        break_graph("an autograd function whose backward applies another")
+    _backwards.append(getattr(function.fn_cls.backward, "__code__", None))
+    try:
+        return call(function, tx, args, kwargs)
+    finally:
+        _backwards.pop()
+
+
+def step(run: Callable[[Any], bool], tx: Any) -> bool:
+    """Wraps the tracing of one instruction."""
+    if not (backward := _backward_of(tx)) or tx.instruction_pointer is None:
+        return run(tx)
+    instruction = tx.instructions[tx.instruction_pointer]
+    is_load = instruction.opname.startswith("LOAD") and isinstance(instruction.argval, str)
+    if is_load and instruction.argval in _TELL_GRAD_MODE:
+        break_graph("an autograd function whose backward depends on the grad mode")
+    below, owner = len(tx.stack), tx.stack[-1] if tx.stack else None
+    goes_on = run(tx)
+    if all(package_of(each.f_globals) not in _KEEP_THEIR_STATE for each in (backward, tx)):
+        is_variable = instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or (
+            instruction.opname == "LOAD_ATTR" and _holds_variables(owner)
+        )
+        loaded = tx.stack[below:] or tx.stack[-1:]
+        if any(_may_change(value, is_variable) for value in loaded):
+            break_graph("an autograd function whose backward reads Python state")
+    return goes_on
+
+
+def _holds_variables(owner: Any) -> bool:
+    """Whether it is a module, a class or a function, whose attributes anyone may set."""
+    if not owner.source or isinstance(owner, variables.TensorVariable):
+        return False
+    value = getattr(owner, "value", None)
+    return not isinstance(value, ModuleType) or package_of(vars(value)) not in _HOLD_CONSTANTS
+
+
+def _may_change(value: Any, is_variable: bool) -> bool:
+    """A number or a tensor that forward has put on `ctx` stays, where a variable may be rebound."""
+    if not getattr(value, "source", None):  # the traced code has made it
+        return False
+    if isinstance(value, variables.TensorVariable | variables.SymNodeVariable):
+        return is_variable
+    if isinstance(value, variables.ConstantVariable | variables.TupleVariable):
+        return is_variable
+    if isinstance(value, variables.ConstDictVariable | variables.lists.BaseListVariable):
+        return True
+    if isinstance(value, variables.UserDefinedObjectVariable):
+        return isinstance(value.value, nn.Module) or not callable(value.value)
+    return False
