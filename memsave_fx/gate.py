@@ -81,6 +81,8 @@ class Gate:
         except Exception as error:
             if frames.is_asked_for(error):
                 raise
+            if frames.is_too_early(error):
+                return frames.skip(with_callees=True)
             self._note_failure(code, error)
             return frames.skip(with_callees=False)
 

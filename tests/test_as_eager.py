@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import logging
 import math
 import random
 import warnings
@@ -86,6 +87,97 @@ def test_a_constant_from_numpy_needs_no_break(graphs):
 def test_a_tensor_of_numpys_constant_has_its_dtype(graphs):
     check(memsave_fx.step, lambda model, _, x: model(x) * torch.tensor([np.log(3.0)]), sizes=[8])
     assert graphs
+
+
+def test_a_generator_that_has_not_started_is_advanced(lean):
+    def run(wrap):
+        numbers = (lambda: (yield from (1, 2, 3)))()
+        return outcome(wrap, lambda model, _, x: model(x) * next(numbers))
+
+    assert_same(run(lean), run(eager))
+
+
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+def test_a_lazy_module_draws_its_weights_in_eagers_order(budget, graphs):
+    def run(is_lean):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Dropout(), nn.LazyLinear(8), nn.LazyLinear(8))
+        optimizer, loss = torch.optim.Adam(model.parameters()), lambda x: model(x).sum()
+        train = memsave_fx.step(loss, optimizer=optimizer, budget=budget)
+        for x in torch.ones(2, 4, 8):
+            train(x) if is_lean else (loss(x).backward(), optimizer.step(), optimizer.zero_grad())
+        return model.state_dict(), [*optimizer.state.values()]
+
+    assert_same(run(True), run(False))
+    assert len(graphs) == 1
+
+
+def test_a_warning_shows_a_tensor_as_it_was(lean, log):
+    def body(model, _, x):
+        total = torch.zeros(())
+        logging.getLogger("memsave_fx.user").warning("at %s", total)
+        return model(x) * total.add_(1)
+
+    outcome(lean, body, sizes=[8])
+    assert "at tensor(0.)" in log
+
+
+@contextlib.contextmanager
+def forgiving():
+    try:  # noqa: SIM105
+        yield
+    except RuntimeError:
+        pass
+
+
+class Forgiving:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, *_):
+        return kind is not None
+
+
+@pytest.mark.parametrize("manager", [forgiving, Forgiving])
+def test_a_context_manager_may_catch_a_kernels_error(manager, lean):
+    def body(model, _, x):
+        with manager():
+            x = x * torch.linalg.cholesky(-torch.ones(1, 1))
+        return model(x)
+
+    check(lean, body)
+
+
+def test_a_reentrant_checkpoint_runs_without_gradients(lean):
+    def body(model, _, x):
+        return checkpoint(lambda x: model(x) * (1 + torch.is_grad_enabled()), x, use_reentrant=True)
+
+    check(lean, body)
+
+
+def test_an_unused_output_of_a_function_may_get_no_gradient(lean):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return x * 1, x * 2
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first if second is None else first * 3
+
+    check(lean, lambda model, _, x: Pair.apply(model(x))[0])
+
+
+def test_a_library_model_keeps_its_eager_algorithm(graphs):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MambaConfig(hidden_size=8, num_hidden_layers=1, vocab_size=16)
+    model, tokens = transformers.MambaForCausalLM(config), torch.randint(16, (2, 4))
+    twin = copy.deepcopy(model)
+    memsave_fx.step(lambda: model(tokens, labels=tokens).loss, skip="tile")()
+    twin(tokens, labels=tokens).loss.backward()
+    assert_same(*([w.grad for w in m.parameters()] for m in (model, twin)))
+    assert graphs and not any("associative_scan" in graph.code for graph in graphs)
 
 
 def test_a_backend_that_is_wrapped_warns():

@@ -20,19 +20,21 @@ from memsave_fx.ir.source import frames, is_user_file
 _HARMLESS = {
     *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "bisect"),
     *("heapq", "numbers", "fractions", "decimal", "statistics", "string", "re", "textwrap", "abc"),
-    *("typing", "types", "enum", "dataclasses", "copy", "copyreg", "contextlib", "contextvars"),
+    *("typing", "types", "enum", "dataclasses", "copy", "copyreg", "contextlib"),
     *("inspect", "weakref", "weakrefset", "importlib", "frozen_importlib", "sys", "thread"),
     *("torch", "pybind11_builtins", "numpy", "memsave_fx"),
     "random",  # which `RandomState` follows
 }
-_HARMLESS_CALLS = ("os.getenv", "os._Environ.__getitem__")
 _EFFECTFUL_CALLS = (
     *("builtins.print", "builtins.input", "builtins.breakpoint", "numpy.tofile", "numpy.dump"),
     *("torch.serialization.", "torch.utils.tensorboard."),
     *("torch._C.manual_seed", "torch._C.seed", "torch._C.set_state"),  # of a generator
 )
-# These may go ahead in an analysis, where they are muted or only read the clock.
-_MUTED_CALLS = ("logging.", "warnings.", "_warnings.", "time.", f"{__name__}._muted.")
+# These may go ahead in an analysis, where they are muted, undone, or only read.
+_MUTED_CALLS = (
+    *("logging.", "warnings.", "_warnings.", f"{__name__}._muted.", "torch.random."),
+    *("torch.cuda.random.", "time.", "os.getenv", "os._Environ.__getitem__", "_contextvars."),
+)
 # What runs under these is not the model's doing, or happens once however often it is asked for.
 _NOT_THE_MODEL = ("__torch_dispatch__", "_find_and_load", "__del__", "finalize.__call__", "_once")
 
@@ -56,13 +58,15 @@ def _effect_of(frame: FrameType, event: str, function: Any) -> str | None:
     """The name of what the user's code calls at this event of a profiler, unless it is harmless."""
     if event == "c_call" and _is_users(frame):
         name = _name_of_builtin(function)
+    elif event == "call" and frame.f_code.co_name == "fork_rng":  # which `contextlib` calls
+        name = "torch.random.fork_rng"
     elif event == "call" and _is_users(frame.f_back) and not _is_users(frame):
         name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
     else:
         return None
     if name.startswith((*_EFFECTFUL_CALLS, *_MUTED_CALLS)):
         return name
-    is_harmless = name.partition(".")[0].lstrip("_") in _HARMLESS or name in _HARMLESS_CALLS
+    is_harmless = name.partition(".")[0].lstrip("_") in _HARMLESS
     return None if is_harmless else name
 
 

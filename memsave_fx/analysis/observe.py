@@ -221,7 +221,7 @@ class _Observer:
 
     def _call_module(self, node: fx.Node, module: Any, args: Any, kwargs: Any) -> Any:
         """Gets past a module even if it wants real tensors, or is None as it may not run."""
-        failure = "it reads an iterator or a large array"
+        failure = "it has state that could not be put back"
         # One of the two ways is often an assertion that fails.
         for branch in () if module is None else (False, True):
             self._recorder.branch = branch

@@ -40,6 +40,7 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch
 _SCALAR_IDS = frozenset(map(id, SCALARS))
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
 _STATEFUL = ("ndarray", "array", "bytearray", "Random", "RandomState", "Generator")
+_CACHED = type(functools.cache(len))
 _MISSING = object()
 
 
@@ -145,7 +146,9 @@ def _inner_state(item: Any, room: int) -> _Variables | None:
 
 
 def _has_inner_state(kind: type) -> bool:
-    """Whether it is an array, a random generator or an iterator. A dry run stops a file's use."""
+    """Whether it is an array, a random generator, a cached function or an iterator but no file."""
+    if kind is _CACHED:
+        return True
     if any(base.__name__ in _STATEFUL for base in kind.__mro__):
         return kind is not torch.Generator
     return _is_foreign(kind) and _defines(kind, "__next__") and not _defines(kind, "fileno")
@@ -279,6 +282,8 @@ class Snapshot:
                 self._module_classes.add(id(kind))
                 yield from ((function, None, name, 1) for function in methods_run(kind))
                 yield kind, item, name, 1
+                members = (member for base in kind.__mro__ for member in vars(base).items())
+                yield from ((f, None, key, 1) for key, f in members if type(f) is _CACHED)
         elif depth > _MAX_DEPTH or issubclass(kind, (Tensor, ModuleType)):
             return
         elif issubclass(kind, _CONTAINERS):
@@ -464,9 +469,8 @@ def unwatched_name(module: nn.Module, state: Snapshot) -> str | None:
     """The name by which the code of `module` itself gets at something that `state` cannot watch."""
     methods = methods_run(type(module)) if state.unwatched else []
     for owner, name, _ in state.unwatched:
-        if any(name in names_in(method.__code__) for method in methods) and any(
-            part is owner for part in module.modules()
-        ):
+        is_named = any(name in names_in(method.__code__) for method in methods)
+        if is_named and (owner is None or any(part is owner for part in module.modules())):
             return name
     through_variables = Snapshot(*methods).unwatched if methods else []
     return next((change.name for change in through_variables), None)

@@ -11,15 +11,17 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import config, guards, side_effects, source, symbolic_convert, variables
-from torch._dynamo.variables import base, functions, higher_order_ops, misc, user_defined
+from torch._dynamo.variables import base, builder, functions, higher_order_ops, misc, user_defined
 from torch._subclasses import fake_tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from memsave_fx.compat import autograd, branches, private
-from memsave_fx.compat.frames import break_graph, callers, package_of
+from memsave_fx.compat import autograd, branches, frames, private
+from memsave_fx.compat.frames import break_graph, callers
 from memsave_fx.compat.patching import wrapped
 
 _LOGS = ("warning", "warning_once", "info_once")  # Transformers adds the last two to every logger
@@ -50,7 +52,7 @@ _changed: list[Any] = []
 def tracing(more_recompiles: int) -> Iterator[None]:
     """For the trace of one frame. The lock keeps the rules from the traces of other threads."""
     # A logged warning comes after the graph, so that it does not part a head from its loss.
-    logs = {getattr(logging.Logger, name, logging.Logger.warning) for name in _LOGS}
+    logs = config.reorderable_logging_functions | _logs()
     settings: dict[str, Any] = _SETTINGS | {n: False for n in _NEWER_SETTINGS if hasattr(config, n)}
     rules: list[tuple[Any, str, Callable[..., Any]]] = [
         (misc.NumpyVariable, "call_function", _numpy),
@@ -63,6 +65,8 @@ def tracing(more_recompiles: int) -> Iterator[None]:
         (functions.WrapperUserFunctionVariable, "call_function", _cached_function),
         (variables.TorchInGraphFunctionVariable, "call_function", _is_traced),
         (torch._dynamo.utils, "warn_once", _warning),
+        (builder.VariableBuilder, "_wrap", _generator),
+        (misc.DebuggingVariable, "call_function", _log),
         (base.MutationType, "__init__", _note_made),
         (side_effects.SideEffects, "mutation", _note_changed),
     ]
@@ -74,7 +78,7 @@ def tracing(more_recompiles: int) -> Iterator[None]:
     with (
         private.compile_lock(),
         config.patch(
-            reorderable_logging_functions=config.reorderable_logging_functions | logs,
+            reorderable_logging_functions=logs,
             recompile_limit=config.recompile_limit + more_recompiles,
             **settings,
         ),
@@ -121,7 +125,10 @@ def _tensor_hook(*_: Any, **__: Any) -> NoReturn:
 
 
 def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo looks for global hooks, but would not notice one that is added later."""
+    """Dynamo looks for global hooks, but would not notice one that is added later. And it would
+    draw the weights of a lazy module ahead of the graph's own random numbers."""
+    if isinstance(module.value, LazyModuleMixin) and module.value.has_uninitialized_params():
+        raise frames.NotYet
     home = tx.import_source(torch.nn.modules.module.__name__)
     for kind in ("forward", "forward_pre", "backward", "backward_pre"):
         table = source.AttrSource(home, f"_global_{kind}_hooks")
@@ -129,15 +136,35 @@ def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     return call(module, tx, args, kwargs)
 
 
+def _generator(wrap: Any, maker: Any, value: Any) -> Any:
+    """Dynamo would run a copy of one that has not started, and never advance the real one."""
+    if type(value) is not GeneratorType:
+        return wrap(maker, value)
+    maker.install_guards(guards.GuardBuilder.TYPE_MATCH)
+    return variables.UserDefinedObjectVariable(value, source=maker.source)
+
+
+def _log(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """After the graph, a tensor may have other values, and would have been kept alive."""
+    is_ours = getattr(function.value, "__func__", function.value) in _logs()
+    if is_ours and not all(arg.is_python_constant() for arg in args):
+        break_graph("a warning that holds more than constants")
+    return call(function, tx, args, kwargs)
+
+
+def _logs() -> set[Any]:
+    return {getattr(logging.Logger, name, logging.Logger.warning) for name in _LOGS}
+
+
 def _checkpoint(call: Any, checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Backward would run the graph again, but not the Python round it."""
     reentrant = kwargs.get("use_reentrant")
-    if reentrant is None or reentrant.as_python_constant() is not False:
+    if is_reentrant := reentrant is None or reentrant.as_python_constant() is not False:
         tensors = (arg for arg in args[1:] if isinstance(arg, variables.TensorVariable))
         examples = (tensor.as_proxy().node.meta["example_value"] for tensor in tensors)
         if not any(example.requires_grad for example in examples):
             break_graph("a reentrant checkpoint that no gradient goes through")
-    with _no_lasting_effects(tx, "a checkpoint whose code changes Python state"):
+    with _no_lasting_effects(tx), autograd.in_checkpoint(is_reentrant):
         return call(checkpoint, tx, args, kwargs)
 
 
@@ -150,7 +177,7 @@ def _cached_function(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) 
 
 
 @contextlib.contextmanager
-def _no_lasting_effects(tx: Any, what: str) -> Iterator[None]:
+def _no_lasting_effects(tx: Any) -> Iterator[None]:
     """Breaks the graph unless the code traced in the block leaves all older objects as they were.
 
     An attribute may be set and put back, as by a context manager.
@@ -166,7 +193,7 @@ def _no_lasting_effects(tx: Any, what: str) -> Iterator[None]:
             changed.append(item)
     made = set(map(id, _made[first_made:]))
     if any(id(item.mutation_type) not in made for item in changed):
-        break_graph(what)
+        break_graph("a checkpoint whose code changes Python state")
 
 
 def _note_made(create: Any, kind: Any, origin: Any) -> None:
@@ -199,12 +226,18 @@ def _constant(variable: Any) -> Any:
 def _is_traced(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Code that asks whether it is traced gets eager's answer, so that it takes eager's path."""
     is_asked = any(function.value is question for question in _ASK_IF_TRACED)
-    is_hidden = is_asked and package_of(tx.f_globals) not in _MAY_KNOW
+    is_hidden = is_asked and not _may_know(tx)
     if is_hidden or function.value is torch.compiler.is_exporting:  # true in torch 2.11
         return variables.ConstantVariable.create(False)
     return call(function, tx, args, kwargs)
 
 
-def _warning(warn: Any, message: str, *args: Any, **kwargs: Any) -> None:
-    if "lru_cache" not in message:  # that risk is what `_cached_function` rules out
-        warn(message, *args, **kwargs)
+def _may_know(tx: Any) -> bool:
+    """The models of Transformers may not, as some would take another algorithm."""
+    homes = (caller.f_globals.get("__name__") or "" for caller in callers(tx))
+    asker = next((home for home in homes if home != "transformers.utils.import_utils"), "")
+    return asker.split(".")[0] in _MAY_KNOW and not asker.startswith("transformers.models.")
+
+
+def _warning(*_: Any, **__: Any) -> None:
+    """Dynamo warns of what it cannot trace, or traces loosely. All of that runs as in eager."""

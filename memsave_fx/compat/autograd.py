@@ -6,7 +6,8 @@ code reads nothing that may change before it really runs, and cannot tell which 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ _TELL_GRAD_MODE = frozenset(
 _HOLD_CONSTANTS = ("torch", "math", "numpy")
 _KEEP_THEIR_STATE = ("torch", "torchao", "bitsandbytes", "memsave_fx")  # until backward is over
 _backwards: list[CodeType | None] = []  # of the functions that are being traced
+_checkpoints: list[bool] = []  # whether each of those that are being traced is reentrant
 
 
 def _backward_of(tx: Any) -> Any:
@@ -39,13 +41,30 @@ def apply(call: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: A
         _backwards.pop()
 
 
+@contextlib.contextmanager
+def in_checkpoint(is_reentrant: bool) -> Iterator[None]:
+    """Eager runs a reentrant one as an autograd function, and so without gradients."""
+    _checkpoints.append(is_reentrant)
+    try:
+        yield
+    finally:
+        _checkpoints.pop()
+
+
 def step(run: Callable[[Any], bool], tx: Any) -> bool:
     """Wraps the tracing of one instruction."""
-    if not (backward := _backward_of(tx)) or tx.instruction_pointer is None:
+    if not (_backwards or any(_checkpoints)) or tx.instruction_pointer is None:
         return run(tx)
-    instruction = tx.instructions[tx.instruction_pointer]
-    is_load = instruction.opname.startswith("LOAD") and isinstance(instruction.argval, str)
-    if is_load and instruction.argval in _TELL_GRAD_MODE:
+    instruction, backward = tx.instructions[tx.instruction_pointer], _backward_of(tx)
+    is_name = instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+    name = instruction.argval if is_name else None
+    if name == "set_materialize_grads":
+        break_graph("an autograd function that wants None for an unused output")
+    if name == "is_grad_enabled" and any(_checkpoints):
+        break_graph("a reentrant checkpoint whose code asks for the grad mode")
+    if not backward:
+        return run(tx)
+    if name in _TELL_GRAD_MODE:
         break_graph("an autograd function whose backward depends on the grad mode")
     below, owner = len(tx.stack), tx.stack[-1] if tx.stack else None
     goes_on = run(tx)

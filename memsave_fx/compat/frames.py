@@ -19,6 +19,10 @@ Decider = Callable[[Any, Callable[[], Any]], Any]
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 
 
+class NotYet(Exception):
+    """Ends a trace, so that this one call runs as in eager."""
+
+
 @cache
 def _guarded_callback() -> type:
     class Guarded(torch._dynamo.convert_frame.CatchErrorsWrapper):
@@ -56,6 +60,11 @@ def guard_backend(backend: Callable[..., Any], decider_for: Callable[[Any], Deci
         return callback
 
     vars(torch._dynamo.convert_frame).update(catch_errors_wrapper=make_guarded)
+
+
+def is_too_early(error: Exception) -> bool:
+    """Dynamo raises an error of its own while it handles ours."""
+    return isinstance(error, NotYet) or isinstance(error.__context__, NotYet)
 
 
 def is_asked_for(error: Exception) -> bool:

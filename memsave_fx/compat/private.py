@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -300,6 +300,11 @@ def homes_of_hooks(node: Any) -> list[str]:
         handle.remove()
         homes += [getattr(hook, "__module__", None) or "" for hook in hooks.values()]
     return homes
+
+
+def traced_code() -> list[CodeType]:
+    """All that Dynamo has run through for the graph that it is making."""
+    return torch._guards.TracingContext.get_traced_code() or []
 
 
 def collect_profile(is_on: bool) -> None:

@@ -16,7 +16,7 @@ from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
 from memsave_fx.errors import CaptureError
 from memsave_fx.frontend.functions import autograd_function, prepare_graphs
-from memsave_fx.frontend.handlers import lines_with_handlers
+from memsave_fx.frontend.handlers import lines_with_handlers, may_swallow
 from memsave_fx.frontend.input_hook import requiring_grad
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import BODY, FIXED, NUMBER, SIZES, Graph
@@ -97,6 +97,9 @@ def adopt(module: fx.GraphModule) -> Graph:
     paths = {str(id(part)): path for path, part in named}
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     sizes = set().union(*(private.size_symbols(part.graph) for part in parts))
+    for code in private.traced_code():
+        if source.is_user_file(code.co_filename) and may_swallow(code):
+            raise CaptureError(f"`{code.co_qualname}` may catch a kernel's error.")
     for part in parts:
         _check_handlers(part.graph)
         _replace_stand_ins(part)

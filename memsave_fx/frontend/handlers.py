@@ -6,8 +6,11 @@ An example is a Cholesky factorisation that is tried again with more jitter.
 from __future__ import annotations
 
 import ast
+import dis
 import linecache
 from functools import lru_cache
+from itertools import pairwise
+from types import CodeType
 
 # No kernel raises these once its sizes and types have passed Dynamo's trace.
 _NOT_FROM_KERNELS = frozenset(
@@ -17,6 +20,22 @@ _NOT_FROM_KERNELS = frozenset(
 
 def lines_with_handlers(file: str) -> frozenset[int]:
     return _lines_in("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=4096)
+def may_swallow(code: CodeType) -> bool:
+    """Whether it is part of a context manager that may recover from an error in its block."""
+    instructions = list(dis.get_instructions(code))
+    if code.co_name == "__exit__":
+        return any(_may_return_true(*pair) for pair in pairwise(instructions))
+    yields = {i.positions.lineno for i in instructions if i.opname == "YIELD_VALUE" and i.positions}
+    return bool(yields) and bool(yields & lines_with_handlers(code.co_filename))
+
+
+def _may_return_true(before: dis.Instruction, last: dis.Instruction) -> bool:
+    if last.opname == "RETURN_VALUE":
+        return before.opname != "LOAD_CONST" or bool(before.argval)
+    return last.opname == "RETURN_CONST" and bool(last.argval)
 
 
 @lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +26,7 @@ from memsave_fx.analysis.snapshot import (
 )
 from memsave_fx.compat import modes, private
 from memsave_fx.frontend import intercept, questions
+from memsave_fx.frontend.handlers import lines_with_handlers
 from memsave_fx.frontend.proxy import Proxy, next_name
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import OPAQUE, target_of
@@ -51,6 +52,10 @@ def _unwatched() -> Iterator[None]:
     finally:
         sys.settrace(trace)
         sys.setprofile(profile)
+
+
+def _content(cell: CellType) -> Any:
+    return None if cell == CellType() else cell.cell_contents
 
 
 class Tracer(fx.Tracer):
@@ -85,6 +90,8 @@ class Tracer(fx.Tracer):
         }
         self._scope, self._thread = [""], threading.get_ident()
         self._refusal: str | None = None
+        # For each running module, the variables of the functions that it has put in the graph.
+        self._cells: list[list[tuple[CellType, Any]]] = [[]]
         self._context = self._unrecordable_context()
         self._sequence_number = private.next_sequence_number()
         self._autocasts: list[tuple[tuple[modes.Autocast, ...], list[fx.Node]]] = []
@@ -167,17 +174,21 @@ class Tracer(fx.Tracer):
     def _inside(self, path: str, module: nn.Module) -> Iterator[None]:
         self.entered[path] = module
         self._scope.append(path)
+        self._cells.append([])
         try:
             if name := unwatched_name(module, self._state):
                 self.refuse(f"reads `{name}`, whose changes tracing cannot see,")
             with intercept.rank_check(self, module), questions.watching(self):
                 yield
             self._check_context()
+            if any(_content(cell) is not content for cell, content in self._cells[-1]):
+                self.refuse("passes on a function, and then changes a variable of that function")
             if self._refusal:
                 raise Unfaithful(self._refusal)
             self._check_state()
         finally:
             self._scope.pop()
+            self._cells.pop()
 
     def _check_callable_whole(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         kind = type(module)
@@ -225,6 +236,13 @@ class Tracer(fx.Tracer):
         if self._sequence_number != private.next_sequence_number():
             self.refuse("applies an autograd function that tracing cannot record")
 
+    def _check_handlers(self) -> None:
+        """The graph runs outside any `try` of the model's."""
+        for frame in source.frames(sys._getframe(1), until=Tracer.run.__code__):
+            file = frame.f_code.co_filename
+            if source.is_user_file(file) and frame.f_lineno in lines_with_handlers(file):
+                self.refuse("may catch the error of a kernel")
+
     def _follow_autocast(self) -> None:
         """Emits the nodes that take the graph from its last autocast state to the present one."""
         state, stack = modes.autocast_state(), self._autocasts
@@ -256,6 +274,7 @@ class Tracer(fx.Tracer):
             if not options.pop("whole", False):
                 self._check_context()
             self._follow_autocast()
+            self._check_handlers()
         node = self.graph.create_node(kind, target, *rest, **options)
         node.type = None
         node.meta[source.ORIGIN] = source.Origin(self._scope[-1], self._line())
@@ -298,8 +317,11 @@ class Tracer(fx.Tracer):
         if kind is OrderedDict:
             return self.create_node("call_function", kind, (self.create_arg(dict(a)),), {})
         if kind in (FunctionType, MethodType, functools.partial):
-            if any(type(item) is Proxy for item in Snapshot(a).reached.values()):
+            reached = Snapshot(a).reached.values()
+            if any(type(item) is Proxy for item in reached):
                 self.refuse("passes on a function that has captured a tensor")
+            cells = (c for f in reached if type(f) is FunctionType for c in f.__closure__ or ())
+            self._cells[-1] += ((cell, _content(cell)) for cell in cells)
             return self._constant(a)
         if kind is torch.Generator and id(a) in self._state.reached:
             return self._constant(a)

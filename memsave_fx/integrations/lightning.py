@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from memsave_fx.compat.patching import wrapped
 from memsave_fx.errors import OptionError
 from memsave_fx.integrations.method import Attached
 from memsave_fx.options import Options
+
+_METRICS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")  # of a trainer
 
 
 def attach(module: Any, options: Options) -> None:
@@ -65,8 +69,20 @@ class _Step(Attached):
         module = self.owner
         if isinstance(training := module.training_step, Attached):
             self.step.gate.limit = training.step.gate.limit
-        with wrapped(module, "log", _Log):
-            try:
-                return self.step(*args, **kwargs)
-            finally:
-                module.log.flush()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(wrapped(module, "log", _Log))
+            stack.callback(module.log.flush)
+            for name in _METRICS if (trainer := module._trainer) else ():
+                stack.enter_context(wrapped(type(trainer), name, _flushing))
+            return self.step(*args, **kwargs)
+
+
+@cache  # so that Dynamo finds the same property in every step
+def _flushing(metrics: property) -> property:
+    @torch.compiler.disable
+    def read(trainer: Any) -> Any:
+        if isinstance(log := trainer.lightning_module.log, _Log):
+            log.flush()
+        return metrics.__get__(trainer)
+
+    return property(read)

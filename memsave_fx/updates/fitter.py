@@ -88,7 +88,7 @@ class Fitter:
         found = [weight for module in modules for weight in module.parameters(recurse=False)]
         for group in self._updater.optimizer.param_groups if self._updater else ():
             found += group["params"]
-        return [weight for weight in dict.fromkeys(found) if weight.requires_grad]
+        return [w for w in dict.fromkeys(found) if w.requires_grad and not nn.parameter.is_lazy(w)]
 
     def _available(self, needs: Needs) -> float:
         budget = self._options.budget

@@ -90,7 +90,8 @@ class Readers:
 
     def __init__(self, weights: Collection[Tensor], others: Iterable[Tensor]) -> None:
         """`others` are the model's remaining tensors."""
-        dense = [*filter(is_dense, dict.fromkeys((*weights, *others)))]
+        tensors = dict.fromkeys((*weights, *others))
+        dense = [t for t in tensors if not torch.nn.parameter.is_lazy(t) and is_dense(t)]
         self._read_to_the_end = set(_overlapping(dense))
         self._sharers = Counter(map(private.storage_id, filter(is_dense, weights)))
 

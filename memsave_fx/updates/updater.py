@@ -81,6 +81,7 @@ class Updater:
         self._readers = obstacles.Readers((), ())
         self._is_separable = False
         self._first_node = 0
+        self._states = 0  # how many weights had state as this call began
         self._scaler: GradScaler | None = None  # that the latest loss was scaled with
         self._norms: dict[Tensor, Tensor] = {}
         self._norm: Tensor | None = None
@@ -99,6 +100,7 @@ class Updater:
         """Call it before each step. `reached` is what the step's code can reach."""
         self._reached, self.has_changed, self._norm = reached, False, None
         self._in_update = None
+        self._states = len(self.optimizer.state)
         for collection in (self.updated, self._norms, self._waiting):
             collection.clear()
         self._look_at_optimizer()
@@ -203,7 +205,8 @@ class Updater:
         if gradients is Gradients.KEPT and self.accumulate == 1:
             return Needs(coming)
         others = {w for module in self._modules for w in module.parameters(recurse=False)}
-        staying: set[Tensor] = {w for w in others if w.requires_grad and w not in self._weights}
+        others = {w for w in others if w.requires_grad and not nn.parameter.is_lazy(w)}
+        staying: set[Tensor] = {w for w in others if w not in self._weights}
         is_kept = gradients is Gradients.KEPT
         staying.update(w for w in self._weights if is_kept or not self._readers.is_alone(w))
         size = sum(weight.nbytes for weight in staying if self._lacks_gradient(weight))
@@ -225,6 +228,7 @@ class Updater:
             backward(loss)
             if self._has_own_backward:  # which may have scaled the loss
                 self._scaler = scalers.scaler_of(loss, self._reached)
+                self._look_at_optimizer()
             return
         if gradients is Gradients.MEASURED:
             self._measure_norm(loss)
@@ -349,6 +353,10 @@ class Updater:
                 self._norm = self._total_norm()
             for weight in self._weights:
                 self._update(weight)
+            state = self.optimizer.state
+            for weight in self._weights if len(state) > self._states else ():
+                if weight in state:  # in the order of the weights, and not in that of backward
+                    state[weight] = state.pop(weight)
             self._settle()
             self.optimizer.step()  # with no gradient left, for the scheduler
         else:

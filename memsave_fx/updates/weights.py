@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from memsave_fx.compat import modes, private
@@ -30,7 +31,8 @@ _SMALL = 4096  # bytes. State of this size, such as a count of steps, stays wher
 def weights_of(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
     """Those that a step may change, each with its group. A frozen one may still have a gradient."""
     pairs = ((weight, group) for group in optimizer.param_groups for weight in group["params"])
-    return {w: group for w, group in pairs if w.requires_grad or w.grad is not None}
+    made = ((weight, group) for weight, group in pairs if not is_lazy(weight))
+    return {w: group for w, group in made if w.requires_grad or w.grad is not None}
 
 
 def why_inseparable(optimizer: Optimizer) -> str | None:

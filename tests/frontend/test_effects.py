@@ -1,10 +1,12 @@
 """An effect outside the model happens once for each real call, and never in tracing or planning."""
 
+import contextvars
 import cProfile
 import functools
 import gc
 import itertools
 import logging
+import os
 import queue
 import random
 import sys
@@ -15,7 +17,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import memsave_fx
 from memsave_fx import CaptureError
@@ -232,3 +236,51 @@ def test_the_first_call_may_be_profiled_with_stacks(graphs):
     with torch.profiler.profile(with_stack=True) as seen:
         lean(image()).sum().backward()
     assert graphs and any(event.name == "aten::convolution" for event in seen.events())
+
+
+SCALE = contextvars.ContextVar("scale", default=2)
+
+
+@functools.cache
+def ramp(size):
+    return torch.arange(size)
+
+
+def same_mask_twice(_, x):
+    state = torch.get_rng_state()
+    first = F.dropout(x)
+    torch.set_rng_state(state)
+    return first + F.dropout(x)
+
+
+def forked(_, x):
+    with torch.random.fork_rng(devices=[]):
+        return F.dropout(x)
+
+
+def checkpoints_in_a_loop(_, x):
+    for factor in (1, 2):
+        x = x + checkpoint(lambda x: x * factor, x, use_reentrant=False)  # noqa: B023
+    return x
+
+
+def recovering(_, x):
+    try:
+        return x * torch.linalg.cholesky(-x.square().mean().view(1, 1))
+    except RuntimeError:
+        return x
+
+
+UNTRACEABLE = {
+    "cache": lambda _, x: x * ramp(1),
+    "context": lambda _, x: x * SCALE.get(),
+    "environment": lambda _, x: x * len(os.environ["PATH"]),
+} | {f.__name__: f for f in (same_mask_twice, forked, checkpoints_in_a_loop, recovering)}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_what_a_graph_cannot_hold_stays_opaque(name, rewrite):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), Net(UNTRACEABLE[name]), frozen_cnn())
+    lean = rewrite.check(model, image(), swaps={"relu_bitmask"})
+    assert [node.target for node in lean.graph.find_nodes(op="call_module")] == ["1"]
+    assert type(ramp(1)) is torch.Tensor

@@ -100,6 +100,7 @@ WRONG = {
     "none in item": lambda m, x: m.pair(x)[1] is None,
     "none in helper": lambda m, x: is_missing(m.nothing(x)),
     "identity": lambda m, x: m.same(x) is x,
+    "id": lambda m, x: id(m.same(x)) == id(x),
     "proxy": lambda m, x: isinstance(x, fx.Proxy),
     "proxy renamed": lambda m, x: isinstance(x, Symbol),
     "tracing": lambda m, x: fx._symbolic_trace.is_fx_tracing(),

@@ -70,10 +70,11 @@ def test_lightning_logs_the_value_that_it_was_given(graphs):
             part = loss.detach() * 1
             self.log("part", part)
             part += 1
+            self.log("echo", self.trainer.callback_metrics["part"])
             return loss
 
     modules = Adding(), memsave_fx.attach(Adding())
-    torch.testing.assert_close(*(runs.fit(m).callback_metrics["part"] for m in modules))
+    torch.testing.assert_close(*(runs.fit(m).callback_metrics for m in modules))
     assert graphs
 
 
