@@ -472,7 +472,8 @@ def unwatched_name(module: nn.Module, state: Snapshot) -> str | None:
         is_named = any(name in names_in(method.__code__) for method in methods)
         if is_named and (owner is None or any(part is owner for part in module.modules())):
             return name
-    through_variables = Snapshot(*methods).unwatched if methods else []
+    functions = *methods, *filter(callable, vars(module).values())
+    through_variables = Snapshot(*functions).unwatched if state.unwatched else []
     return next((change.name for change in through_variables), None)
 
 

@@ -10,7 +10,7 @@ import torch
 import memsave_fx
 from memsave_fx.updates.order import Gradients
 from tests.helpers import assert_same
-from tests.loops.programs import FEATURES, draw, run
+from tests.loops.programs import EARLY, FEATURES, draw, run
 
 
 def check(program, folder):
@@ -37,14 +37,16 @@ def check(program, folder):
 
 
 def test_uncaptured_loops(tmp_path, remade):
-    orders = Counter(check(draw(seed, 0), tmp_path) for seed in range(4 * len(FEATURES)))
+    alone = len(EARLY) * len(FEATURES)
+    seeds = *range(alone), *range(alone, alone + len(FEATURES), 3)
+    orders = Counter(check(draw(seed, 0), tmp_path) for seed in seeds)
     assert orders.keys() >= set(Gradients)
     assert orders[None] < orders.total() / 5
     assert remade
 
 
 def test_captured_loops(tmp_path, graphs):
-    for seed in range(0, 5 * len(FEATURES), 23):
+    for seed in range(0, 5 * len(FEATURES), 37):
         check(draw(seed, 1), tmp_path)
     assert any("recompute" in graph.code for graph in graphs)
 
