@@ -127,7 +127,7 @@ def _tensor_hook(*_: Any, **__: Any) -> NoReturn:
 def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo looks for global hooks, but would not notice one that is added later. And it would
     draw the weights of a lazy module ahead of the graph's own random numbers."""
-    if isinstance(module.value, LazyModuleMixin) and module.value.has_uninitialized_params():
+    if issubclass(type(module.value), LazyModuleMixin) and module.value.has_uninitialized_params():
         raise frames.NotYet
     home = tx.import_source(torch.nn.modules.module.__name__)
     for kind in ("forward", "forward_pre", "backward", "backward_pre"):

@@ -30,7 +30,7 @@ def _noting(scale: Callable[..., Any]) -> Callable[..., Any]:
     return noting_scale
 
 
-def _with_subclasses(kind: type) -> list[type]:
+def _with_subclasses(kind: type[GradScaler]) -> list[type[GradScaler]]:
     return [kind, *(each for sub in kind.__subclasses__() for each in _with_subclasses(sub))]
 
 
