@@ -282,6 +282,15 @@ def test_second_derivatives_of_an_autograd_function(kind, graphs):
     assert is_captured == (kind in (programs.Swish, Cube))
 
 
+def test_a_backward_sees_a_later_change_to_a_list_that_the_step_made(lean):
+    def body(model, _, x):
+        output = programs.Reversed.apply(model(x), strength := [1.0])
+        strength[0] = 0.5
+        return output
+
+    check(lean, body, sizes=[8])
+
+
 def test_a_checkpoint_that_puts_state_back_is_captured(graphs):
     class Flag:
         def __init__(self):
@@ -371,7 +380,7 @@ def test_a_fault_in_planning_loses_only_the_savings(monkeypatch, remade):
 def test_a_mistake_is_eagers_error_and_the_next_call_is_rewritten(lean, graphs):
     model = mlp(2)
     train = lean(lambda x: model(x).sum())
-    with pytest.raises(RuntimeError, match=r"^mat1 and mat2 shapes cannot be multiplied"):
+    with pytest.raises(RuntimeError, match=r"^(addmm: )?mat1 and mat2 shapes cannot be multiplied"):
         train(torch.ones(8, 3))
     graphs.clear()
     train(torch.ones(8, 64))

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
 from torch._dynamo import variables
+from torch._dynamo.variables import misc
 
 from memsave_fx.compat.frames import break_graph, callers, package_of
 
@@ -69,13 +71,24 @@ def step(run: Callable[[Any], bool], tx: Any) -> bool:
     below, owner = len(tx.stack), tx.stack[-1] if tx.stack else None
     goes_on = run(tx)
     if all(package_of(each.f_globals) not in _KEEP_THEIR_STATE for each in (backward, tx)):
-        is_variable = instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or (
-            instruction.opname == "LOAD_ATTR" and _holds_variables(owner)
+        is_attribute = instruction.opname == "LOAD_ATTR"
+        is_variable = (
+            instruction.opname == "LOAD_GLOBAL"
+            or (instruction.opname == "LOAD_DEREF" and not _is_made_in(name, tx, backward))
+            or (is_attribute and _holds_variables(owner))
         )
+        is_on_ctx = is_attribute and isinstance(owner, misc.AutogradFunctionContextVariable)
         loaded = tx.stack[below:] or tx.stack[-1:]
-        if any(_may_change(value, is_variable) for value in loaded):
+        older = (v for v in loaded if is_variable or is_on_ctx or getattr(v, "source", None))
+        if any(_may_change(value, is_variable) for value in older):
             break_graph("an autograd function whose backward reads Python state")
     return goes_on
+
+
+def _is_made_in(name: str | None, tx: Any, backward: Any) -> bool:
+    """Whether the variable of a closure belongs to `backward` or to a function that it calls."""
+    inside = takewhile(lambda caller: caller is not backward.parent, callers(tx))
+    return any(name in caller.f_code.co_cellvars for caller in inside)
 
 
 def _holds_variables(owner: Any) -> bool:
@@ -88,8 +101,6 @@ def _holds_variables(owner: Any) -> bool:
 
 def _may_change(value: Any, is_variable: bool) -> bool:
     """A number or a tensor that forward has put on `ctx` stays, where a variable may be rebound."""
-    if not getattr(value, "source", None):  # the traced code has made it
-        return False
     if isinstance(value, variables.TensorVariable | variables.SymNodeVariable):
         return is_variable
     if isinstance(value, variables.ConstantVariable | variables.TupleVariable):
