@@ -78,7 +78,6 @@ class Updater:
         self._has_fallen_back = False  # whether a forward pass has ever shown an obstacle
         self._weights: dict[Tensor, dict[str, Any]] = {}
         self._reached: Sequence[Any] = ()
-        self._readers = obstacles.Readers((), ())
         self._is_separable = False
         self._first_node = 0
         self._states = 0  # how many weights had state as this call began
@@ -110,6 +109,7 @@ class Updater:
     def _look_at_optimizer(self) -> None:
         """Before the user's function and after it, which may freeze weights or add hooks."""
         self._weights = each.weights_of(self.optimizer)
+        vars(self).pop("_readers", None)
         if not self.has_limit:
             return
         inseparable = each.why_inseparable(self.optimizer)
@@ -124,9 +124,12 @@ class Updater:
             self.obstacle = obstacles.HOOK
         else:
             self.obstacle = inseparable
-        if not self.obstacle:
-            others = (t for m in self._modules for t in (*m.parameters(False), *m.buffers(False)))
-            self._readers = obstacles.Readers(self._weights, others)
+
+    @cached_property
+    def _readers(self) -> obstacles.Readers:
+        """Of the weights as they were last looked at. The ordinary order does not need it."""
+        others = (t for m in self._modules for t in (*m.parameters(False), *m.buffers(False)))
+        return obstacles.Readers(self._weights, others)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
