@@ -1,4 +1,4 @@
-"""What version 0.1.0 offers and stores goes on working. It wrote the two files beside this one."""
+"""What the releases offer and store goes on working. They wrote the files beside this one."""
 
 import copy
 import inspect
@@ -103,3 +103,29 @@ def test_pickle_opens_and_trains_with_its_options(rewrite):
         name.split(".")[2] for name in SIGNATURES if ".ops." in name
     ]
     assert stored["error"].minimum == 7
+
+
+def test_the_second_formats_module_and_step_open_and_train(graphs):
+    """The step was made with accumulate=2, clip=0.5 and budget="min"."""
+    stored, x = pickle.loads((HERE / "format_2.pickle").read_bytes()), image(8, 4)
+    lean, train = stored["module"], stored["step"]
+    eager = copy.deepcopy(nn.Sequential(*lean.children()))
+    assert_same(step(lean, lean, [x]), step(eager, eager, [x]))
+    eager = copy.deepcopy(train.function)
+    for _ in range(2):
+        train(x)
+        (eager(x) / 2).backward()
+    nn.utils.clip_grad_norm_(eager.parameters(), 0.5)
+    torch.optim.SGD(eager.parameters(), 0.1, momentum=0.9).step()
+    assert_same(train.function.state_dict(), eager.state_dict())
+    assert len(graphs) == 3
+
+
+def test_the_second_formats_report_keys():
+    report = memsave_fx.explain(cnn(), (image(),), optimizer="adamw", memory="8GiB").to_dict()
+    for path in (HERE / "format_2_keys.txt").read_text().split():
+        found = report
+        for key in path.split("."):
+            found = found[0] if isinstance(found, list) else found
+            assert key in found, path
+            found = found[key]
