@@ -37,6 +37,11 @@ from memsave_fx.runtime.shelf import Shelf
 
 running = ContextVar["StepScope | None"]("running", default=None)
 _MOST_MEASURED = 20_000  # kernels. Torch's profiler takes some 5 KB of the host's memory for each.
+_UNSEEN = (
+    "cannot hold the budget for {} that backward keeps. They were computed before the step, or on "
+    "another thread, as under `nn.DataParallel`. Compute them in the step's own thread, and use "
+    "`DistributedDataParallel` for several devices."
+)
 
 
 class Experience:
@@ -51,6 +56,7 @@ class Experience:
         self.is_spilling = False  # whether no plan fits, so that the tape must offload
         self.has_foreign_writes = False  # whether an audit has seen a write that passed no kernel
         self.needs_audit = True  # until a whole step has shown none
+        self.most_excess = 0  # over the budget. Each new high is told.
         self._warned: set[Hashable] = set()
 
     def warn(self, kind: Hashable, message: str) -> None:
@@ -251,6 +257,8 @@ class StepScope:
         self.experience.needs_audit = True  # unless backward gets through all its checks
         tape.is_forward, tape.roots = False, [loss.grad_fn, *tape.roots]
         tape.allowance.spared -= self._graphs_spare
+        if tape.ledger.is_audited and (unseen := tape.unseen_bytes(loss)) > SLACK:
+            self.experience.warn("unseen", _UNSEEN.format(format_bytes(unseen)))
         return tape
 
     def _judge(self, tape: EvictingTape, undo: Callable[[], bool]) -> None:
@@ -279,8 +287,9 @@ class StepScope:
         elif undo():
             shares = {"tensors that are in use, or that cannot be made again": allowance.peak}
             raise refusal(allowance.asked, allowance.minimum, f"in {allowance.peak_kernel}", shares)
+        self.experience.most_excess = max(excess, self.experience.most_excess)
         self.experience.warn(
-            "over",
+            ("over", self.experience.most_excess),
             f"went over the budget by {format_bytes(excess)}, in {allowance.peak_kernel}. "
             f"The step's results are right. {advice}",
         )

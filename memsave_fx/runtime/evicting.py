@@ -286,6 +286,17 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             saves.take_over(node, is_wanted, is_written, (pack, Hold.read))
         return nodes
 
+    def unseen_bytes(self, loss: Tensor) -> int:
+        """Of the activations that the graph of `loss` has saved, unseen by this tape."""
+        saved = (t for node in saves.walk([loss.grad_fn]) for _, _, t in private.saved_by(node))
+        sizes = {
+            key: tensor.untyped_storage().nbytes()
+            for tensor in filter(is_plain, saved)
+            if (key := private.storage_id(tensor)) not in self.ledger.values
+            and not is_weight(tensor)
+        }
+        return sum(sizes.values())
+
     # Replaying
 
     def _read(self, hold: Hold) -> Tensor:

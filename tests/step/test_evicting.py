@@ -4,6 +4,7 @@ import copy
 import gc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -90,15 +91,14 @@ def test_refusal_changes_nothing_and_its_minimum_works():
     check(model, loss, 1, budget=refusal.value.minimum)
 
 
-def test_a_step_that_cannot_be_undone_warns_once_and_is_right():
+def test_a_step_that_cannot_be_undone_warns_and_is_right():
     model, x = mlp(2, width=256), torch.randn(256, 256)
     eager = copy.deepcopy(model)
     for run in (model, eager, eager, eager):
         run(x).sum().backward()
     lean = memsave_fx.step(uncaptured(lambda: model(x).sum()), budget="100KiB")
-    with pytest.warns(UserWarning, match=r"over the budget by.*fits in \d+ bytes") as caught:
+    with pytest.warns(UserWarning, match=r"over the budget by.*fits in \d+ bytes"):
         lean(), lean()
-    assert len(caught) == 1
     assert_same(*([p.grad for p in m.parameters()] for m in (model, eager)))
 
 
@@ -260,3 +260,26 @@ def test_replays_start_from_what_a_sparse_product_made(remade):
 
     check(nn.ModuleList(mlp(1, activation=nn.GELU) for _ in range(12)), loss, 0.75)
     assert "addmm" in remade
+
+
+def test_every_new_high_over_the_budget_is_told():
+    """With gradients that are being summed, a step cannot be undone, and so is not refused."""
+    model = mlp(4, 256)
+    train = memsave_fx.step(uncaptured(lambda x: model(x).square().mean()), budget="4MiB")
+    train(torch.randn(8, 256))
+    for rows in (2048, 4096):
+        with pytest.warns(UserWarning, match="went over the budget"):
+            train(torch.randn(rows, 256))
+    train(torch.randn(2048, 256))
+
+
+def test_what_another_thread_saves_is_told():
+    model = mlp(8)
+
+    @uncaptured
+    def loss(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(model, x).result().sum()
+
+    with pytest.warns(UserWarning, match=r"cannot hold the budget for 2\.\d MiB.*another thread"):
+        memsave_fx.step(loss, budget="10MiB")(torch.randn(1024, 64))
