@@ -45,6 +45,9 @@ def _group(survey: Survey, run: range) -> Candidate | None:
     size = max((value.numel for op in work for value in op.inputs + op.results), default=0)
     is_worth_it = len(work) > 1 or any(Trait.NORM in traits_of(op.func) for op in work)
     computing = {op.position for op in work}
+    # Without an input it would be compiled and run for real, even in an analysis.
+    makers = (value.root.op for op in work for value in op.inputs)
+    is_worth_it &= any(maker is None or maker.position < run.start for maker in makers)
     if size < _SMALLEST or not is_worth_it or survey.is_changed_later(run, computing):
         return None
 

@@ -205,3 +205,12 @@ def test_write_before_backward_gives_eagers_gradients(rewrite, kernels, loops, i
 def in_weights(tensor):
     if isinstance(tensor, nn.Parameter):
         tensor.data.mul_(0.9).add_(0.01)
+
+
+def test_ops_that_read_no_tensor_do_not_keep_the_rest_from_being_fused():
+    def body(m, _):
+        return (m.embed(torch.arange(512) + 0) * 2).sin().cos()
+
+    model = Net(body, embed=nn.Embedding(512, 8))
+    report = memsave_fx.explain(model, (torch.ones(1),), compiler="inductor")
+    assert "fused" in report.code and not report.notes
