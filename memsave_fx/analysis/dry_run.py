@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, TextIO
 
 from memsave_fx.compat import modes, private
+from memsave_fx.compat.frames import package_of
 from memsave_fx.ir.source import frames, is_user_file
 
 # What the model's code may call. A call into the standard library or into compiled code has an
@@ -51,7 +52,7 @@ def _name_of_builtin(function: Any) -> str:
 def _is_users(frame: FrameType | None) -> bool:
     if frame is None or not is_user_file(frame.f_code.co_filename):
         return False
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
+    return package_of(frame.f_globals) not in sys.stdlib_module_names
 
 
 def _effect_of(frame: FrameType, event: str, function: Any) -> str | None:

@@ -130,8 +130,8 @@ def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if issubclass(type(module.value), LazyModuleMixin) and module.value.has_uninitialized_params():
         raise frames.NotYet
     home = tx.import_source(torch.nn.modules.module.__name__)
-    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
-        table = source.AttrSource(home, f"_global_{kind}_hooks")
+    for name in private.HOOK_TABLES:
+        table = source.AttrSource(home, f"_global{name}")
         guards.install_guard(table.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
     return call(module, tx, args, kwargs)
 

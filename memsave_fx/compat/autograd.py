@@ -101,9 +101,8 @@ def _holds_variables(owner: Any) -> bool:
 
 def _may_change(value: Any, is_variable: bool) -> bool:
     """A number or a tensor that forward has put on `ctx` stays, where a variable may be rebound."""
-    if isinstance(value, variables.TensorVariable | variables.SymNodeVariable):
-        return is_variable
-    if isinstance(value, variables.ConstantVariable | variables.TupleVariable):
+    numeric = variables.TensorVariable | variables.SymNodeVariable
+    if isinstance(value, numeric | variables.ConstantVariable | variables.TupleVariable):
         return is_variable
     if isinstance(value, variables.ConstDictVariable | variables.lists.BaseListVariable):
         return True

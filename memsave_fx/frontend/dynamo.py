@@ -16,7 +16,7 @@ from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
 from memsave_fx.errors import CaptureError
 from memsave_fx.frontend.functions import autograd_function, prepare_graphs
-from memsave_fx.frontend.handlers import lines_with_handlers, may_swallow
+from memsave_fx.frontend.handlers import has_handler, may_swallow
 from memsave_fx.frontend.input_hook import requiring_grad
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import BODY, FIXED, NUMBER, SIZES, Graph
@@ -98,7 +98,7 @@ def adopt(module: fx.GraphModule) -> Graph:
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     sizes = set().union(*(private.size_symbols(part.graph) for part in parts))
     for code in private.traced_code():
-        if source.is_user_file(code.co_filename) and may_swallow(code):
+        if may_swallow(code):
             raise CaptureError(f"`{code.co_qualname}` may catch a kernel's error.")
     for part in parts:
         _check_handlers(part.graph)
@@ -167,7 +167,7 @@ def _check_handlers(graph: fx.Graph) -> None:
     """A graph runs outside the user's `try`, so a handler could not catch a kernel's error."""
     for stack in {node.meta.get("stack_trace") or "" for node in graph.nodes if "call" in node.op}:
         for file, number in _FRAME.findall(stack):
-            if source.is_user_file(file) and int(number) in lines_with_handlers(file):
+            if has_handler(file, int(number)):
                 raise CaptureError(f"The `try` round {file}:{number} may catch a kernel's error.")
 
 

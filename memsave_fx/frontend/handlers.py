@@ -12,24 +12,28 @@ from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
 
+from memsave_fx.ir.source import is_user_file
+
 # No kernel raises these once its sizes and types have passed Dynamo's trace.
 _NOT_FROM_KERNELS = frozenset(
     ("AttributeError", "ImportError", "KeyError", "ModuleNotFoundError", "NameError", "OSError")
 ) | {"KeyboardInterrupt", "StopIteration", "TypeError", "ValueError", "ZeroDivisionError"}
 
 
-def lines_with_handlers(file: str) -> frozenset[int]:
-    return _lines_in("".join(linecache.getlines(file)))
+def has_handler(file: str, line: int | None) -> bool:
+    return is_user_file(file) and line in _lines_in("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=4096)
 def may_swallow(code: CodeType) -> bool:
-    """Whether it is part of a context manager that may recover from an error in its block."""
+    """Whether it is part of a user's context manager that may recover from an error."""
+    if not is_user_file(code.co_filename):
+        return False
     instructions = list(dis.get_instructions(code))
     if code.co_name == "__exit__":
         return any(_may_return_true(*pair) for pair in pairwise(instructions))
     yields = {i.positions.lineno for i in instructions if i.opname == "YIELD_VALUE" and i.positions}
-    return bool(yields) and bool(yields & lines_with_handlers(code.co_filename))
+    return any(has_handler(code.co_filename, line) for line in yields)
 
 
 def _may_return_true(before: dis.Instruction, last: dis.Instruction) -> bool:

@@ -28,6 +28,10 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
+def _running(frame: FrameType) -> dis.Instruction:
+    return next(i for i in reversed(_instructions(frame.f_code)) if i.offset <= frame.f_lasti)
+
+
 def _is_testing_type(frame: FrameType) -> bool:
     """Whether `frame` runs `isinstance`, a class pattern, or `.__class__`."""
 
@@ -36,7 +40,7 @@ def _is_testing_type(frame: FrameType) -> bool:
         return where.lineno, where.col_offset
 
     instructions = _instructions(frame.f_code)
-    running = next(i for i in reversed(instructions) if i.offset <= frame.f_lasti)
+    running = _running(frame)
     if running.opname == "MATCH_CLASS" or running.argval == "__class__":
         return True
     return "CALL" in running.opname and any(
@@ -52,7 +56,7 @@ def _is_in_assertion(frame: FrameType) -> bool:
         return (line, column), (end_line, end_column)
 
     instructions = _instructions(frame.f_code)
-    here, _ = span(next(i for i in reversed(instructions) if i.offset <= frame.f_lasti))
+    here, _ = span(_running(frame))
     starts = {span(i)[0] for i in instructions if i.argval == "_assert"}
     calls = (span(i) for i in instructions if "CALL" in i.opname)
     return any(start in starts and start < here < end for start, end in calls)

@@ -22,7 +22,7 @@ from torch import Tensor, fx, nn
 from memsave_fx.analysis.snapshot import Snapshot
 from memsave_fx.frontend.handlers import may_swallow
 from memsave_fx.frontend.proxy import Proxy
-from memsave_fx.ir.source import is_model_file, is_user_file
+from memsave_fx.ir.source import is_model_file
 
 _ABOUT_TRACING = ("Proxy", "is_fx_tracing", "is_fx_symbolic_tracing", "_is_fx_tracing_flag")
 _ABOUT_TYPES = ("type", "callable", "id")
@@ -159,7 +159,7 @@ def watching(tracer: Any) -> Iterator[None]:
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         if not is_model_file(frame.f_code.co_filename):
             return None
-        if is_user_file(frame.f_code.co_filename) and may_swallow(frame.f_code):
+        if may_swallow(frame.f_code):
             tracer.refuse("may catch the error of a kernel")
         if _asks_about_tracing(frame):
             tracer.refuse("asks whether it is being traced")

@@ -26,7 +26,7 @@ from memsave_fx.analysis.snapshot import (
 )
 from memsave_fx.compat import modes, private
 from memsave_fx.frontend import intercept, questions
-from memsave_fx.frontend.handlers import lines_with_handlers
+from memsave_fx.frontend.handlers import has_handler
 from memsave_fx.frontend.proxy import Proxy, next_name
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import OPAQUE, target_of
@@ -239,8 +239,7 @@ class Tracer(fx.Tracer):
     def _check_handlers(self) -> None:
         """The graph runs outside any `try` of the model's."""
         for frame in source.frames(sys._getframe(1), until=Tracer.run.__code__):
-            file = frame.f_code.co_filename
-            if source.is_user_file(file) and frame.f_lineno in lines_with_handlers(file):
+            if has_handler(frame.f_code.co_filename, frame.f_lineno):
                 self.refuse("may catch the error of a kernel")
 
     def _follow_autocast(self) -> None:

@@ -50,12 +50,17 @@ class Ledger:
         value = self.values.get(private.storage_id(tensor))
         return value is not None and not value.is_external
 
-    def value_of(self, tensor: Tensor) -> Value:
+    def _present(self, tensor: Tensor) -> Value:
         """A storage that no kernel here has made was there before."""
-        value = self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
+        return self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """The value that a replay would read in the place of `tensor`."""
+        value = self._present(tensor)
         if not self.is_intact(value):
-            value = self.values[private.storage_id(tensor)]
-        self.note_if_weight(tensor)
+            value = self._present(tensor)
+        if not value.is_weight:
+            self.note_if_weight(tensor)
         if not (value.is_foreign or value.is_weight) and is_foreign(tensor):
             value = self.expose(tensor)
         is_data = not (value.maker or value.is_written or value.is_weight)
@@ -73,7 +78,7 @@ class Ledger:
     def before_write(self, tensor: Tensor) -> Value:
         """Returns the value that the storage will have. Replays keep the one that it has."""
         key = private.storage_id(tensor)
-        old = self.values.get(key) or self.add(tensor, is_external=True)
+        old = self._present(tensor)
         if old.is_external and key not in self._overwritten:
             is_copied = self.keeps_copies and old.nbytes <= SMALL and old.storage() is not None
             self._overwritten[key] = (old.tensor(), old.tensor().clone()) if is_copied else None
@@ -95,13 +100,13 @@ class Ledger:
     def note_if_weight(self, tensor: Tensor) -> None:
         """By its storage, since a detached weight looks like data."""
         is_trained = tensor.requires_grad and tensor.is_leaf and not is_foreign(tensor)
-        if (is_trained or is_weight(tensor)) and (key := storage_id(tensor)) is not None:
-            value = self.values.get(key) or self.add(tensor, is_external=True)
+        if (is_trained or is_weight(tensor)) and storage_id(tensor) is not None:
+            value = self._present(tensor)
             value.is_weight = value.is_external
 
     def expose(self, tensor: Tensor) -> Value:
         """Call it before code outside torch gets at the memory of `tensor`."""
-        old = self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
+        old = self._present(tensor)
         value = old if old.is_foreign else self.add(tensor, self._move_on(old))
         value.is_foreign = True
         return value

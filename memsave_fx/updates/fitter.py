@@ -17,6 +17,7 @@ from memsave_fx.runtime.room import Needs, Room
 from memsave_fx.step_scope import Experience, StepScope
 from memsave_fx.updates.scalers import is_bound_scale
 from memsave_fx.updates.updater import Updater
+from memsave_fx.updates.weights import listed_weights
 
 Call = Callable[[StepScope], Any]
 _LOWERED = "memsave has lowered its limit, so the next call of this step will take less memory."
@@ -85,9 +86,9 @@ class Fitter:
 
     def _weights(self) -> list[Tensor]:
         modules = (item for item in self._reached or () if isinstance(item, nn.Module))
-        found = [weight for module in modules for weight in module.parameters(recurse=False)]
-        for group in self._updater.optimizer.param_groups if self._updater else ():
-            found += group["params"]
+        found: list[Tensor] = [w for module in modules for w in module.parameters(recurse=False)]
+        if self._updater:
+            found += listed_weights(self._updater.optimizer)
         return [w for w in dict.fromkeys(found) if w.requires_grad and not nn.parameter.is_lazy(w)]
 
     def _available(self, needs: Needs) -> float:

@@ -378,8 +378,7 @@ class Updater:
         if scaler and self.clip is not None:
             scaler.unscale_(optimizer.optimizer if is_wrapped else optimizer)  # type: ignore[attr-defined]
         if self.clip is not None:
-            listed = [weight for group in optimizer.param_groups for weight in group["params"]]
-            nn.utils.clip_grad_norm_([*dict.fromkeys(listed)], self.clip)
+            nn.utils.clip_grad_norm_([*dict.fromkeys(each.listed_weights(optimizer))], self.clip)
         if scaler and not is_wrapped:
             scaler.step(optimizer)
             scaler.update()

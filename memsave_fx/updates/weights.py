@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from memsave_fx.compat import modes, private
+from memsave_fx.compat.frames import package_of
 from memsave_fx.ops.tensors import is_plain, tensors_in
 from memsave_fx.runtime.shelf import Shelf
 
@@ -26,6 +27,11 @@ _TEMPORARIES = {"SGD": 2, "AdamW": 2, "Adam": 3}  # of the size of the weight, i
 _MOST_TEMPORARIES = 4
 _UNKNOWN_STATE = 2.0  # as a multiple of the weights
 _SMALL = 4096  # bytes. State of this size, such as a count of steps, stays where it is.
+
+
+def listed_weights(optimizer: Optimizer) -> list[Tensor]:
+    """All of them, and one that is listed twice comes twice."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def weights_of(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
@@ -45,7 +51,7 @@ def why_inseparable(optimizer: Optimizer) -> str | None:
         return "a hook on the optimizer's step may read all the gradients"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
-    listed = [weight for group in optimizer.param_groups for weight in group["params"]]
+    listed = listed_weights(optimizer)
     if len(set(listed)) < len(listed):
         return "the optimizer lists a weight twice"
     if not all(map(is_plain, weights_of(optimizer))):
@@ -73,8 +79,7 @@ def _is_replaced(optimizer: Optimizer, name: str) -> bool:
 
 def _is_torchs_code(function: Any) -> bool:
     """With all that it wraps. `functools.wraps` copies a function's names, not its globals."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    if home.partition(".")[0] not in _TORCHS_PACKAGES:
+    if package_of(getattr(function, "__globals__", {})) not in _TORCHS_PACKAGES:
         return False
     return not hasattr(function, "__wrapped__") or _is_torchs_code(function.__wrapped__)
 
