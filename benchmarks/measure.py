@@ -29,7 +29,7 @@ from benchmarks.catalog import build
 from benchmarks.peers import PEERS
 from benchmarks.workloads import Workload
 from memsave_fx.meter import peak_bytes
-from memsave_fx.whole_step import Step
+from memsave_fx.ways.step import Step
 
 Row = dict[str, Any]
 Results = list[list[torch.Tensor]]

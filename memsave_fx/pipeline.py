@@ -12,18 +12,18 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from memsave_fx.analysis.observe import Traced, observe
-from memsave_fx.analysis.probe import measure_workspaces
+from memsave_fx.capture.lengths import OpenSizes
 from memsave_fx.compat.modes import no_garbage_collection
-from memsave_fx.emit.candidates import apply
-from memsave_fx.frontend.lengths import OpenSizes
 from memsave_fx.ir.graph import Graph
 from memsave_fx.ir.plan import Candidates, Form, Plan, only_respells
 from memsave_fx.ir.trace import Kernel, Trace
 from memsave_fx.options import Options
+from memsave_fx.passes.emit.candidates import apply
 from memsave_fx.passes.offer import offer
 from memsave_fx.planner.choose import Goal, choose, choose_for_lengths
 from memsave_fx.planner.growth import Growth
+from memsave_fx.trace.observe import Traced, observe
+from memsave_fx.trace.probe import measure_workspaces
 
 _FACTORS = (8, 4, 2)  # how many times the present length to plan ahead for
 

@@ -10,15 +10,14 @@ import torch
 
 pytest.register_assert_rewrite("tests.helpers")
 
-from memsave_fx import runner
 from memsave_fx.compat.private import is_fake
-from memsave_fx.planner.allowance import Allowance
 from memsave_fx.planner.evict import Facts
 from memsave_fx.planner.levels import Levels
+from memsave_fx.planner.online_limit import OnlineLimit
 from memsave_fx.planner.simulate import simulate
-from memsave_fx.runner import Runner
-from memsave_fx.runtime import evicting
-from memsave_fx.runtime.tiles import TileLoop
+from memsave_fx.runtime import evicting, runner
+from memsave_fx.runtime.runner import Runner
+from memsave_fx.tiling.tiles import TileLoop
 from tests.helpers import Evicting, WayIn
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -92,7 +91,7 @@ def remade(monkeypatch):
 def evict_everything(remade, monkeypatch):
     """A way in that evicts all that it can at every kernel, however small."""
     monkeypatch.setattr(evicting, "_TINY", 0)
-    monkeypatch.setattr(Allowance, "limit", 0)
+    monkeypatch.setattr(OnlineLimit, "limit", 0)
     return Evicting(remade)
 
 

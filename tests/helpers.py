@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import memsave_fx
-from memsave_fx.analysis.observe import observe
 from memsave_fx.ir.graph import Graph
 from memsave_fx.meter import peak_bytes
+from memsave_fx.trace.observe import observe
 
 
 class Net(nn.Module):

@@ -14,9 +14,9 @@ from memsave_fx.cli.inputs import Input, parse_dtype
 from memsave_fx.cli.models import SPELLINGS
 from memsave_fx.devices.speeds import gpu_named
 from memsave_fx.errors import OptionError
+from memsave_fx.explain.plot import check_path
+from memsave_fx.explain.run import optimizer_named
 from memsave_fx.options import NAMES, OPTIONS, Options
-from memsave_fx.report.plot import check_path
-from memsave_fx.sizing.run import optimizer_named
 
 _OF_A_RUN = ("memory", "gpu", "optimizer", "frozen_bits")
 _EXAMPLE = "memsave-fx explain torchvision:resnet101 --input 64,3,224,224 --budget 6GiB"

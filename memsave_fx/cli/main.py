@@ -16,20 +16,20 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from memsave_fx.analysis.probe import light_probes, measure_workspaces
-from memsave_fx.api import rewrite
-from memsave_fx.backend import memsave
 from memsave_fx.cli.arguments import parse
 from memsave_fx.cli.batch import largest_batch
 from memsave_fx.cli.models import find_factory
 from memsave_fx.cli.training import Setup, Training
 from memsave_fx.errors import MemsaveError, OptionError
+from memsave_fx.explain.depth import Stack
+from memsave_fx.explain.report import Report
 from memsave_fx.ir import source
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.report import Report
 from memsave_fx.runtime.progress import doing
-from memsave_fx.sizing.depth import Stack
+from memsave_fx.trace.probe import light_probes, measure_workspaces
+from memsave_fx.ways.backend import memsave
+from memsave_fx.ways.rewrite import rewrite
 
 _SAFE_SHARE = 0.7  # of the memory, as a CPU's process that runs out is killed without a word
 

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memsave_fx.analysis.fake import fill_with_fakes
-from memsave_fx.analysis.loss import roots_of, unknown_loss
-from memsave_fx.api import explain, own_loss
 from memsave_fx.cli.adapters import add_adapters
 from memsave_fx.cli.freeze import set_trained
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.models import Factory
 from memsave_fx.errors import OptionError
+from memsave_fx.explain.rehearsal import rehearse_eager
+from memsave_fx.explain.report import Report
 from memsave_fx.ir.trace import Trace
 from memsave_fx.meter import peak_bytes
-from memsave_fx.rehearsal import rehearse_eager
-from memsave_fx.report import Report
+from memsave_fx.trace.fake import fill_with_fakes
+from memsave_fx.trace.loss import roots_of, unknown_loss
+from memsave_fx.ways.explain import explain, own_loss
 
 Call = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 _PREDICTS_TOKENS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")

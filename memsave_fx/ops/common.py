@@ -12,7 +12,7 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.errors import MemsaveError
-from memsave_fx.ops.tensors import is_dense, span
+from memsave_fx.ir.tensors import is_dense, span
 
 Sizes = int | Sequence[int]
 

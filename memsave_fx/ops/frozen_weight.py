@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from memsave_fx.devices.checks import Claim, on_input
 from memsave_fx.ir.guards import COPIED_SHARE, is_copied
-from memsave_fx.ops.checks import Claim, on_input
 
 
 def keep_weight(weight: Tensor, cast: Tensor, input: Tensor) -> tuple[Tensor, Claim | None]:

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from memsave_fx.compat import private
+from memsave_fx.devices import checks
 from memsave_fx.ir.guards import COPIED_SHARE, is_copied
-from memsave_fx.ops import checks
-from memsave_fx.ops.tensors import copy_of, is_foreign
+from memsave_fx.ir.tensors import copy_of, is_foreign
 
 _TOLERANCE = 6e-2  # data that needs no gradient may itself have been replayed, in any precision
 
 
-class Care(NamedTuple):
+class GuardPolicy(NamedTuple):
     """How a region guards its inputs."""
 
     subject: str = "region"  # with the user's line, for messages

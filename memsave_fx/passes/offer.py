@@ -8,12 +8,12 @@ from functools import cache
 
 import torch
 
-from memsave_fx.analysis.observe import Traced
 from memsave_fx.compat import private
+from memsave_fx.fusion.inductor import check_toolchain
+from memsave_fx.fusion.search import offer_groups
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidates, Form
 from memsave_fx.options import Options
-from memsave_fx.passes.fuse import offer_groups
 from memsave_fx.passes.open import open_checkpoints
 from memsave_fx.passes.respell import (
     defer_statistics,
@@ -25,11 +25,11 @@ from memsave_fx.passes.respell import (
     to_channels_last,
     unbind_loops,
 )
-from memsave_fx.passes.sink import offer_sinks
-from memsave_fx.passes.survey import Survey
 from memsave_fx.passes.swap import offer_swaps
-from memsave_fx.passes.tile import Tiler
-from memsave_fx.runtime.inductor import check_toolchain
+from memsave_fx.tiling.search import Tiler
+from memsave_fx.tiling.sink import offer_sinks
+from memsave_fx.tiling.survey import Survey
+from memsave_fx.trace.observe import Traced
 
 
 def offer(

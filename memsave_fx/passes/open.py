@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 
-from memsave_fx.analysis.observe import Traced
+from memsave_fx.capture.dynamo import user_checkpoint
 from memsave_fx.compat import private
-from memsave_fx.frontend.dynamo import user_checkpoint
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.source import origin
 from memsave_fx.options import Options
+from memsave_fx.trace.observe import Traced
 
 
 def open_checkpoints(traced: Traced, options: Options) -> Form:

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from memsave_fx.analysis.observe import Traced
-from memsave_fx.frontend.functions import autograd_function
+from memsave_fx.capture.functions import autograd_function
 from memsave_fx.ir.calls import bound_arguments, canonical, embedding_arguments, picked
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.ir.source import origin
 from memsave_fx.ir.trace import Storage, Trace
 from memsave_fx.options import Options
-from memsave_fx.passes.tile import SMALLEST
+from memsave_fx.tiling.search import SMALLEST
+from memsave_fx.trace.observe import Traced
 
 _MIN_SLICES = 4
 _ALIGNED = 32  # features. Keys and values then start on a cache line, in eager's one tensor too.

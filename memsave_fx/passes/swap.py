@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import fx
 
-from memsave_fx.analysis.alone import stand_ins
-from memsave_fx.analysis.observe import Call, Traced
-from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.ir.calls import canonical
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.graph import OPAQUE, Graph
 from memsave_fx.ir.plan import Candidate, Form, Kind, Swap
 from memsave_fx.ir.source import origin
+from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ops.common import noting_saves
-from memsave_fx.ops.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.passes.rules import rule_for
+from memsave_fx.trace.alone import stand_ins
+from memsave_fx.trace.observe import Call, Traced
+from memsave_fx.trace.recorder import Recorder
 
 _Kept = tuple[set[int], bool, int]  # the positions of arguments, whether the result, other bytes
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.module import original
 from memsave_fx.per_sample.job import Job
 from memsave_fx.per_sample.plan import Plan, plan
 from memsave_fx.per_sample.stats import Stats, Tally
+from memsave_fx.ways.rewrite import original
 
 
 def per_sample_grads(

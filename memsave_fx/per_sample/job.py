@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memsave_fx.analysis.snapshot import Snapshot
 from memsave_fx.compat.private import pytree
 from memsave_fx.errors import OptionError
 from memsave_fx.per_sample.conv import ALGORITHMS
 from memsave_fx.per_sample.layers import Layers
 from memsave_fx.per_sample.rows import Rows
+from memsave_fx.trace.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

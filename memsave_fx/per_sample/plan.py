@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memsave_fx.analysis.fake import pretend
-from memsave_fx.analysis.probe import measure_workspaces
-from memsave_fx.analysis.recorder import Recorder
 from memsave_fx.compat.private import pytree
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import BudgetError, MemsaveError
 from memsave_fx.ir import source
 from memsave_fx.ir.budget import SLACK, Budget, doubt
+from memsave_fx.ir.lru import LRU
 from memsave_fx.ir.trace import Trace
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.per_sample.job import Job
 from memsave_fx.runtime import keys
-from memsave_fx.runtime.recent import Recent
+from memsave_fx.trace.fake import pretend
+from memsave_fx.trace.probe import measure_workspaces
+from memsave_fx.trace.recorder import Recorder
 
 Work = Callable[[Job, int], Callable[[bool], object]]
 """Sets up one tile of so many samples, and returns what runs it, vectorised or not."""
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
 
 def plan(job: Job, budget: Budget | None, result_bytes: int, work: Work) -> Plan:
-    plans = _plans.setdefault(job.model, Recent[Plan](32))
+    plans = _plans.setdefault(job.model, LRU[Plan](32))
     return plans.get((_kind(job), budget, work), lambda: _plan(job, budget, result_bytes, work))
 
 

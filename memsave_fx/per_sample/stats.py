@@ -30,7 +30,7 @@ class Tally:
         self._norms = widest.real.new_empty(batch)
 
     def rows(self, tile: slice) -> dict[str, Tensor]:
-        """Room for the gradients of `tile`. Tiles must come in order."""
+        """MemoryLimit for the gradients of `tile`. Tiles must come in order."""
         return {name: rows[: tile.stop - tile.start] for name, rows in self._rows.items()}
 
     def add(self, tile: slice) -> None:

@@ -34,7 +34,7 @@ class Effort:
         return self.left <= 0
 
 
-class Taste(NamedTuple):
+class EvictionWeights(NamedTuple):
     """Which value goes first: the one with the least cost for each byte, weighed by these."""
 
     run_length: float  # how much it counts to join a long run of evicted values
@@ -133,7 +133,7 @@ class Chain:
 
 class _Walk:
     def __init__(
-        self, facts: Facts, limit: int, taste: Taste, max_cost: float, effort: Effort
+        self, facts: Facts, limit: int, taste: EvictionWeights, max_cost: float, effort: Effort
     ) -> None:
         self.effort = effort
         self.facts, self.limit, self.taste, self.allowance = facts, limit, taste, max_cost
@@ -321,7 +321,7 @@ _LAST = 1e30
 
 
 def find_order(
-    facts: Facts, limit: int, taste: Taste, max_cost: float, effort: Effort
+    facts: Facts, limit: int, taste: EvictionWeights, max_cost: float, effort: Effort
 ) -> Order | None:
     """Replays that keep the step within about `limit` bytes, or None if it finds none."""
     try:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from memsave_fx.planner.evict import Effort, Facts, Taste, find_order
+from memsave_fx.planner.evict import Effort, EvictionWeights, Facts, find_order
 from memsave_fx.planner.problem import Problem
 from memsave_fx.planner.simulate import Schedule, simulate
 
-_TASTES = (Taste(0.05, 0.25), Taste(0.3, 0.5), Taste(1.0, 1.0))
+_TASTES = (EvictionWeights(0.05, 0.25), EvictionWeights(0.3, 0.5), EvictionWeights(1.0, 1.0))
 _WALKS_BY_SIZE = 40_000  # for each of the two searches
 _SPARE_BY_SIZE = 2_500  # of that, for walks that choose partly by chance
 _MIN_WALKS, _MAX_WALKS = 6, 400
@@ -98,7 +98,7 @@ class _Search:
         self._spare = min(ladder.spare, (walks - limits * len(self._tastes)) // 2)
         self._is_futile = not facts.replayable or top.peak <= facts.floor
 
-    def _meets(self, limit: float, tastes: Sequence[Taste]) -> bool:
+    def _meets(self, limit: float, tastes: Sequence[EvictionWeights]) -> bool:
         orders = (
             find_order(self.facts, int(limit), t, self._max_cost, self._effort) for t in tastes
         )

@@ -1,1 +1,1 @@
-"""What carries a plan out: the step's scope, the tape, the regions and the caches."""
+"""What carries a plan out: the scope, the ledger, the tapes and the plan cache."""

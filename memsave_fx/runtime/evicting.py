@@ -19,17 +19,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memsave_fx.analysis import saves
-from memsave_fx.analysis.forecast import Forecast, Forecasts
-from memsave_fx.analysis.traits import Trait, traits_of, written_tensors
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.patching import wrapped
+from memsave_fx.devices import checks
+from memsave_fx.devices.context import Context
 from memsave_fx.ir import source
 from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
-from memsave_fx.ir.trace import Kernel
-from memsave_fx.ops import checks
-from memsave_fx.ops.context import Context
-from memsave_fx.ops.tensors import (
+from memsave_fx.ir.tensors import (
     is_dense,
     is_plain,
     is_weight,
@@ -38,11 +34,15 @@ from memsave_fx.ops.tensors import (
     with_tensors,
     without_tensors,
 )
-from memsave_fx.planner.allowance import Allowance
+from memsave_fx.ir.trace import Kernel
+from memsave_fx.machine.offload import OffloadStore
+from memsave_fx.planner.online_limit import OnlineLimit
 from memsave_fx.runtime.ledger import Ledger
-from memsave_fx.runtime.lineage import Eviction, Hold, Making, Value
+from memsave_fx.runtime.lineage import Eviction, Hold, KernelCall, LiveValue
 from memsave_fx.runtime.replay import placement
-from memsave_fx.runtime.shelf import Shelf
+from memsave_fx.trace import saves
+from memsave_fx.trace.forecast import Forecast, Forecasts
+from memsave_fx.trace.traits import Trait, traits_of, written_tensors
 
 aten = torch.ops.aten
 _FETCH = "fetch from the shelf"
@@ -55,10 +55,10 @@ _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of 
 class EvictingTape(private.ThreadMode, private.QuickMode):
     def __init__(
         self,
-        allowance: Allowance,
+        allowance: OnlineLimit,
         forecasts: Forecasts,
         is_pinned: Callable[[], bool] | None,
-        shelf: Shelf | None,
+        shelf: OffloadStore | None,
         is_audited: bool,
     ) -> None:
         """`is_pinned` says whether the code that is running may not be replayed."""
@@ -75,7 +75,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self._stream = private.current_stream_id()
         self._spill = shelf.spill() if shelf else None
         self._speed = shelf.speed if shelf else 0.0
-        self._ranked: list[tuple[float, int, weakref.ref[Value]]] = []
+        self._ranked: list[tuple[float, int, weakref.ref[LiveValue]]] = []
         self._evicted_since_ranking = 0
 
     @private.never_compiled
@@ -114,7 +114,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         else:
             result = func(*args, **kwargs)
 
-        results, made = tensors_in(result), list[tuple[int, Tensor, Value]]()
+        results, made = tensors_in(result), list[tuple[int, Tensor, LiveValue]]()
         for port, tensor in enumerate(results):
             if (key := storage_id(tensor)) is None or key in ledger.values:
                 continue
@@ -136,7 +136,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
 
     def _making(
         self, func: Any, arguments: Any, tensors: list[Tensor], written: Any, forecast: Forecast
-    ) -> Making | None:
+    ) -> KernelCall | None:
         """None for a kernel that is not to be replayed."""
         values, traits = list(map(self.ledger.value_of, tensors)), traits_of(func)
         is_unset, fills = Trait.UNSET in traits, Trait.FILLS in traits
@@ -152,7 +152,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         ):
             return None
         inputs = [] if is_unset else list(zip(values, map(placement, tensors), strict=True))
-        making, kernel = Making(func, arguments, inputs, writes), forecast.kernel
+        making, kernel = KernelCall(func, arguments, inputs, writes), forecast.kernel
         if self._context is None or (kernel.is_heavy and not self._context.is_current()):
             self._context = Context(tensors)
         making.context = Context(tensors, is_random=True) if kernel.is_random else self._context
@@ -160,7 +160,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         making.forecast, making.line = forecast, source.user_line(sys._getframe(3))
         return making
 
-    def _credit(self, making: Making, made: list[tuple[int, Tensor, Value]]) -> None:
+    def _credit(self, making: KernelCall, made: list[tuple[int, Tensor, LiveValue]]) -> None:
         traits = traits_of(making.func)
         # Where sums in no fixed order cancel, only rounding is left, and no tolerance would do.
         is_checked = all(value.is_checked for value, _ in making.inputs)
@@ -218,7 +218,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         heapq.heapify(self._ranked)
         self._evicted_since_ranking = 0
 
-    def _eviction(self, value: Value) -> Eviction | None:
+    def _eviction(self, value: LiveValue) -> Eviction | None:
         """By a replay, or by way of the shelf if that is quicker."""
         found = Eviction.of(value)
         if not self._spill or value.is_external or not value.is_idle(holds := value.full_holds()):
@@ -226,7 +226,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         time = int(2 * value.nbytes / self._speed)
         if found and self._cost(found) <= time + self.allowance.replay:
             return found
-        fetch = Making(None, ((), {}), [], ())
+        fetch = KernelCall(None, ((), {}), [], ())
         fetch.index, fetch.line = value.maker.index if value.maker else 0, None
         fetch.context = Context([])
         fetch.forecast = Forecast(Kernel(_FETCH), value.nbytes, 0, time, True)
@@ -317,7 +317,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             finally:
                 self._is_replaying = was_replaying
 
-    def _rerun(self, making: Making, /, *args: Any, **kwargs: Any) -> Any:
+    def _rerun(self, making: KernelCall, /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in((args, kwargs)) if making.site.writes else []
         written = [tensors[position] for position in making.site.writes]
         for tensor in written:

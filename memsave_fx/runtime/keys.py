@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from memsave_fx.analysis.effects import is_known_code
-from memsave_fx.analysis.fake import is_activation
 from memsave_fx.compat import modes, private
 from memsave_fx.ir.graph import NUMBER, Graph
 from memsave_fx.ir.source import origin
-from memsave_fx.ops.tensors import is_dense, is_foreign, storage_id
+from memsave_fx.ir.tensors import exact_kind_of, is_dense, is_foreign, storage_id
+from memsave_fx.trace.effects import is_known_code
+from memsave_fx.trace.fake import is_activation
 
 
 def situation() -> Hashable:
@@ -47,13 +47,6 @@ def sizes_of(inputs: Sequence[Any]) -> tuple[int, ...]:
         elif type(value) is int:
             sizes.append(value)
     return tuple(sizes)
-
-
-def exact_kind_of(value: Any) -> Any:
-    """With sizes and values, for code that is prepared for the very inputs that it gets."""
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-    return type(value), repr(value)  # which tells 0.0 from -0.0
 
 
 def structure(body: fx.Graph) -> list[tuple[Any, ...]]:

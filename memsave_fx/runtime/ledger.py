@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.devices import checks
 from memsave_fx.devices.speeds import granule_of
-from memsave_fx.ops import checks
-from memsave_fx.ops.tensors import is_foreign, is_weight, storage_id
-from memsave_fx.runtime.lineage import Value
+from memsave_fx.ir.tensors import is_foreign, is_weight, storage_id
+from memsave_fx.runtime.lineage import LiveValue
 from memsave_fx.runtime.replay import placement
 
 SMALL = 2**16  # bytes. What is no larger, and cannot be made again, is kept or copied for replays.
@@ -25,14 +25,16 @@ class Ledger:
         self.has_seen_foreign_write = False
         self.held = 0  # above what was there before the step
         self.keeps_copies = True  # of small tensors that are overwritten
-        self.values: dict[int, Value] = {}  # by storage
+        self.values: dict[int, LiveValue] = {}  # by storage
         self._watches: dict[int, tuple[weakref.ref[Any], int]] = {}  # with the bytes counted
         self._overwritten: dict[int, tuple[Tensor, Tensor] | None] = {}  # from before the step
 
-    def add(self, tensor: Tensor, value: Value | None = None, is_external: bool = False) -> Value:
+    def add(
+        self, tensor: Tensor, value: LiveValue | None = None, is_external: bool = False
+    ) -> LiveValue:
         """Makes `value`, or a new one, that of the storage of `tensor`."""
         raw, key = tensor.untyped_storage(), private.storage_id(tensor)
-        value = value or Value(raw.nbytes(), tensor.device, is_external)
+        value = value or LiveValue(raw.nbytes(), tensor.device, is_external)
 
         def on_free(_: object) -> None:
             self.held -= self._watches.pop(key)[1]
@@ -50,11 +52,11 @@ class Ledger:
         value = self.values.get(private.storage_id(tensor))
         return value is not None and not value.is_external
 
-    def _present(self, tensor: Tensor) -> Value:
+    def _present(self, tensor: Tensor) -> LiveValue:
         """A storage that no kernel here has made was there before."""
         return self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
 
-    def value_of(self, tensor: Tensor) -> Value:
+    def value_of(self, tensor: Tensor) -> LiveValue:
         """The value that a replay would read in the place of `tensor`."""
         value = self._present(tensor)
         if not self.is_intact(value):
@@ -75,7 +77,7 @@ class Ledger:
                 value.kept = tensor.untyped_storage()
         return value
 
-    def before_write(self, tensor: Tensor) -> Value:
+    def before_write(self, tensor: Tensor) -> LiveValue:
         """Returns the value that the storage will have. Replays keep the one that it has."""
         key = private.storage_id(tensor)
         old = self._present(tensor)
@@ -84,7 +86,7 @@ class Ledger:
             self._overwritten[key] = (old.tensor(), old.tensor().clone()) if is_copied else None
         return self._move_on(old)
 
-    def _move_on(self, old: Value) -> Value:
+    def _move_on(self, old: LiveValue) -> LiveValue:
         new = _successor(old)
         if old.is_foreign:  # from which no replay starts
             old.raw = None
@@ -104,19 +106,19 @@ class Ledger:
             value = self._present(tensor)
             value.is_weight = value.is_external
 
-    def expose(self, tensor: Tensor) -> Value:
+    def expose(self, tensor: Tensor) -> LiveValue:
         """Call it before code outside torch gets at the memory of `tensor`."""
         old = self._present(tensor)
         value = old if old.is_foreign else self.add(tensor, self._move_on(old))
         value.is_foreign = True
         return value
 
-    def audit(self, value: Value) -> None:
+    def audit(self, value: LiveValue) -> None:
         """From now on, `is_intact` will notice a write to it."""
         if value.audit is None and not value.is_foreign:
             value.audit = _fingerprint(value)
 
-    def is_intact(self, value: Value) -> bool:
+    def is_intact(self, value: LiveValue) -> bool:
         """If not, its storage has another value from now on, which is foreign."""
         if value.audit is None or _fingerprint(value) in (None, value.audit):
             return True
@@ -125,25 +127,25 @@ class Ledger:
         value.raw = value.kept = None
         return False
 
-    def _snapshot(self, value: Value) -> Value:
+    def _snapshot(self, value: LiveValue) -> LiveValue:
         """What a replay may read in its place: a copy if it is small, and otherwise nothing."""
         last = value.snapshot
         is_comparable = last and last.storage() is not None and value.device.type == "cpu"
         if last and is_comparable and torch.equal(last.tensor(), value.tensor()):
             return last
-        value.snapshot = Value(value.nbytes, value.device, is_external=True)
+        value.snapshot = LiveValue(value.nbytes, value.device, is_external=True)
         value.snapshot.raw = value.raw
         self._move_to_copy(value.snapshot)
         return value.snapshot
 
-    def _move_to_copy(self, value: Value, is_needed: bool = False) -> None:
+    def _move_to_copy(self, value: LiveValue, is_needed: bool = False) -> None:
         """Parts `value` from its storage. It lives on in a copy if it is small, or `is_needed`."""
         is_kept = self.keeps_copies and not value.maker and value.nbytes <= SMALL
         if value.storage() is None or not (is_needed or is_kept):
             value.raw = value.kept = None
             return
         copy = value.tensor().clone()
-        self.add(copy, Value(value.nbytes, value.device, False) if value.is_external else value)
+        self.add(copy, LiveValue(value.nbytes, value.device, False) if value.is_external else value)
         value.raw, value.audit = weakref.ref(copy.untyped_storage()), None
         value.kept = copy.untyped_storage() if is_kept else None
         for hold in value.full_holds():
@@ -163,9 +165,9 @@ class Ledger:
         self._overwritten.clear()
 
 
-def _successor(old: Value) -> Value:
+def _successor(old: LiveValue) -> LiveValue:
     """The next value of its storage. Autograd's holds go to it, as autograd reads what is there."""
-    new = Value(old.nbytes, old.device, old.is_external)
+    new = LiveValue(old.nbytes, old.device, old.is_external)
     new.is_written, new.is_checked, new.is_foreign = True, old.is_checked, old.is_foreign
     new.is_weight = old.is_weight
     for hold in old.full_holds():
@@ -176,7 +178,7 @@ def _successor(old: Value) -> Value:
     return new
 
 
-def _fingerprint(value: Value) -> int | None:
+def _fingerprint(value: LiveValue) -> int | None:
     """None if it has no bytes to look at."""
     if (storage := value.storage()) is None or storage.device.type == "meta":
         return None

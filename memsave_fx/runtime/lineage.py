@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.devices import checks
+from memsave_fx.devices.context import Context
 from memsave_fx.errors import MemsaveError
 from memsave_fx.ir import source
-from memsave_fx.ops import checks
-from memsave_fx.ops.context import Context
 from memsave_fx.planner.evict import Chain
 from memsave_fx.runtime.replay import Call, Placement, Replay, Slot
 
 _MAX_MISSING = 500  # kernels that one eviction may add to the replays
 
 
-class Value:
+class LiveValue:
     """One version of a storage."""
 
     __slots__ = (
@@ -38,7 +38,7 @@ class Value:
         self.nbytes, self.device, self.is_external = nbytes, device, is_external
         self.raw: weakref.ref[Any] | None = None  # to the storage, while that has this version
         self.kept: Any = None  # the storage itself, if it is an origin that replays can rely on
-        self.maker: Making | None = None
+        self.maker: KernelCall | None = None
         self.holds: list[weakref.ref[Hold]] = []
         self.port = self.touched = 0
         self.unset = 0  # the bytes that no kernel was seen to write
@@ -47,7 +47,7 @@ class Value:
         self.fingerprint: checks.Claim | None = None
         self.is_weight = False
         self.is_foreign = False  # whether code outside torch may write to it at any time
-        self.snapshot: Value | None = None  # the latest copy that was taken for that reason
+        self.snapshot: LiveValue | None = None  # the latest copy that was taken for that reason
         self.audit: int | None = None  # its fingerprint, if it is watched for such writes
 
     def storage(self) -> Any:
@@ -81,7 +81,7 @@ class Hold(Slot):
 
     def __init__(
         self,
-        value: Value,
+        value: LiveValue,
         tensor: Tensor | None,
         on_read: Callable[[Hold], Tensor],
         chain: Chain | None = None,
@@ -120,7 +120,7 @@ class _Site(NamedTuple):
 _site = cache(_Site)
 
 
-class Making:
+class KernelCall:
     """One call of a kernel, with values in the place of its tensors."""
 
     __slots__ = (
@@ -130,10 +130,10 @@ class Making:
     shortcut = None
 
     def __init__(
-        self, func: Any, arguments: Any, inputs: list[tuple[Value, Placement]], writes: Any
+        self, func: Any, arguments: Any, inputs: list[tuple[LiveValue, Placement]], writes: Any
     ) -> None:
         self.func, self.arguments, self.inputs, self.site = func, arguments, inputs, _site(writes)
-        self.results: dict[int, tuple[weakref.ref[Value], Placement]] = {}  # by port
+        self.results: dict[int, tuple[weakref.ref[LiveValue], Placement]] = {}  # by port
         self.pending: weakref.ref[Replay] | None = None
 
     index: int
@@ -165,17 +165,17 @@ class _Remake(Replay):
 class Eviction(NamedTuple):
     """What it takes to let go of a value."""
 
-    value: Value
+    value: LiveValue
     holds: list[Hold]
-    missing: list[Making]  # the kernels that would have to be replayed besides those that are
+    missing: list[KernelCall]  # the kernels that would have to be replayed besides those that are
     joined: set[Chain]  # the chains of replays that it would link
 
     @classmethod
-    def of(cls, value: Value) -> Eviction | None:
+    def of(cls, value: LiveValue) -> Eviction | None:
         """None if that would free nothing, or if it could not be made again."""
         if not value.maker or value.unset or not value.is_idle(holds := value.full_holds()):
             return None
-        missing, joined = dict[Making, None](), {h.chain.root() for h in holds if h.chain}
+        missing, joined = dict[KernelCall, None](), {h.chain.root() for h in holds if h.chain}
         pending, pinned = [value], 0
         while pending:
             if (maker := pending.pop().maker) is None or len(missing) > _MAX_MISSING:
@@ -191,7 +191,7 @@ class Eviction(NamedTuple):
                         pinned += given.nbytes  # which could never be evicted in its turn
         return cls(value, holds, [*missing], joined) if pinned < value.nbytes else None
 
-    def reads(self) -> list[Value]:
+    def reads(self) -> list[LiveValue]:
         """The values that it takes as they are now: its own, and those its replays start from."""
         given = (value for making in self.missing for value, _ in making.inputs)
         return [self.value, *(value for value in given if value.storage() is not None)]
@@ -199,7 +199,7 @@ class Eviction(NamedTuple):
     def carry_out(
         self,
         on_read: Callable[[Hold], Tensor],
-        rerun: Callable[[Making], Callable[..., Any]],
+        rerun: Callable[[KernelCall], Callable[..., Any]],
         tolerance: float,
     ) -> None:
         chain = Chain(sum(making.forecast.time for making in self.missing), 0)

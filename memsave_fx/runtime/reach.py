@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from memsave_fx.analysis import saves
 from memsave_fx.compat import private
 from memsave_fx.ir.plan import Footprint
 from memsave_fx.ir.source import Line
-from memsave_fx.ops.tensors import is_dense, tensors_in
+from memsave_fx.ir.tensors import is_dense, tensors_in
+from memsave_fx.trace import saves
 
 _SHARE, _LEAST = 0.25, 2**20  # of the peak, and in bytes, past which it is worth a warning
 _GATES = 6  # a recurrent layer keeps its gates, cells and outputs: this many of its result

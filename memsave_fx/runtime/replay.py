@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from memsave_fx.compat import private
+from memsave_fx.devices import checks
+from memsave_fx.devices.context import Context
 from memsave_fx.errors import MemsaveError
-from memsave_fx.ops import checks
+from memsave_fx.ir.tensors import tensors_in, with_tensors
 from memsave_fx.ops.common import Computed, unchanged
-from memsave_fx.ops.context import Context
-from memsave_fx.ops.tensors import tensors_in, with_tensors
 
 Placement = tuple[torch.Size, tuple[int, ...], Any, torch.dtype]
 """How a tensor lies on its storage: shape, strides, offset and dtype."""

@@ -18,12 +18,12 @@ from torch import Tensor
 from memsave_fx.compat import private
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import RETAINED, Budget
+from memsave_fx.ir.lru import LRU
 from memsave_fx.ir.plan import Plan
+from memsave_fx.ir.tensors import storage_id, tensors_in
 from memsave_fx.ir.trace import FOREVER
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.ops.tensors import storage_id, tensors_in
 from memsave_fx.planner.share import Step, Visit
-from memsave_fx.runtime.recent import Recent
 
 UNSEEN = (
     "memsave cannot see all that this model keeps for backward: some of it runs outside the graphs "
@@ -89,7 +89,7 @@ class SharedBudget:
 
     def __init__(self, budget: Budget) -> None:
         self.budget, self.limit = budget, 0  # of the latest step, in bytes
-        self.trees = Recent[_Tree](64)
+        self.trees = LRU[_Tree](64)
         self.has_many_calls = False  # whether a step has been seen to call the model twice
         self._waiting: Callable[[], _Waiting | None] = lambda: None
         self._warned: set[str] = set()

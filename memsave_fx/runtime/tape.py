@@ -18,11 +18,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from memsave_fx.compat import modes, private
+from memsave_fx.devices import checks
+from memsave_fx.devices.context import Context, frozen_module, tensors_of
 from memsave_fx.ir.plan import Site, Source
+from memsave_fx.ir.tensors import copy_of, is_foreign, is_plain, tensors_in, without_tensors
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.ops import checks
-from memsave_fx.ops.context import Context, frozen_module, tensors_of
-from memsave_fx.ops.tensors import copy_of, is_foreign, is_plain, tensors_in, without_tensors
 from memsave_fx.runtime.replay import Call, Replay, Slot, placement
 
 

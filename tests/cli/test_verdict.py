@@ -9,7 +9,7 @@ from torch import nn
 import memsave_fx
 from memsave_fx.cli.main import main
 from memsave_fx.devices.speeds import memory_of_card
-from memsave_fx.sizing import depth
+from memsave_fx.explain import depth
 from tests.helpers import Net
 
 GIB = 2**30

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import memsave_fx
 from memsave_fx.meter import peak_bytes
-from memsave_fx.runner import Runner
+from memsave_fx.runtime.runner import Runner
 from tests.helpers import Net, assert_same
 
 EXACT = {"skip": "tile"}  # which would round differently
@@ -140,7 +140,7 @@ def fsdp_in_step():
 
 
 def check_attached(make):
-    from tests.integrations import runs
+    from tests.ways.attach import runs
 
     results = []
     for attach in (lambda trainer: trainer), memsave_fx.attach:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import memsave_fx
-from memsave_fx.updates.order import Gradients
+from memsave_fx.machine.order import Gradients
 from tests.helpers import assert_same
 from tests.loops.programs import EARLY, FEATURES, draw, run
 

@@ -11,10 +11,10 @@ from torch.testing._internal.common_modules import module_db
 
 import memsave_fx
 from memsave_fx import ops
-from memsave_fx.emit.module import emit
 from memsave_fx.ir.plan import Candidate, Kind, Plan
 from memsave_fx.options import Options
 from memsave_fx.passes.rules import RULES, rule_for
+from memsave_fx.runtime.module import emit
 from tests.helpers import Net, assert_same, fresh, loss_of, step, swaps_in
 
 REPLACEMENTS = {op: new for rule in RULES for op, new in rule.replacements.items()}
@@ -86,7 +86,7 @@ def test_module_trains_as_in_eager_with_every_swap_forced(info, training):
         inputs = fresh((*called.args, *called.kwargs.values()))
         eager = copy.deepcopy(model)
         lean = memsave_fx.rewrite(model, inputs)
-        graph = lean._rewriter.prepare(memsave_fx.api.Arguments(inputs, {}))[0].graph
+        graph = lean._rewriter.prepare(memsave_fx.ways.explain.Arguments(inputs, {}))[0].graph
         swaps = (Candidate(Kind.SWAP, (n.name,)) for n in graph.body.nodes if rule_for(n))
         forced = emit(graph, Plan(tuple(swaps)), Options())
         swapped.append(bool(swaps_in(forced.graph)))

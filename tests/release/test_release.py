@@ -37,7 +37,9 @@ def spelled(parameter):
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_function_takes_its_arguments(name):
-    parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
+    parameters = inspect.signature(
+        pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
+    ).parameters.values()
     released = SIGNATURES[name].split(", ")
     # A later release may add keyword arguments that have defaults.
     found = [s for s in map(spelled, parameters) if s in released or not s.startswith("kw ")]

@@ -1,0 +1,1 @@
+"""From a model to an fx graph, by Dynamo or by symbolic tracing."""

@@ -1,0 +1,198 @@
+"""Checking that backward finds what forward had, with one wait for the device.
+
+Where kernels are deterministic, as on a CPU, a replay must give the very same bits. Elsewhere a
+sample of its result is compared up to rounding. A tensor that a replay reads is always compared
+exactly, as a write through `.data` or a pointer leaves no other trace.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import modes, private
+from memsave_fx.errors import MemsaveError
+from memsave_fx.ir.guards import sample_size
+from memsave_fx.ir.tensors import span
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COLUMNS = 61  # a prime, so that the rows of a tensor seldom start in the same one
+
+
+class Claim(NamedTuple):
+    """What a tensor was like in the forward pass, which backward must find again."""
+
+    summarize: Callable[[Tensor], Tensor]
+    expected: Tensor
+    tolerance: float  # as a share of the largest expected value
+    subject: str  # the op, with the user's line
+    is_input: bool  # of a replay, as opposed to its result
+
+    def check(self, tensor: Tensor) -> None:
+        _expect(self, self.summarize(tensor))
+
+
+def is_deterministic(tensor: Tensor) -> bool:
+    """Whether the kernels of its device give the same bits each time."""
+    return tensor.is_cpu or torch.are_deterministic_algorithms_enabled()
+
+
+def on_result(tensor: Tensor, tolerance: float, subject: str, is_whole: bool = False) -> Claim:
+    """Of a sample. With `is_whole`, of every element if they can be compared exactly."""
+    is_exact = is_deterministic(tensor)
+    summarize = fingerprint if is_whole and is_exact else sample
+    return Claim(summarize, summarize(tensor), 0.0 if is_exact else tolerance, subject, False)
+
+
+def on_input(tensor: Tensor, subject: str, is_whole: bool = True) -> Claim:
+    summarize = fingerprint if is_whole else sample
+    return Claim(summarize, summarize(tensor), 0.0, subject, True)
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A copy of a few evenly spread elements."""
+    count, step, start = _spread(tensor.shape, tensor.stride())
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return torch.as_strided_copy(tensor, count, step, tensor.storage_offset() + start)
+
+
+@lru_cache(maxsize=4096)
+def _spread(shape: torch.Size, stride: tuple[int, ...]) -> tuple[tuple[int], tuple[int], int]:
+    total, count = shape.numel(), sample_size(shape.numel())
+    if total <= 1:
+        return (total,), (1,), 0
+    if _is_packed(shape, stride):
+        step = total // count
+        while step > 1 and math.gcd(step, total) > 1:  # or it would stay in one row or column
+            step -= 1
+        return (count,), (step,), (total - 1 - (count - 1) * step) // 2
+    # The gaps of a view may hold anything, so follow its diagonal.
+    count = min(count, max(shape))
+    steps = ((size - 1) // (count - 1) * step for size, step in zip(shape, stride, strict=True))
+    return (count,), (sum(steps),), 0
+
+
+def _is_packed(shape: torch.Size, stride: tuple[int, ...]) -> bool:
+    return span(shape, stride) == shape.numel()
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """One integer that almost any change to `tensor` changes, and that no order of adding does.
+
+    All the bits are summed in columns that have a weight each, so that moving values shows too. The
+    same change to every element may wrap round in those sums, so a sample counts as well.
+    """
+    tensor = tensor.detach()
+    if _is_packed(tensor.shape, tensor.stride()):
+        tensor = tensor.as_strided((tensor.numel(),), (1,))
+    size = tensor.element_size()
+    is_in_words = (
+        tensor.stride() == (1,) and not (tensor.nbytes | tensor.storage_offset() * size) % 8
+    )
+    bits = tensor.view(_INTEGERS[8 if is_in_words and tensor.numel() else size])
+    some = sample(tensor).view(_INTEGERS[min(size, 4)])
+    if bits.stride() == (1,):
+        body, rest = bits.tensor_split([len(bits) - len(bits) % _COLUMNS])
+        sums = torch.cat([body.view(-1, _COLUMNS).sum(0, dtype=bits.dtype), rest])
+    else:
+        sums = bits.sum(dtype=bits.dtype).view(1)
+    return torch.cat([sums, some]).cumsum(0).sum().view(1)
+
+
+def _expect(claim: Claim, found: Tensor) -> None:
+    """Compares at once on a CPU, and elsewhere at the end of the backward pass, if there is one."""
+    if type(found) is not Tensor or found.is_meta:  # the analysis has no values to compare
+        return
+    if found.is_cpu or (task := private.backward_pass_id()) < 0:
+        if _differ(claim.expected, found, claim):
+            raise MemsaveError(_complaint(claim))
+        return
+    if (pending := _pending.get(task)) is None:
+        pending = _pending[task] = _Pending()
+        private.after_backward(pending.compare)
+    pending.pairs.append((claim, found))
+
+
+class _Pending:
+    """The checks of one backward pass. Autograd holds them, and drops them if the pass fails."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Claim, Tensor]] = []
+
+    @private.never_compiled
+    def compare(self) -> None:
+        pairs, self.pairs = self.pairs, []
+        if modes.is_capturing():  # a CUDA graph cannot wait for values
+            return
+        by_device: defaultdict[torch.device, list[tuple[Claim, Tensor]]] = defaultdict(list)
+        for pair in pairs:
+            by_device[pair[1].device].append(pair)
+        with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
+            failed = [claim for group in by_device.values() for claim in _failures(group)]
+        if failed:
+            # A changed tensor explains the rest. Otherwise the earliest op is the likeliest cause.
+            raise MemsaveError(_complaint(min(reversed(failed), key=lambda c: not c.is_input)))
+
+
+_pending = weakref.WeakValueDictionary[int, _Pending]()
+
+
+def _failures(pairs: list[tuple[Claim, Tensor]]) -> list[Claim]:
+    by_dtype: defaultdict[torch.dtype, list[tuple[Claim, Tensor]]] = defaultdict(list)
+    for pair in pairs:
+        by_dtype[pair[1].dtype].append(pair)
+    dtypes = sorted(by_dtype, key=lambda dtype: -dtype.itemsize)  # which keeps them aligned
+    halves = [
+        torch.cat(tensors).view(torch.uint8)
+        for group in map(by_dtype.__getitem__, dtypes)
+        for tensors in ([claim.expected for claim, _ in group], [found for _, found in group])
+    ]
+    on_host: Any = iter(_to_host(halves))
+    failed: list[Claim] = []
+    for dtype, expected, found in zip(dtypes, on_host, on_host, strict=True):
+        if not torch.equal(expected, found):
+            claims = [claim for claim, _ in by_dtype[dtype]]
+            sizes = [len(claim.expected) for claim in claims]
+            parts = (half.view(dtype).split(sizes) for half in (expected, found))
+            failed += (c for c, a, b in zip(claims, *parts, strict=True) if _differ(a, b, c))
+    return failed
+
+
+def _to_host(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """In one copy, which is the only wait for the device."""
+    return torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors])
+
+
+def _differ(expected: Tensor, found: Tensor, claim: Claim) -> bool:
+    if torch.equal(expected, found):
+        return False
+    if not claim.tolerance:
+        return not torch.equal(expected.view(torch.uint8), found.view(torch.uint8))  # as for NaN
+    if expected.is_floating_point():
+        expected, found = expected.double(), found.double()
+        scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+        same = torch.isclose(expected, found, 0, claim.tolerance * scale, equal_nan=True)
+    else:
+        same = expected == found
+    # A kernel that rounds otherwise each time can tip the odd value over a threshold.
+    return int((~same).sum()) > (len(same) + 12) // 16
+
+
+def _complaint(claim: Claim) -> str:
+    if not claim.is_input:
+        cause = "gave other values when it was recomputed"
+        fix = "Leave what it depends on as it is until backward is over"
+    else:
+        cause = "is recomputed from a tensor that was changed after the forward pass"
+        fix = "Write to weights and inputs, also through `.data` or NumPy, only after backward"
+    return (
+        f"The {claim.subject} {cause}, so the gradients of this step are wrong: discard them. "
+        f"{fix}, or name the module in `exclude`."
+    )

@@ -1,1 +1,0 @@
-"""From a graph and a plan to the module that runs."""

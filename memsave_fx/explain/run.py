@@ -1,0 +1,218 @@
+"""A whole run: the step, with the weights, the optimizer and the overhead round it."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from memsave_fx.compat import private
+from memsave_fx.devices import memory
+from memsave_fx.devices.speeds import card_that_holds
+from memsave_fx.errors import OptionError
+from memsave_fx.explain.costs import Cost, Extrapolated, Planned
+from memsave_fx.explain.fit import Fit, Totals
+from memsave_fx.ir.units import format_bytes
+from memsave_fx.machine import weights as each
+from memsave_fx.machine.limit import STARTUP
+
+Step = Planned | Extrapolated
+_CONTEXT = 2**29  # of a GPU
+_MALLOC_WASTE = 0.3  # of the blocks in its heap: what the C library holds on to once freed
+_SCALE_BITS = {4: 0.5, 8: 0.05}  # for each quantised weight
+_ADAPTERS = 0.01  # of the weights: about what LoRA adds, with its gradients and state
+_EARLY = "update each weight during backward"
+
+
+def optimizer_named(name: Any) -> Optimizer:
+    """An optimizer as it is; or one of that name or class, on a stand-in for the weights."""
+    if isinstance(name, Optimizer):
+        return name
+    kinds = {n.lower(): k for n, k in vars(torch.optim).items() if isinstance(k, type)}
+    del kinds["optimizer"]
+    text = str(getattr(name, "__name__", name)).strip().lower().removeprefix("torch.optim.")
+    word, _, variant = text.replace("_", "-").replace("+", "-").partition("-")
+    if word not in kinds or variant not in ("", "torch", "momentum" if word == "sgd" else ""):
+        raise OptionError(
+            f"Unknown optimizer: {name!r}. The known ones are: sgd-momentum, {', '.join(kinds)}."
+        )
+    settings = {"momentum": 0.9} if variant == "momentum" else {}
+    return kinds[word]([torch.zeros(2, 2, device="cpu")], **settings)
+
+
+def frozen_products(model: nn.Module) -> list[Tensor]:
+    """The weights that quantising shrinks: those of frozen linear layers, but for the head."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    layers = (m for m in model.modules() if isinstance(m, nn.Linear) and m is not head)
+    return [layer.weight for layer in layers if not layer.weight.requires_grad]
+
+
+@dataclass(frozen=True)
+class Run:
+    weights: int
+    gradients: int
+    largest: int  # of the gradients
+    state: int
+    scratch: int  # for the update of one weight
+    is_separable: bool
+    offloads: bool
+    is_gpu: bool
+    baseline: int  # the process or the context, without the model
+
+    @classmethod
+    def of(
+        cls,
+        tensors: Sequence[Tensor],
+        quantised: Sequence[Tensor],
+        bits: int | None,
+        optimizer: Optimizer,
+        is_gpu: bool,
+        offloads: bool,
+    ) -> Run:
+        """`tensors` are the weights and the buffers. Of them, `quantised` take `bits` each."""
+        size, trained = _bytes(tensors), [t for t in tensors if t.requires_grad]
+        if bits and quantised:
+            count = sum(weight.numel() for weight in quantised)
+            size += int(count * (bits + _SCALE_BITS[bits]) / 8) - _bytes(quantised)
+            size += max(weight.nbytes for weight in quantised)  # one is whole while it is used
+        largest = max((weight.nbytes for weight in trained), default=0)
+        real = [t for t in tensors if t.is_cpu and not private.is_fake(t)]
+        host = memory.memory_of(torch.device("cpu"))
+        return cls(
+            size,
+            _bytes(trained),
+            largest,
+            int(each.state_share(optimizer, optimizer.param_groups[0]) * _bytes(trained)),
+            2 * largest if is_gpu else each.scratch(optimizer, trained),
+            not each.why_inseparable(optimizer),
+            offloads,
+            is_gpu,
+            _CONTEXT if is_gpu else max(0, host.held() - _bytes(real)),
+        )
+
+    def eager(self, cost: Cost) -> Totals:
+        # On a GPU an optimizer works on all the weights at once.
+        update = self.gradients if self.is_gpu else 2 * self.largest
+        peak = max(cost.peak, self.gradients + update)
+        waste = (
+            memory.fragmentation(peak)
+            if self.is_gpu
+            else int(_MALLOC_WASTE * cost.heap_share * peak)
+        )
+        return Totals(
+            self.weights, self.gradients, self.state, peak - self.gradients, self.baseline + waste
+        )
+
+    def overhead(self, peak: int) -> int:
+        allowance = memory.fragmentation(peak) if self.is_gpu else memory.Host().allowance(peak)
+        return self.baseline + allowance + STARTUP
+
+    def ways(self) -> Iterator[tuple[int, int | None, tuple[str, ...]]]:
+        """The state in memory, the gradients there if they go early, and that in words."""
+        yield self.state, None, ()
+        if self.is_separable:
+            early = self.largest + self.scratch
+            yield self.state, min(early, self.gradients), (_EARLY,)
+            if self.offloads and self.state:
+                yield 0, early + 2 * self.largest, (_EARLY, "offload the optimizer's state")
+
+    def lean(self, cost: Cost, state: int, early: int | None) -> Totals:
+        if early is None:
+            update = self.gradients + self.scratch
+            gradients, activations = self.gradients, max(cost.peak, update) - self.gradients
+        else:
+            gradients, activations = early, cost.activations
+        return Totals(
+            self.weights, gradients, state, activations, self.overhead(gradients + activations)
+        )
+
+    def least(self, step: Step, scale: float = 1) -> Totals:
+        """With the activations at `scale` times their size."""
+        cost = _scaled(step.leanest, scale, self.gradients)
+        return min((self.lean(cost, *way[:2]) for way in self.ways()), key=lambda t: t.total)
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _scaled(cost: Cost, scale: float, gradients: int) -> Cost:
+    activations = int(cost.activations * scale)
+    peak = max(gradients, activations, cost.peak + activations - cost.activations)
+    return cost._replace(peak=peak, activations=activations)
+
+
+def judge(run: Run, step: Step, batch: int, limit: int | None, place: str, is_absent: bool) -> Fit:
+    """The quickest way that fits `limit`."""
+    cost, means = step.default, tuple[str, ...]()
+    totals = run.lean(cost, run.state, None)
+    if limit is not None and totals.total > limit:
+        found, ways = [], list(run.ways())
+        for state, early, words in ways:
+            room = limit - run.weights - state
+            room -= run.overhead(max(0, room - run.overhead(0)))
+            is_hopeless = room <= (run.gradients if early is None else early)
+            if is_hopeless and words != ways[-1][2]:
+                continue
+            cost = step.within(room, room) if early is None else step.within(room - early, 2**62)
+            found.append((run.lean(cost, state, early), cost, words))
+            if found[-1][0].total <= limit and cost == step.default:
+                break
+        fitting = [way for way in found if way[0].total <= limit]
+        totals, cost, means = min(
+            fitting, key=lambda way: (len(way[2]) > 1, way[1].time), default=found[-1]
+        )
+        means += ("recompute more than the cheap ops",) * (cost != step.default)
+    if not run.is_gpu:  # freed pages are given back only as the limit nears
+        waste = int(_MALLOC_WASTE * cost.heap_share * (totals.gradients + totals.activations))
+        waste = waste if limit is None else max(0, min(waste, limit - totals.total))
+        totals = replace(totals, overhead=totals.overhead + waste)
+    largest, remedies = dict[str, int](), tuple[str, ...]()
+    if limit is not None:
+        largest = {
+            "eager": _largest(
+                lambda n: run.eager(_scaled(step.eager, n / batch, run.gradients)), limit
+            ),
+            "memsave": _largest(lambda n: run.least(step, n / batch), limit),
+        }
+        remedies = () if largest["memsave"] else (*_remedies(run, step, 1 / batch, limit),)
+    extra = cost.time / max(step.eager.time, 1) - 1
+    return Fit(
+        limit,
+        place,
+        is_absent,
+        batch,
+        run.eager(step.eager),
+        totals,
+        extra,
+        means,
+        largest,
+        remedies,
+    )
+
+
+def _largest(totals_at: Any, limit: int) -> int:
+    return bisect.bisect_right(range(1, 2**24), limit, key=lambda batch: totals_at(batch).total)
+
+
+def _remedies(run: Run, step: Step, scale: float, limit: int) -> Iterator[str]:
+    """Each is for a batch of one."""
+    adapted = replace(run, gradients=0, largest=0, scratch=0, state=int(_ADAPTERS * run.weights))
+    others = {
+        "Offloading the optimizer's state": replace(run, offloads=True),
+        "Training adapters alone, as with LoRA": adapted,
+        "Adapters on weights of 4 bits": replace(adapted, weights=int(0.3 * run.weights)),
+    }
+    for words, other in others.items():
+        if (total := other.least(step, scale).total) <= limit:
+            yield f"{words}: about {format_bytes(total)}."
+    if share := _largest(lambda percent: run.least(step, scale * percent / 100), limit):
+        yield f"Inputs of about {share}% of this size."
+    least = run.least(step, scale).total
+    card = card_that_holds(least) if run.is_gpu else None
+    yield f"{format_bytes(least)} of memory" + (f", as on one {card}." if card else ".")

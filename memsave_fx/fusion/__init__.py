@@ -1,0 +1,1 @@
+"""All that concerns Inductor: finding runs of cheap ops, and compiling them."""

@@ -1,5 +1,0 @@
-"""`attach`: a `step` in the place of the method in which a trainer computes its loss."""
-
-from memsave_fx.integrations.api import attach
-
-__all__ = ["attach"]

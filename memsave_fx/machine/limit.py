@@ -1,0 +1,193 @@
+"""From `memory`, a limit on the whole process or card, to a budget for one step."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import private
+from memsave_fx.devices.memory import Gpu, Host, memory_of
+from memsave_fx.errors import BudgetError
+from memsave_fx.ir.budget import Budget, doubt
+from memsave_fx.ir.units import format_bytes
+from memsave_fx.options import Options
+
+T = TypeVar("T")
+STARTUP = 72 * 2**20  # what a first step adds for good: plans, and the pages of libraries
+_SAFE_SHARE = 0.9  # of what is free, for "auto"
+_STATE_COPIES = 2  # of the trained weights, for an optimizer that is out of sight, as Adam needs
+_NO_ROOM_FOR_STATE = (
+    "memsave fits this step in `memory` only without the {} that Adam's state would take. If the "
+    "optimizer makes that much, the next step will be refused."
+)
+
+
+class Needs(NamedTuple):
+    """What the update of the weights asks of a step."""
+
+    state: int = 0  # the bytes of the optimizer's that are yet to come
+    update: int | None = None  # as in `Budget`
+    is_retained: bool = False
+    staying: int = 0  # the bytes of new gradients that stay, in spite of `update`
+
+    @property
+    def coming(self) -> int:
+        return self.state + self.staying
+
+
+class MemoryLimit:
+    """For one compiled model or function."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self.limit = options, 0
+        self._budgets: dict[tuple[int | None, bool], int] = {}
+        self._memory: Host | Gpu = memory_of(torch.device("cpu"))
+        self._beside: dict[str, int] = {}  # what was counted beside the latest budget
+        self._has_run, self._staying = False, 0
+        self._versions: list[int] | None = None  # of the weights, until an optimizer has run
+        self._expects_state, self._forgone = True, 0
+
+    def enter(self, device: torch.device) -> None:
+        if self._options.memory is not None and not self.limit:
+            self._memory, limit = memory_of(device), self._options.memory
+            if limit == "auto":
+                limit = self._memory.held() + int(_SAFE_SHARE * self._memory.free())
+            self.limit = int(limit)
+
+    def available(self, coming: int = 0, inside: int = 0) -> int:
+        """For the tensors of a step, of which it holds `inside` bytes already."""
+        self._beside = {
+            "what the process holds already": self._memory.held() - inside,
+            "optimizer state and gradients that are yet to come": coming,
+            "planning and libraries": 0 if self._has_run else STARTUP,
+        }
+        room = self.limit - sum(self._beside.values())
+        self._beside["the allocator's own use"] = allowance = self._memory.allowance(max(room, 0))
+        return room - allowance
+
+    def left(self, coming: int) -> int:
+        """What is available once freed pages have been given back, if there is not plenty."""
+        if 2 * self.available(coming) < self.limit:
+            self._memory.give_back()
+        return self.available(coming)
+
+    def options(self, needs: Needs, inside: int = 0) -> Options:
+        """With a budget in the place of `memory`. It stays the same for as long as that is safe."""
+        options, given = self._options, self._options.budget
+        if options.memory is None:
+            if not given or not any(needs):
+                return options
+            if given.nbytes is not None:
+                self._staying = needs.staying
+                given = replace(given, nbytes=max(1, given.nbytes - needs.staying))
+            elif needs.staying:
+                needs = needs._replace(update=None)
+            return replace(options, budget=_for(given, needs))
+        kind = needs.update, needs.is_retained
+        known = self._budgets.get(kind, 0)
+        if not 0 < known <= (available := self.available(needs.coming, inside)) < 2 * known:
+            if not self._has_run:
+                gc.collect()
+            self._memory.give_back()
+            available = self.available(needs.coming, inside)
+            if not 0 < known <= available < 2 * known:
+                known = self._budgets[kind] = _rounded_down(available)
+        if given and given.nbytes is not None:
+            known = min(known, given.nbytes - needs.staying)
+        return replace(options, budget=_for(Budget(known, is_resident=True), needs), memory=None)
+
+    def tighten(self) -> None:
+        """After the device ran out of memory within the limit."""
+        self.limit -= max(self._budgets.values(), default=0) // 4
+
+    @contextlib.contextmanager
+    def bounding(self) -> Iterator[None]:
+        """Holds the limit, and words a refusal in its terms."""
+        is_bounded = self._options.memory is not None
+        try:
+            with self._memory.bounded(self.limit) if is_bounded else contextlib.nullcontext():
+                yield
+        except BudgetError as error:
+            given = self._options.budget
+            if self._staying and not is_bounded:
+                least = error.minimum + self._staying
+                sums = (
+                    f"With {format_bytes(self._staying)} of gradients that stay, that is {least}."
+                )
+                raise BudgetError(f"{error} {sums}", least) from None
+            if not is_bounded or (given and error.minimum > (given.nbytes or 0)):
+                raise
+            raise self.refusal(error.minimum) from error
+        self._has_run, forgone, self._forgone = True, self._forgone, 0
+        if forgone:
+            warnings.warn(_NO_ROOM_FOR_STATE.format(format_bytes(forgone)), stacklevel=1)
+
+    def refusal(self, least_budget: int, is_bound: bool = False) -> BudgetError:
+        """With `is_bound`, no plan has been made, and `least_budget` is only the update's."""
+        room = int(1.08 * least_budget)  # as budgets are rounded down
+        shares = self._beside | {"the step itself": room}
+        shares["the allocator's own use"] = self._memory.allowance(int(1.25 * room) + 2**27)
+        least, ranked = sum(shares.values()), sorted(shares.items(), key=lambda item: -item[1])
+        parts = "; ".join(f"{format_bytes(size)} for {what}" for what, size in ranked if size)
+        return BudgetError(
+            f"The step does not fit in {format_bytes(self.limit)} of memory. It needs "
+            f"{'at least ' * is_bound}{least} bytes ({format_bytes(least)}): {parts}. "
+            "Raise `memory`, use a smaller batch, or give "
+            f"memsave_fx.step the `optimizer` and a place to `offload` to.{doubt(self.limit)}",
+            least,
+        )
+
+    def unseen_update(self, weights: Sequence[Tensor]) -> Needs:
+        """For an optimizer that is out of sight. Its state has come once the weights change."""
+        if self._options.memory is None:
+            return Needs()
+        versions = list(map(private.version, weights))
+        self._versions = self._versions or versions
+        self._expects_state &= versions == self._versions
+        coming = _STATE_COPIES * sum(map(_local_bytes, weights)) * self._expects_state
+        is_summed = bool(weights) and all(weight.grad is not None for weight in weights)
+        return Needs(coming, 0 if is_summed else None)
+
+    def forgo_state(self, needs: Needs) -> bool:
+        """After a refusal. The room for state is a guess, so no step is refused for its sake."""
+        if self._expects_state and needs.coming:
+            self._expects_state = False
+            self._forgone = needs.coming
+            return True
+        return False
+
+    def run(self, weights: Callable[[], Sequence[Tensor]], work: Callable[[Options], T]) -> T:
+        """A call through the backend or `rewrite`, which refuse a budget before anything runs."""
+        if self._options.memory is None:
+            return work(self._options)
+        found = weights()
+        self.enter(found[0].device if found else torch.device("cpu"))
+        needs = self.unseen_update([w for w in found if w.requires_grad and w.is_leaf])
+        try:
+            with self.bounding():
+                return work(self.options(needs))
+        except BudgetError:
+            if not self.forgo_state(needs):
+                raise
+        return self.run(weights, work)
+
+
+def _for(budget: Budget, needs: Needs) -> Budget:
+    return replace(budget, update=needs.update, is_retained=needs.is_retained)
+
+
+def _local_bytes(weight: Tensor) -> int:
+    return getattr(weight, "to_local", weight.detach)().nbytes
+
+
+def _rounded_down(size: int) -> int:
+    """To five bits, a little below `size`, so that small changes need no new plan."""
+    size = max(1, size - size // 64)
+    return size >> (shift := max(0, size.bit_length() - 5)) << shift

@@ -1,0 +1,86 @@
+"""Gradients that wait on the shelf for their update.
+
+Each stays the `.grad` of its weight. So whatever the user does between two calls, such as
+`zero_grad()`, clipping or another backward pass, acts on it as in eager.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import private
+from memsave_fx.ir.tensors import storage_id
+from memsave_fx.machine.offload import OffloadStore
+
+
+class OffloadedSums:
+    def __init__(self, shelf: OffloadStore) -> None:
+        self._shelf = shelf
+        self._places: dict[Tensor, Tensor] = {}  # by weight
+
+    def holds(self, weight: Tensor) -> bool:
+        grad, place = weight.grad, self._places.get(weight)
+        if grad is None or place is None:
+            return False
+        return isinstance(grad, _Away) or storage_id(grad) == storage_id(place)
+
+    def put(self, weight: Tensor) -> Tensor:
+        """Moves the gradient of `weight` to the shelf, and returns its place."""
+        self.fetch(weight)
+        grad: Any = weight.grad
+        place = self._places.get(weight)
+        if place is not None and self.holds(weight):
+            return self._shelf.put(place, place)
+        if place is not None and not _can_reuse(place, grad):
+            place = None
+        place = self._places[weight] = self._shelf.put(grad, place)
+        is_mapped = place.device == weight.device
+        weight.grad = place.detach() if is_mapped else _Away(place, weight.device, self._shelf)
+        return place
+
+    def fetch(self, weight: Tensor) -> None:
+        """Makes the gradient of `weight` an ordinary tensor. One in a mapped file already is."""
+        if isinstance(weight.grad, _Away):
+            weight.grad = weight.grad.fetched()
+
+    def release(self, weight: Tensor) -> None:
+        """Once its gradient has been read, takes the place out of resident memory again."""
+        if (place := self._places.get(weight)) is not None:
+            self._shelf.put(place, place)
+
+
+def _can_reuse(place: Tensor, grad: Tensor) -> bool:
+    """Not if the user still holds the gradient of an earlier update."""
+    is_alike = (place.shape, place.stride(), place.dtype) == (grad.shape, grad.stride(), grad.dtype)
+    return is_alike and private.tensors_on(place) == 1
+
+
+class _Away(Tensor):
+    """A tensor of a device, with its values on the host. The first op on it fetches them."""
+
+    _tensor: Tensor
+    _alias: Tensor
+    _shelf: OffloadStore
+    __torch_function__ = private.no_torch_function_override  # type: ignore[assignment]
+
+    def __new__(cls, place: Tensor, device: torch.device, shelf: OffloadStore) -> _Away:
+        away = private.new_wrapper(
+            cls, place.shape, place.stride(), dtype=place.dtype, device=device
+        )
+        away._tensor, away._shelf = place, shelf
+        away._alias = place.detach()  # which keeps the place from being used again
+        return away
+
+    def fetched(self) -> Tensor:
+        if self._tensor.device != self.device:
+            self._tensor = self._shelf.fetch(self._tensor, self.device)
+            del self._alias
+        return self._tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = private.pytree.tree_map_only(cls, cls.fetched, (args, kwargs or {}))
+        return func(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Applying the chosen candidates to a graph."""

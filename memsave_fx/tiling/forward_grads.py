@@ -1,0 +1,91 @@
+"""Whether a loop can take its gradients in the forward pass, so that its tiles are made only once.
+
+The gradient that backward will bring is not known by then. But where each element of an input
+feeds just one element of the output, it only scales what a gradient of ones gives.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import permutations
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from memsave_fx.tiling.flow import Axis
+from memsave_fx.tiling.loop import BIG, Loop, loops_through
+from memsave_fx.trace.dataflow import Operand
+
+
+class Early(NamedTuple):
+    output: int  # its position among the loop's
+    rows: Sequence[range] = ()  # of the output, by axis; none if it is one number
+    input_rows: dict[int, Sequence[range]] | None = None  # of each input that needs a gradient
+
+    def scaled(self, position: int, unit: Tensor, grad: Tensor) -> Tensor:
+        """The gradient of an input, from its `unit` gradient, which is used up."""
+        shape = unit.shape
+        if self.input_rows is not None:
+            own = self.input_rows[position]
+            ends = [
+                (a.start - b.start, b.stop - a.stop) for a, b in zip(self.rows, own, strict=True)
+            ]
+            grad = grad.reshape([*map(len, self.rows)])
+            grad = F.pad(grad, [size for pair in reversed(ends) for size in pair]).unsqueeze(-1)
+            unit = unit.reshape(*map(len, own), -1)
+        else:
+            grad = grad.reshape(())
+        # What no gradient reaches stays zero, even where a mean over nothing brings an infinity.
+        is_unreached = unit == 0
+        return unit.mul_(grad).masked_fill_(is_unreached, 0).reshape(shape)
+
+
+def find_early(loop: Loop) -> Early | None:
+    """For a loop with one small output that needs a gradient, such as a loss or one for each token.
+
+    Large ones, such as logits, are taken to get none. If they do, backward makes the tiles again.
+    """
+    outputs = [value for value, _ in loop.outputs]
+    small = [v for v in outputs if v.requires_grad and v.numel < BIG * loop.size]
+    # A gradient of ones is not scaled up, as float16 needs it to be.
+    if len(small) != 1 or any(value.dtype == torch.float16 for value in loop.made):
+        return None
+    output, position = small[0], outputs.index(small[0])
+    if output.numel == 1:
+        return Early(position)
+    seed = max((value for value in loop.made if not value.base), key=lambda value: value.numel)
+    found = (loop, *loops_through([*loop.body], loop.end, seed))
+    others = [other for other in found if other.body.keys() == loop.body.keys()]
+    for loops in (*permutations(others, 1), *permutations(others, 2)):
+        rows = _rows(output, [other.made[output] for other in loops])
+        is_fine = rows and math.prod(map(len, rows)) == output.numel
+        if rows and is_fine and (input_rows := _input_rows(loop, loops)):
+            return Early(position, rows, input_rows)
+    return None
+
+
+def _input_rows(loop: Loop, loops: Sequence[Loop]) -> dict[int, Sequence[range]] | None:
+    """None unless every input that needs a gradient is split along the axes of all `loops`."""
+    found: dict[int, Any] = {}
+    for op, flow in loop.body.items():
+        for index, value in enumerate(op.inputs):
+            if value.requires_grad and value not in loop.made:
+                rows = _rows(value, [other.body[op].inputs[index] for other in loops])
+                position = loop.inputs.index((value, flow.inputs[index]))
+                if not rows or found.setdefault(position, rows) != rows:
+                    return None
+    return found
+
+
+def _rows(value: Operand, axes: Sequence[Axis | None]) -> list[range] | None:
+    """Those of `axes`, if `value` can be reshaped to have them as its first dimensions."""
+    rows, rest = [], value.numel
+    for axis in axes:
+        if not axis or axis.inner * math.prod(value.shape[axis.dim + 1 :]) * len(axis.rows) != rest:
+            return None
+        rows.append(axis.rows)
+        rest //= len(axis.rows)
+    return rows

@@ -1,0 +1,266 @@
+"""The pass that offers runs of nodes to tile, each with the size of its tiles."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.plan import Candidate, Form, Kind
+from memsave_fx.tiling.calls import TracedCall, trace_module
+from memsave_fx.tiling.cpu_kernels import faster_way
+from memsave_fx.tiling.flow import has_rule, takes_statistics
+from memsave_fx.tiling.forward_grads import find_early
+from memsave_fx.tiling.loop import BIG, CONVOLUTION, Loop, Tiling, find_loop, spared
+from memsave_fx.tiling.survey import Survey, stays_outside
+from memsave_fx.trace.alone import stand_ins
+from memsave_fx.trace.dataflow import Op, Operand
+from memsave_fx.trace.recorder import Recorder
+from memsave_fx.trace.traits import Trait, traits_of
+
+SMALLEST = 2**17  # no tensor of up to this many elements is tiled
+_PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels, between two regions
+_EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forward pass
+_MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
+
+
+class Tiler:
+    def __init__(self, survey: Survey, device: Device, has_budget: bool, is_last: bool) -> None:
+        """`is_last` says whether backward is expected to follow this graph at once."""
+        self.survey, self._device = survey, device
+        self._has_budget, self._is_last = has_budget, is_last
+
+    @cached_property
+    def _modules(self) -> dict[int, TracedCall]:
+        """By position, the opaque modules that make a large tensor and only run kernels."""
+        survey, found = self.survey, {}
+        for position, (node, record) in enumerate(zip(survey.nodes, survey.records, strict=True)):
+            call = survey.traced.calls.get(node.name)
+            is_large = any(math.prod(storage.shape) > SMALLEST for storage in record.made)
+            if call and is_large and node.op == "call_module" and position not in survey.untouched:
+                module = survey.traced.graph.fetch(node.target)
+                with stand_ins(call, module) as arguments, Recorder():  # which guesses at branches
+                    if traced := trace_module(module, *arguments):
+                        found[position] = traced
+        return found
+
+    def offer(self, tightness: int) -> Form:
+        """The regions that cost little time; with `tightness`, also the largest tensors'."""
+        search = _Search(self.survey, self._device, tightness, self._has_budget, self._is_last)
+        for position, call in self._modules.items():
+            values = [value for op in call.ops for value in op.results]
+            if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
+                loop = find_loop(call.ops, 0, search.tile_size(largest, 0, call.ops))
+                if loop and search.is_cheap_and_pays(loop):
+                    search.claim(range(position, position + 1), loop, {position})
+        search.try_seeds(search.seeds(SMALLEST), search.cheap)
+        if tightness and (seeds := search.seeds(SMALLEST)):
+            floor = max(SMALLEST, seeds[0].numel >> tightness)
+            search.least = floor // 8  # beside whole tensors of `floor`, less would gain little
+            search.try_seeds(
+                search.seeds(floor) + search.narrowed(floor), partial(search.costly, floor)
+            )
+        return tuple(search.regions)
+
+
+def _size(ops: Iterable[Op]) -> int:
+    return sum(1 + len(op.inputs) for op in ops)
+
+
+def _rebuilt(loop: Loop) -> int:
+    """The bytes of concatenations that come back anyway, as the gradients of their parts."""
+    joins = (v.op for v in loop.inner if v.op and not v.is_saved)
+    parts = {part for op in joins if Trait.JOINS in traits_of(op.func) for part in op.inputs}
+    return sum(part.nbytes for part in parts if part.requires_grad and part not in loop.made)
+
+
+def is_head(op: Op, largest: int) -> bool:
+    """Whether it is a product that expands its input to nearly `largest` elements."""
+    is_product = op.kernel.is_heavy and op.kernel.name in ("mm", "addmm", "bmm")
+    return is_product and op.results[0].numel >= max(largest / 4, 2 * op.inputs[-2].numel)
+
+
+def _is_slow_to_rerun(op: Op) -> bool:
+    """A kernel that has a faster way in tiles takes less time twice there than once whole."""
+    return op.kernel.is_heavy and not faster_way(op)
+
+
+class _Search:
+    def __init__(
+        self, survey: Survey, device: Device, tightness: int, has_budget: bool, is_last: bool
+    ) -> None:
+        self.regions: list[Candidate] = []
+        self.least = 0  # elements in the tile of a convolution, whose every call is dear
+        self._has_budget, self._has_room = has_budget, is_last  # for early gradients of weights
+        self._survey, self._device, self._tightness = survey, device, tightness
+        self._free = dict(survey.ops)
+        # Each seed may look at the whole graph, so the search gives up where it finds nothing.
+        self._patience = _MIN_WORK + _PASSES * sum(_size(ops) for ops in survey.ops.values())
+        self._work = self._patience
+        self._largest = next((seed.numel for seed in self.seeds(0)), 0)
+
+    def _sizes(self, weights: int) -> Tiling:
+        """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
+        return Tiling(max(self._device.tile, weights // 4), self._device.tile // 32)
+
+    def tile_size(self, largest: Operand, weights: int, ops: Iterable[Op]) -> int:
+        sizes, least = self._sizes(weights), self.least * any(op.func is CONVOLUTION for op in ops)
+        return max(sizes.least, least, sizes.of(largest.numel) // 4**self._tightness)
+
+    def _time(self, ops: Iterable[Op]) -> int:
+        return sum(self._device.time(op.kernel) for op in ops)
+
+    def _is_compute_bound(self, op: Op) -> bool:
+        moved = sum(value.nbytes for value in (*op.inputs, *op.results))
+        return _is_slow_to_rerun(op) and self._time([op]) > 4 * moved / self._device.bandwidth
+
+    def is_cheap_and_pays(self, loop: Loop) -> bool:
+        """Whether to tile `loop` with no budget."""
+        largest = max(value.nbytes for value in loop.made)
+        dropped = sum(value.nbytes for value in loop.inner if value.is_saved)
+        read = [value for value, axis in loop.inputs if axis]
+        is_expanding = sum(value.nbytes for value in read) <= largest / 2
+        if is_expanding and not loop.is_differentiated and 2 * loop.size >= self._largest:
+            dropped = sum(value.nbytes for value in loop.inner)  # which may still set the peak
+        if dropped < sum(value.nbytes for value in read if not value.root.is_saved):
+            return False
+        heavy, end = list(filter(_is_slow_to_rerun, loop.body)), len(self._survey.nodes) - 1
+        # What the graph returns is built anyway, so it does not count.
+        passed_on = sum(value.nbytes for value, _ in loop.outputs if value.last_read < end)
+        if passed_on > largest / 4:
+            return not heavy and dropped >= 4 * largest  # recomputing alone does as well for less
+        # A large tensor is made and reduced again, which is worth a rerun of the product behind it.
+        if is_expanding:
+            starts = [op for op in heavy if loop.made.keys().isdisjoint(op.inputs)]
+            free = [op for op in starts if op is heavy[0] or is_head(op, loop.size)]
+            heavy = [op for op in heavy if op not in free]
+        return dropped >= largest / 2 and self._time(heavy) <= self._time(loop.body) / 4
+
+    def seeds(self, floor: int) -> list[Operand]:
+        values = (value for ops in self._free.values() for op in ops for value in op.results)
+        large = (value for value in values if value.numel > floor and value.base is None)
+        return sorted(large, key=lambda value: -value.numel)
+
+    def narrowed(self, floor: int) -> list[Operand]:
+        """The small results of convolutions, whose workspace is as large as what they read."""
+        ops = (op for own in self._free.values() for op in own if op.func is CONVOLUTION)
+        return [op.results[0] for op in ops if op.results[0].numel <= floor < op.inputs[0].numel]
+
+    def try_seeds(
+        self, seeds: list[Operand], grow: Callable[[Operand], Iterator[tuple[range, Loop, bool]]]
+    ) -> None:
+        tried, self._work = set[Op | None](), self._patience
+        for seed in seeds:
+            if self._work < 0:
+                return
+            if seed.op and seed.op not in tried and seed.op.position in self._free:
+                for window, loop, pays in grow(seed):
+                    tried.update(op for op in loop.body if not op.kernel.is_heavy)
+                    if pays and self.claim(window, loop, {op.position for op in loop.body}):
+                        self._work = self._patience
+                        break
+
+    def cheap(self, seed: Operand) -> Iterator[tuple[range, Loop, bool]]:
+        def is_light(op: Op) -> bool:
+            return not op.kernel.is_heavy and not takes_statistics(op)
+
+        def is_affordable(op: Op) -> bool:
+            is_free = op is seed.op or is_head(op, seed.numel)
+            return not takes_statistics(op) and (is_free or not self._is_compute_bound(op))
+
+        for admits in is_affordable, is_light:
+            for window, loop in self._loop(seed, BIG * seed.numel, admits):
+                yield window, loop, self.is_cheap_and_pays(loop)
+
+    def costly(self, floor: int, seed: Operand) -> Iterator[tuple[range, Loop, bool]]:
+        def admits(op: Op) -> bool:
+            # A norm may also standardise a weight. A region past several would hold them all.
+            if takes_statistics(op):
+                maker = op.inputs[0].root.op
+                return op.inputs[0].numel < floor or bool(maker and maker.func is CONVOLUTION)
+            return not op.kernel.is_heavy or any(v.numel > floor for v in (*op.inputs, *op.results))
+
+        for window, loop in self._loop(seed, floor, admits):
+            yield window, loop, spared(loop, 0) - _rebuilt(loop) > seed.nbytes / 4
+
+    def _loop(
+        self, seed: Operand, big: float, admits: Callable[[Op], bool]
+    ) -> Iterator[tuple[range, Loop]]:
+        """The loop through `seed`, if there is one, and the nodes from its first op to its last."""
+
+        def is_open(position: int) -> bool:
+            return position in self._free and all(
+                admits(op) and (has_rule(op) or all(v.numel < big for v in op.inputs + op.results))
+                for op in self._free[position]
+            )
+
+        def reach(step: int) -> int:
+            ahead = range(at, at + step * _MAX_REACH, step)
+            return next((position for position in ahead if not is_open(position)), ahead.stop)
+
+        assert seed.op is not None
+        at = seed.op.position
+        window = range(reach(-1) + 1, reach(1))
+        while at in window:
+            ops = [op for position in window for op in self._free[position]]
+            self._work -= _size(ops)
+            if walls := [op.position for op in ops if op.writes_before(window.start)]:
+                start = max((wall + 1 for wall in walls if wall <= at), default=window.start)
+                window = range(start, min((w for w in walls if w >= at), default=window.stop))
+                continue
+            loop = find_loop(ops, window[-1], self.tile_size(seed, 0, ops), seed)
+            if loop is None:
+                return
+            first, *_, last = (op.position for op in (*loop.body, [*loop.body][-1]))
+            if window == (window := range(first, last + 1)):
+                yield window, loop
+                return
+
+    def _goes_early(self, loop: Loop) -> bool:
+        """That spares a head its second run, but the gradients wait for backward in memory."""
+        if self._tightness > _EARLY_TIGHTNESS or not any(
+            is_head(op, loop.size) for op in loop.body
+        ):
+            return False
+        if loop.head and not self._has_budget:  # its tiles would add to the whole logits
+            return False
+        waiting = [(value.nbytes, axis) for value, axis in loop.inputs if value.requires_grad]
+        has_weights = any(axis is None for _, axis in waiting)
+        is_small = 2 * sum(size for size, _ in waiting) <= sum(value.nbytes for value in loop.inner)
+        if not is_small or (has_weights and not self._has_room) or not find_early(loop):
+            return False
+        self._has_room &= not has_weights
+        return True
+
+    def _end_of_results(self, last: int) -> int:
+        """The position after the nodes that only unpack the tuple which the one at `last` gives."""
+        nodes, stop = self._survey.nodes, last + 1
+        while (
+            self._free.get(stop) == []
+            and nodes[stop].target is operator.getitem
+            and nodes[stop].all_input_nodes == [nodes[last]]
+        ):
+            stop += 1
+        return stop
+
+    def claim(self, window: range, loop: Loop, body: set[int]) -> bool:
+        """Makes a region, unless the graph goes on to change a tensor that it would keep."""
+        if self._survey.is_changed_later(window, body):
+            return False
+        weights = sum(value.numel for value, axis in loop.inputs if axis is None)
+        sizes = self._sizes(weights)._replace(is_early=self._goes_early(loop))
+        if self._has_budget:
+            size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights, loop.body)
+            # In whole rows, so that a smaller input never gets a larger tile than was planned for.
+            sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
+        window = range(window.start, self._end_of_results(window[-1]))
+        nodes = (self._survey.nodes[position] for position in window)
+        names = tuple(node.name for node in nodes if not stays_outside(node))
+        self.regions.append(
+            Candidate(Kind.TILE, names, (*sizes,), sum(v.nbytes for v in loop.inner))
+        )
+        for position in window:
+            self._free.pop(position, None)
+        return True

@@ -1,0 +1,222 @@
+"""The kernels of a forward pass with the tensors that pass between them, for tiling and fusing.
+
+At this level a few dozen ops cover every spelling, autocast has made its casts, and each size that
+the code computed is a number.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import private
+from memsave_fx.ir.tensors import Layout, is_plain, tensors_in
+from memsave_fx.ir.trace import Kernel, Storage
+from memsave_fx.trace.kernels import run_kernel
+from memsave_fx.trace.lowering import lower, out_of_place
+from memsave_fx.trace.traits import Trait, is_mutating, named_arguments, traits_of
+
+
+@dataclass(eq=False)
+class Operand:
+    """A tensor at one moment. An op that works in place makes a new value."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    op: Op | None = None
+    base: Operand | None = None  # the value that it is a view of
+    users: list[Op] = field(default_factory=list)
+    last_read: int = -1  # a position
+    is_saved: bool = False
+
+    @property
+    def root(self) -> Operand:
+        return self.base or self
+
+    def __post_init__(self) -> None:
+        self.numel = math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(torch.Size(self.shape), self.stride, self.dtype, self.device)
+
+    @property
+    def packed_stride(self) -> tuple[int, ...]:
+        """`stride` in the same order, without gaps or overlaps."""
+        stride, step = list(self.stride), 1
+        for dim in sorted(range(len(stride)), key=lambda d: (self.stride[d] or math.inf, -d)):
+            if self.shape[dim] > 1:
+                stride[dim], step = step, step * self.shape[dim]
+        return tuple(stride)
+
+
+@dataclass(eq=False)
+class Op:
+    func: Any
+    args: list[Any]  # with values in the place of tensors
+    kwargs: dict[str, Any]
+    inputs: list[Operand]
+    kernel: Kernel
+    position: int  # of the node that ran it
+    records_grad: bool
+    is_movable: bool  # whether it can run at another time, or twice, to the same effect
+    overwrites: Operand | None = None  # if so, `func` is the form that does not
+    results: list[Operand] = field(default_factory=list)
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.results) and self.results[0].base is not None
+
+    def writes_before(self, position: int) -> bool:
+        """Whether it overwrites a tensor that was there before the node at `position` ran."""
+        target = self.overwrites
+        return target is not None and (target.op is None or target.op.position < position)
+
+    def argument(self, name: str) -> Any:
+        return named_arguments(self.func, self.args, self.kwargs).get(name)
+
+    def filled(self, operands: Sequence[Tensor]) -> list[Any]:
+        """`args`, with `operands` for `inputs`."""
+        return _fill(self.args, iter(operands))
+
+
+def _fill(args: Sequence[Any], operands: Iterator[Tensor]) -> list[Any]:
+    return [
+        next(operands) if type(a) is Operand else _fill(a, operands) if type(a) is list else a
+        for a in args
+    ]
+
+
+class Dataflow:
+    """What the recorder notes if it is asked to. It keeps no tensor alive."""
+
+    def __init__(self, storage_of: Callable[[Tensor], Storage | None]) -> None:
+        self.position = 0
+        self._storage_of, self._ops = storage_of, list[Op]()
+        self._bound: dict[int, tuple[weakref.ref[Tensor], Operand, Storage | None]] = {}
+        self._roots: dict[Storage | None, Operand] = {}
+        self._overwritten: dict[Operand, Op] = {}  # by root
+
+    def read(self, tensor: Tensor) -> Operand:
+        known, storage = self._bound.get(id(tensor)), self._storage_of(tensor)
+        # It has another storage after `tensor.data = ...`.
+        if known is None or known[0]() is not tensor or known[2] is not storage:
+            value = self._bind(tensor, _value(tensor, tensor.requires_grad, None), storage)
+        else:
+            value = known[1]
+        value.last_read = self.position
+        if value.op and value.requires_grad != tensor.requires_grad:
+            # Code can change a tensor's history without running a kernel.
+            value.op.is_movable &= value is not value.op.results[0]
+            value.requires_grad = tensor.requires_grad
+        if self._overwritten and (write := self._overwritten.get(value.root)):
+            write.is_movable = False  # the write shows through another view, as a new value cannot
+        return value
+
+    def note_saved(self, tensor: Tensor) -> None:
+        if root := self._roots.get(self._storage_of(tensor)):
+            root.is_saved = True
+
+    def note(self, func: Any, args: Any, kwargs: Any, result: Any, kernel: Kernel) -> None:
+        inputs: list[Operand] = []
+        described, results = self._described(args, inputs), list(tensors_in(result))
+        op = self._op(func, described, kwargs, inputs, kernel, results)
+        op.is_movable &= all(map(is_plain, (*tensors_in(args), *results)))
+        if lowered := op.is_movable and lower(self._emit, func, described, kwargs):
+            values = list(lowered)
+        else:
+            values = op.results
+            self._ops.append(op)
+            if is_mutating(func, args, kwargs):
+                self._note_write(op, args[0])
+        for tensor, value in zip(results, values, strict=True):
+            self._bind(tensor, value, self._storage_of(tensor))
+
+    def _described(self, args: Sequence[Any], inputs: list[Operand]) -> list[Any]:
+        found = []
+        for item in args:
+            if isinstance(item, Tensor):
+                inputs.append(item := self.read(item))
+            elif isinstance(item, list | tuple):
+                item = self._described(item, inputs)
+            found.append(item)
+        return found
+
+    def _op(
+        self, func: Any, args: Any, kwargs: Any, inputs: Any, kernel: Kernel, results: list[Tensor]
+    ) -> Op:
+        traits, grad = traits_of(func), torch.is_grad_enabled()
+        is_movable = (
+            Trait.ATEN in traits
+            and Trait.READS_STORAGE not in traits
+            and not kernel.is_random
+            and not private.in_autograd_function()  # whose backward is not that of its kernels
+            and not private.is_transformed()
+            and bool(results)
+            and not (kwargs and tensors_in(kwargs))
+        )
+        op = Op(func, args, kwargs, inputs, kernel, self.position, grad, is_movable)
+        # Autograd has yet to mark the results.
+        # Even under `no_grad`, a view of a weight says that it requires a gradient.
+        passes = (grad or Trait.VIEW in traits) and Trait.CUTS_HISTORY not in traits
+        passes = passes and any(value.requires_grad for value in inputs)
+        op.results = [_value(t, passes and t.dtype.is_floating_point, op) for t in results]
+        return op
+
+    def _emit(self, func: Any, *args: Any, **kwargs: Any) -> Operand:
+        """Adds an op that never ran, and returns its first result."""
+        inputs, mode = [a for a in args if type(a) is Operand], private.active_fake_mode()
+        with private.no_dispatch_modes(), mode or private.new_fake_mode() as mode:
+            fakes = iter([private.fake_empty(mode, *value.layout) for value in inputs])
+            result, kernel = run_kernel(func, tuple(_fill(args, fakes)), kwargs)
+        self._ops.append(self._op(func, [*args], kwargs, inputs, kernel, [*tensors_in(result)]))
+        return self._ops[-1].results[0]
+
+    def _bind(self, tensor: Tensor, value: Operand, storage: Storage | None) -> Operand:
+        if storage and (root := self._roots.setdefault(storage, value)) is not value:
+            value.base = root
+        self._bound[id(tensor)] = weakref.ref(tensor), value, storage
+        return value
+
+    def _note_write(self, op: Op, target: Any) -> None:
+        # Under `no_grad`, a write changes the values of a tensor but leaves its history.
+        has_no_history = not any(value.requires_grad for value in op.inputs[:1])
+        if not (
+            op.is_movable
+            and (op.records_grad or has_no_history)
+            and (func := out_of_place(op.func))
+        ):
+            op.is_movable = False
+            return
+        op.func, op.overwrites = func, op.inputs[0].root
+        self._overwritten[op.overwrites] = op
+        del self._roots[self._storage_of(target)]
+
+    def finish(self) -> list[Op]:
+        """The ops in order, without those whose results nobody reads."""
+        live = []
+        for op in reversed(self._ops):
+            is_read = any(v.users or v.last_read > op.position for v in op.results)
+            if is_read or op.overwrites or not op.is_movable:
+                live.append(op)
+                for value in op.inputs:
+                    value.users.append(op)
+        return live[::-1]
+
+
+def _value(tensor: Tensor, requires_grad: bool, op: Op | None) -> Operand:
+    stride = tensor.stride() if is_plain(tensor) else ()
+    return Operand(tuple(tensor.shape), stride, tensor.dtype, tensor.device, requires_grad, op)

@@ -1,0 +1,85 @@
+"""What a kernel will take, said before it runs on real tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from memsave_fx.compat import private
+from memsave_fx.devices.speeds import device_of
+from memsave_fx.ir.tensors import Layout, storage_id, tensors_in
+from memsave_fx.ir.trace import Kernel, Trace
+from memsave_fx.trace.kernels import Signature, run_kernel, signature_of
+from memsave_fx.trace.probe import cautious_workspace, measure_workspaces
+
+_MAX_KNOWN = 50_000
+_BLOCK = 16  # channels
+
+
+@dataclass(eq=False, slots=True)
+class Forecast:
+    kernel: Kernel
+    need: int  # the bytes of its results and its workspace
+    doubt: int  # how many more it might take, until a probe has run
+    time: int
+    is_plain: bool  # whether its arguments are plain tensors and constants
+
+
+class Forecasts:
+    """Holds for one value of `probe.situation()`."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Forecast] = {}
+
+    def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Forecast:
+        if (signature := signature_of(func, args, kwargs)) is None:
+            return _guess(func, (args, kwargs), is_plain=False)
+        if (found := self._known.get(signature)) is None:
+            if len(self._known) >= _MAX_KNOWN:
+                self._known.clear()
+            try:
+                found = _ask(signature)
+            except Exception:  # its sizes depend on values, or the real call will name a mistake
+                found = _guess(func, (args, kwargs), is_plain=True)
+            self._known[signature] = found
+        return found
+
+
+def _ask(signature: Signature) -> Forecast:
+    with private.no_dispatch_modes(), private.new_fake_mode() as mode:
+        args, kwargs = signature.arguments(lambda layout: private.fake_empty(mode, *layout))
+        result, kernel = run_kernel(signature.func, tuple(args), kwargs)
+        given, results = tensors_in((args, kwargs)), tensors_in(result)
+        device, old = device_of((*given, *results)), set(map(storage_id, given))
+        made = sum(device.rounded(Layout.of(t).nbytes) for t in results if storage_id(t) not in old)
+    doubt = cautious_workspace(kernel) - kernel.workspace if kernel.signature else 0
+    if kernel.name.startswith("convolution"):
+        doubt += sum(map(_more_copies, (*given, *results)))
+    return Forecast(kernel, made + kernel.workspace, max(doubt, 0), device.time(kernel), True)
+
+
+def _more_copies(tensor: Tensor) -> int:
+    """A convolution may make an operand contiguous, and pad its channels to whole blocks."""
+    channels = tensor.shape[1] if tensor.dim() > 2 else 0
+    spare, size = -channels % _BLOCK, tensor.numel() * tensor.element_size()
+    padded = size * (channels + spare) // channels if spare else 0
+    return padded + size * (not tensor.is_contiguous())
+
+
+def _guess(func: Any, arguments: Any, is_plain: bool) -> Forecast:
+    """Its results are taken to be no larger than its operands."""
+    tensors = tensors_in(arguments)
+    kernel = Kernel(str(func), sum(t.numel() * t.element_size() for t in tensors if storage_id(t)))
+    return Forecast(kernel, 0, kernel.moved, device_of(tensors).time(kernel), is_plain)
+
+
+def settle(forecasts: Collection[Forecast], limit: float) -> None:
+    """Puts probes of up to `limit` bytes in the place of doubt."""
+    doubted = [forecast for forecast in forecasts if forecast.kernel.signature]
+    (trace,) = measure_workspaces([Trace(kernels=[f.kernel for f in doubted])], limit)
+    for forecast, kernel in zip(doubted, trace.kernels, strict=True):
+        forecast.need += kernel.workspace - forecast.kernel.workspace
+        forecast.kernel, forecast.doubt = kernel, 0

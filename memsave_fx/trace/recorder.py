@@ -1,0 +1,201 @@
+"""The one recorder: it follows every kernel and every allocation of code on fake tensors."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import modes, private
+from memsave_fx.devices.speeds import CPU
+from memsave_fx.errors import BudgetError
+from memsave_fx.ir import source
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.tensors import is_foreign, storage_id, tensors_in
+from memsave_fx.ir.trace import Kernel, Storage, Trace
+from memsave_fx.trace.cost import adjustments, describe_kernel
+from memsave_fx.trace.dataflow import Dataflow
+from memsave_fx.trace.kernels import run_kernel
+from memsave_fx.trace.loss import backward_from, loss_input_bytes, roots_of, unknown_loss
+from memsave_fx.trace.traits import Trait, traits_of, written_tensors
+
+_DEVICE = torch.ops.prim.device.default
+_REPEAT = torch.ops.aten.repeat_interleave.Tensor
+BRANCHES = "the model branches on a tensor's value"
+_MAX_GUESSES = 1000  # ends a loop that waits for a value
+
+
+class NeedsValue(RuntimeError):
+    """The step depends on the values in a tensor, which a fake tensor does not have."""
+
+
+class Recorder(private.QuickMode):
+    """Enter it under fake tensors."""
+
+    def __init__(self, device: Device = CPU) -> None:
+        super().__init__()
+        self.step, self._device = Trace(), device  # the step so far
+        self.dataflow: Dataflow | None = None  # is told of each kernel, while it is set
+        self.node: str | None = None
+        self.update: int | None = None  # as in `Budget`
+        self.branch: bool | None = False  # the way that a branch on a value goes; None stops it
+        self._live: dict[int | None, tuple[Storage, weakref.ref[Any]]] = {}
+        self._sequence_numbers: list[int] = []
+        self._sequence_nodes: list[str | None] = []
+        self.begin(None)
+
+    def begin(self, node: str | None) -> None:
+        """Charges to `node` the kernels from now on, and the backward of what they record."""
+        self.node, self._guesses = node, 0
+        self.written: dict[Storage, None] = {}
+        self.traits: set[Trait] = set()  # of each of its kernels
+        self.is_plain = True  # whether it ran only known kernels, and none on made-up values
+        self._sequence_numbers.append(private.next_sequence_number())
+        self._sequence_nodes.append(node)
+
+    def storage_of(self, tensor: Tensor) -> Storage | None:
+        """One that no kernel here has made was there before. None if `tensor` is not strided."""
+        key = storage_id(tensor)
+        if found := self._live.get(key):
+            return found[0]
+        if key is None:
+            return None
+        storage = self._track(tensor)
+        storage.is_external, storage.is_input = True, not tensor.is_leaf
+        storage.is_foreign = is_foreign(tensor)
+        return storage
+
+    def _track(self, tensor: Tensor) -> Storage:
+        raw, step = tensor.untyped_storage(), self.step
+        key, nbytes = private.storage_id(tensor), self._device.rounded(raw.nbytes())
+        storage = Storage(nbytes, tuple(tensor.shape), str(tensor.dtype)[6:], born=step.now)
+
+        def on_free(_: object) -> None:
+            storage.freed = step.now
+            del self._live[key]
+
+        self._live[key] = storage, weakref.ref(raw, on_free)
+        step.storages.append(storage)
+        return storage
+
+    def on_allocation(self, storage: Storage) -> None:
+        """For subclasses."""
+
+    def run_kernel(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Kernel]:
+        try:
+            return run_kernel(func, args, kwargs)
+        except private.NEEDS_VALUES as error:
+            if not private.is_aten(func):
+                raise NeedsValue(f"`{func}` cannot run on fake tensors") from error
+            result = self._guess(func, args, kwargs)
+            return result, describe_kernel(func, args, kwargs, result)
+
+    @private.never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is _DEVICE:
+            return args[0].fake_device if type(args[0]) is private.FakeTensor else func(*args)
+        kwargs, step, traits = kwargs or {}, self.step, traits_of(func)
+        result, kernel = self.run_kernel(func, args, kwargs)
+        for change in adjustments.get():
+            kernel = change(kernel)
+        step.working.append(self._node_at_work() if step.now >= step.forward_end else self.node)
+        step.kernels.append(kernel)
+        self.traits.add(traits)
+        self.is_plain &= Trait.KNOWN in traits
+        for tensor in written_tensors(func, args, kwargs):
+            if storage := self.storage_of(tensor):
+                self.written[storage] = None
+                storage.last_write, storage.copy_of, storage.may_be_unset = step.now, None, False
+        self._note_results(result, traits, args, kwargs)
+        if self.dataflow:
+            self.dataflow.note(func, args, kwargs, result, kernel)
+        return result
+
+    def _note_results(self, result: Any, traits: Trait, args: Any, kwargs: Any) -> None:
+        for index, tensor in enumerate(tensors_in(result)):
+            if (key := storage_id(tensor)) is None or key in self._live:
+                continue
+            if key in map(storage_id, tensors_in((*args, *kwargs.values()))):
+                continue  # a view of what was there before
+            storage = self._track(tensor)
+            storage.may_be_unset = (Trait.SCRATCH if index else Trait.UNSET) in traits
+            if Trait.COPY in traits and isinstance(args[0], Tensor):
+                storage.copy_of = self.storage_of(args[0])
+            self.on_allocation(storage)
+
+    def _node_at_work(self) -> str | None:
+        if (number := private.running_sequence_number()) is not None:
+            index = bisect.bisect_right(self._sequence_numbers, number) - 1
+            self.node = self._sequence_nodes[max(index, 0)] or self.node
+        return self.node
+
+    def _guess(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result for made-up values: masks that select everything, and indices of zero."""
+        self._guesses += 1
+        self.is_plain = False
+        returns_bool = private.schema(func).returns[0].type == torch.BoolType.get()
+        is_branch = returns_bool or (func is private.read_scalar and args[0].dtype == torch.bool)
+        if self._guesses > _MAX_GUESSES or (is_branch and self.branch is None):
+            raise NeedsValue(BRANCHES)
+        where = source.at(source.line_of_stack(sys._getframe(1), Recorder.run.__code__))
+        note = f"The figures rest on made-up values for a tensor that is read{where}."
+        if note not in self.step.notes:
+            self.step.notes.append(note)
+        if is_branch:
+            return self.branch
+        if func is private.read_scalar:
+            return 1.0 if args[0].is_floating_point() else 1
+
+        def made_up(fake: Tensor) -> Tensor:
+            is_index = fake.dtype in (torch.int32, torch.int64) and func is not _REPEAT
+            value = torch.full((), not is_index, dtype=fake.dtype, device="cpu")
+            return value.expand(fake.shape)
+
+        like: Any = tensors_in(args)[0]
+        with private.no_dispatch_modes():
+            real_args, real_kwargs = private.pytree.tree_map_only(Tensor, made_up, (args, kwargs))
+            real = func(*real_args, **real_kwargs)
+        return private.pytree.tree_map_only(
+            Tensor, lambda tensor: like.new_empty(tensor.shape, dtype=tensor.dtype), real
+        )
+
+    def run(self, forward: Callable[[], Any]) -> Trace:
+        """Records `forward`, and a backward pass from every result that has a gradient."""
+        leaves: list[Tensor] = []
+        try:
+            with self, modes.restored():
+                roots = roots_of(forward())
+                self.begin(None)
+                self.dataflow, self.step.loss_input_bytes = None, loss_input_bytes(roots)
+                loss = unknown_loss(roots) if roots else None
+                self.step.forward_end = self.step.now
+                del roots
+                if loss is not None:
+                    leaves = backward_from(loss, self.update)
+        except BudgetError:
+            raise
+        except Exception as error:
+            self.stop(error)
+        self.close()
+        for leaf in leaves:
+            leaf.grad = None
+        return self.step
+
+    def close(self) -> None:
+        """Stops following the storages, which then count as never freed."""
+        self._live.clear()
+        self.dataflow = None
+
+    def stop(self, error: Exception, line: source.Line | None = None) -> None:
+        why = str(error) if isinstance(error, NeedsValue) else source.summary(error)
+        where = source.at(line or source.line_of_error(error))
+        self.step.stopped = self.step.stopped or f"The analysis stopped{where}: {why}."
+        self.step.has_failed |= not isinstance(error, NeedsValue)
+        self.step.forward_end = min(self.step.forward_end, self.step.now)

@@ -1,0 +1,1 @@
+"""The ways in: the backend, `rewrite`, `step` and `attach`, and `explain` for each of them."""

@@ -1,0 +1,38 @@
+"""Telling which kind of trainer an object is, without importing any library."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from memsave_fx.errors import OptionError
+from memsave_fx.options import Options
+from memsave_fx.ways.attach import lightning, transformers
+
+T = TypeVar("T")
+_KINDS = {
+    "transformers.trainer.Trainer": transformers.attach,
+    "lightning.pytorch.core.module.LightningModule": lightning.attach,
+    "pytorch_lightning.core.module.LightningModule": lightning.attach,
+}
+
+
+def attach(trainer: T, /, **options: Any) -> T:
+    """Plans a trainer's model and its loss as one step, and returns the trainer.
+
+    Backward, accumulation, clipping, mixed precision, callbacks and checkpoints stay the trainer's.
+    A second call replaces the options of the first.
+
+    Args:
+        trainer: A Transformers `Trainer` or a subclass, such as TRL's, or a `LightningModule`.
+    """
+    parsed = Options.parse(options)
+    for kind in type(trainer).__mro__:
+        if attach_to := _KINDS.get(f"{kind.__module__}.{kind.__qualname__}"):
+            attach_to(trainer, parsed)
+            return trainer
+    given = f"the class {trainer.__name__}" if isinstance(trainer, type) else type(trainer).__name__
+    raise OptionError(
+        "`attach` takes a Transformers Trainer or a subclass of it (such as TRL's SFTTrainer, "
+        "DPOTrainer or GRPOTrainer), or a LightningModule (not Lightning's Trainer), but got "
+        f"{given}. For a loop of your own, use memsave_fx.step."
+    )

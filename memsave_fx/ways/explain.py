@@ -1,0 +1,138 @@
+"""`explain`, for each way in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memsave_fx.capture import symbolic
+from memsave_fx.capture.symbolic import Arguments
+from memsave_fx.compat import private
+from memsave_fx.devices.speeds import device_of, gpu_named
+from memsave_fx.errors import OptionError
+from memsave_fx.explain.plot import Curve
+from memsave_fx.explain.rehearsal import explain_compiled, rehearse_eager
+from memsave_fx.explain.report import Report
+from memsave_fx.explain.storages import report_on
+from memsave_fx.explain.verdict import explain_run
+from memsave_fx.ir.device import Device
+from memsave_fx.ir.tensors import tensors_in
+from memsave_fx.options import Options
+from memsave_fx.runtime.runner import Runner
+from memsave_fx.ways.rewrite import example_call, original
+from memsave_fx.ways.step import Step, check_exclude, explain_step, find_loss
+
+_CAPTURES = ("backend", "rewrite", "step")
+
+
+def explain(
+    model: Callable[..., Any],
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    capture: str = "backend",
+    gpu: str | None = None,
+    optimizer: Any = None,
+    frozen_bits: int | None = None,
+    **options: Any,
+) -> Report:
+    """Predicts the peaks of one training step, and says what becomes of each kept storage.
+
+    The step runs on fake tensors, so the model may be too big to train, or on the meta device.
+
+    Args:
+        loss_fn: Takes the model's output and returns the loss. By default the loss is the output's
+            `loss` if it has one; otherwise every output gets a gradient.
+        capture: The way in to explain: `"backend"`, `"rewrite"`, or `"step"`, which is implied
+            for a function that `step` has wrapped.
+        gpu: A card to plan for, such as `"H100"`, which need not be present.
+        optimizer: An optimizer, or a name such as `"adamw"`. With this or `memory`, the report
+            starts with a verdict on the whole run.
+        frozen_bits: For that verdict, counts frozen linear layers as quantised to 4 or 8 bits.
+    """
+    if capture not in _CAPTURES:
+        raise OptionError(
+            f"Unknown `capture`: {capture!r}. The valid ones are: {', '.join(_CAPTURES)}."
+        )
+    if isinstance(step := getattr(model, "__func__", model), Step):
+        model = step.function if step is model else MethodType(step.function, model.__self__)  # type: ignore[attr-defined]
+        capture, options = "step", step.options.to_dict() | options
+        is_for_run = options.get("memory") is not None
+        optimizer = step.optimizer if optimizer is None and is_for_run else optimizer
+    parsed, device = Options.parse(options), None if gpu is None else gpu_named(gpu)
+    if loss_fn is not None and not callable(loss_fn):
+        raise OptionError(f"`loss_fn` must be a function of the model's output, not {loss_fn!r}.")
+    if capture == "rewrite" or isinstance(private.uncompiled(model), nn.Module):
+        model = original(model)
+        parsed.for_model(model)
+    elif not callable(model := private.uncompiled(model)):
+        raise OptionError(f"Expected a module or a function, not {type(model).__name__}.")
+    args, kwargs = example_call(model, example_args, example_kwargs)
+    if capture == "step" and loss_fn is not None:
+        raise OptionError("A step returns its own loss, so leave `loss_fn` out.")
+    if capture == "step" and parsed.exclude:
+        check_exclude(parsed, model, args, kwargs)
+    loss_fn = find_loss if capture == "step" else loss_fn or own_loss
+    explain_with = partial(_explain, model, args, kwargs, loss_fn, capture, device)
+    if parsed.memory is None and optimizer is None and frozen_bits is None:
+        return explain_with(replace(parsed, offload=None))
+
+    def rehearse() -> Curve:
+        with torch.enable_grad():
+            trace, _ = rehearse_eager(model, args, kwargs, loss_fn, device)
+        return Curve.of(trace, device or device_of(inputs))
+
+    if capture == "backend" and isinstance(model, nn.Module):
+        # A run goes through `step`, so what the model returns beside its loss need not exist.
+        explain_with = partial(_explain_with_loss, model, args, kwargs, loss_fn, device)
+    inputs = tensors_in((args, kwargs))
+    return explain_run(model, inputs, explain_with, rehearse, parsed, gpu, optimizer, frozen_bits)
+
+
+def _loss_alone(model: Any, loss_fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return loss_fn(model(*args, **kwargs))
+
+
+def _explain_with_loss(
+    model: Any, args: Any, kwargs: Any, loss_fn: Any, device: Device | None, options: Options
+) -> Report:
+    loss = partial(_loss_alone, model, loss_fn)
+    with torch.enable_grad():
+        return explain_compiled(loss, args, kwargs, lambda loss: loss, options, device)
+
+
+def _explain(
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    loss_fn: Any,
+    capture: str,
+    device: Device | None,
+    parsed: Options,
+) -> Report:
+    if capture == "step":
+        return explain_step(model, args, kwargs, parsed, device)
+    with torch.enable_grad():
+        if capture == "backend":
+            return explain_compiled(model, args, kwargs, loss_fn, parsed, device)
+        arguments, module = Arguments(args, kwargs), original(model)
+        graph = symbolic.capture(module, arguments, parsed).graph
+        runner = Runner(graph, parsed.for_model(module), explains=True, device=device)
+        found = runner.plans_for(arguments.inputs)
+        assert found.planned
+        plan, inputs = found.plans[0], arguments.inputs
+        return report_on(
+            found.planned, plan, runner.module(plan), inputs, found.device, "", loss_fn
+        )
+
+
+def own_loss(output: Any) -> Any:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, Tensor) else output

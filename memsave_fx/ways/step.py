@@ -1,0 +1,210 @@
+"""`step`: the user's own function, with its loss and its backward, under one plan or one budget."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import MethodType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+from torch.optim import Optimizer
+
+from memsave_fx.compat import frames, private
+from memsave_fx.errors import MemsaveError, OptionError
+from memsave_fx.explain.rehearsal import explain_compiled
+from memsave_fx.explain.report import Report
+from memsave_fx.ir.tensors import Layout, is_dense, replace_tensors
+from memsave_fx.machine.fitter import Fitter
+from memsave_fx.machine.updater import Updater, check_arguments
+from memsave_fx.options import Options
+from memsave_fx.runtime.step_scope import StepScope, StepState
+from memsave_fx.runtime.trace_filter import TraceFilter
+from memsave_fx.trace.snapshot import Snapshot
+from memsave_fx.ways.backend import CompiledGraph
+
+Backward = Callable[[Tensor], Any] | Literal[False] | None
+
+
+class Step:
+    """What `step` returns."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        backward: Backward,
+        options: Options,
+        update: tuple[Optimizer, int, float | None] | None = None,
+    ) -> None:
+        """`update` has the `optimizer`, `accumulate` and `clip` of `step`."""
+        if not callable(function):
+            raise OptionError(
+                f"`step` takes a function that returns the loss, not {type(function).__name__}."
+            )
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.options, self._backward = function, options, backward
+        self._experience, self._mode = StepState(options), private.new_fake_mode()
+        self.gate, self._update = TraceFilter(options), update
+        self.optimizer = update[0] if update else None
+        self._updater = None
+        if update:
+            has_limit = bool(options.budget) or options.memory is not None
+            self._updater = Updater(*update, self._experience.shelf, has_limit, bool(backward))
+        self._has_checked_exclude = not options.exclude
+        self._fitter = Fitter(self._experience, self.gate.room, self._updater, (function, backward))
+        backend = functools.partial(_backend, options, self.gate)
+        self._compiled = frames.compiled_apart(function, backend, self.gate)
+        self._latest: tuple[Any, Options, int | None, int | None] | None = None
+        self._report: Report | None = None
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Step, (self.function, self._backward, self.options, self._update)
+
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_checked_exclude:
+            check_exclude(self.options, self.function, args, kwargs)
+            self._has_checked_exclude = True
+        if not torch.is_grad_enabled():
+            is_large = self.gate.would_overflow((args, kwargs), self.function)
+            return (self._compiled if is_large else self.function)(*args, **kwargs)
+        arguments = replace_tensors((args, kwargs), self._stand_in)
+        call = functools.partial(self._call, args, kwargs, arguments)
+        return self._fitter.run((args, kwargs), arguments, call, find_loss)
+
+    def _call(self, args: Any, kwargs: Any, arguments: Any, scope: StepScope) -> Any:
+        with scope.forward():
+            results = [self._compiled(*args, **kwargs)]
+        result = self._finish(scope, results.pop())  # which then holds the only reference
+        self._latest, self._report = (arguments, scope.options, scope.peak, scope.limit), None
+        self.gate.limit = scope.limit or self.gate.limit
+        return result
+
+    def _finish(self, scope: StepScope, result: Any) -> Any:
+        with scope.closed_on_error():
+            loss = loss_in(result)
+        if self._backward is False:
+            scope.leave_backward(loss)
+            return result
+        result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
+        backward = self._backward or Tensor.backward
+        if self._updater:
+            backward = functools.partial(self._fitter.backward, scope, backward)
+        scope.backward(loss, backward)
+        return result
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        """For the report, which must not keep a batch alive."""
+        if not is_dense(tensor) or not tensor.dim() or isinstance(tensor, torch.nn.Parameter):
+            return tensor
+        fake = private.fake_empty(self._mode, *Layout.of(tensor))
+        return fake.requires_grad_() if tensor.requires_grad else fake
+
+    @property
+    def report(self) -> Report:
+        """On the latest step. It is worked out when first read, by a rehearsal on fake tensors."""
+        if self._latest is None:
+            raise MemsaveError("No step has run yet. Run one, or use memsave_fx.explain().")
+        if self._report is None:
+            (args, kwargs), options, peak, limit = self._latest
+            is_spilling = self._experience.is_spilling
+            report = explain_step(self.function, args, kwargs, options, is_spilling=is_spilling)
+            if self._updater and (note := self._updater.why_ordinary()):
+                report = replace(report, notes=(*report.notes, f"memsave {note}"))
+            self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
+        return self._report
+
+
+def _backend(
+    options: Options, gate: TraceFilter, module: fx.GraphModule, inputs: Any
+) -> CompiledGraph:
+    return CompiledGraph(module, options, gate)
+
+
+def check_exclude(options: Options, *roots: Any) -> None:
+    """Paths start from each model that the function calls, which may be any that it can reach."""
+    models = Snapshot(*roots).modules()
+    try:
+        options.check_exclude(models)
+    except OptionError as error:
+        try:  # for a model that is out of a snapshot's reach
+            alive = (item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module))
+            options.check_exclude([*models, *alive])
+        except OptionError:
+            raise error from None
+
+
+def explain_step(
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    options: Options,
+    device: Any = None,
+    is_spilling: bool = False,
+) -> Report:
+    experience = StepState(options)
+    experience.is_spilling = is_spilling
+    with torch.enable_grad():
+        return explain_compiled(function, args, kwargs, find_loss, options, device, experience)
+
+
+def find_loss(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("loss")
+    if isinstance(result, tuple | list) and not hasattr(result, "loss"):
+        return result[0] if result else None
+    return result if isinstance(result, Tensor) else getattr(result, "loss", None)
+
+
+def loss_in(result: Any) -> Tensor:
+    if not isinstance(loss := find_loss(result), Tensor):
+        raise MemsaveError(
+            f"The function given to `step` returned {type(result).__name__} with no loss. Return "
+            "the loss, a tuple that starts with it, or a mapping or an object with `loss`."
+        )
+    if loss.numel() != 1:
+        raise MemsaveError(
+            f"The loss has the shape {list(loss.shape)}. Reduce it to one number, as by `.mean()`."
+        )
+    if not loss.requires_grad:
+        raise MemsaveError(
+            "The loss does not depend on any tensor that requires a gradient. Unfreeze some "
+            "weights, or call the step under `torch.no_grad()` to evaluate."
+        )
+    return loss
+
+
+def step(
+    function: Any = ...,
+    /,
+    *,
+    backward: Backward = None,
+    optimizer: Optimizer | None = None,
+    accumulate: int = 1,
+    clip: float | None = None,
+    **options: Any,
+) -> Any:
+    """Wraps or decorates a function that returns a loss, so that a call of it also runs backward.
+
+    The call returns what the function does, detached.
+
+    Args:
+        backward: Takes the loss, in place of `Tensor.backward`. With `False` the result comes back
+            as it is, for the caller's own backward.
+        optimizer: Updates the weights and clears the gradients. Without one they stay in `.grad`.
+        accumulate: Updates on every n-th call, with the mean of the losses' gradients.
+        clip: The limit on the norm of all the gradients, as for `clip_grad_norm_`.
+    """
+    parsed = Options.parse(options)
+    if backward is not None and backward is not False and not callable(backward):
+        raise OptionError(f"`backward` must be a function of the loss or False, not {backward!r}.")
+    check_arguments(optimizer, accumulate, clip, backward)
+    update = None if optimizer is None else (optimizer, accumulate, clip)
+    wrap = functools.partial(Step, backward=backward, options=parsed, update=update)
+    return wrap if function is ... else wrap(function)
