@@ -25,10 +25,6 @@ OPTIONS = (
     *("budget", "memory", "offload", "only", "skip", "exclude"),
     *("compiler", "inductor_mode", "verbose"),
 )
-NO_OFFLOAD = (
-    "memsave offloads nothing here. That needs the whole step: use memsave_fx.step or "
-    "memsave_fx.attach."
-)
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 

@@ -9,23 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
-from memsave_fx.capture.lengths import OpenSizes
 from memsave_fx.compat.modes import no_garbage_collection
 from memsave_fx.ir.graph import Graph
-from memsave_fx.ir.plan import Candidates, Form, Plan, only_respells
-from memsave_fx.ir.trace import Kernel, Trace
+from memsave_fx.ir.plan import Candidates, Footprint, Form, Plan, only_respells
+from memsave_fx.ir.trace import Trace
 from memsave_fx.options import Options
 from memsave_fx.passes.emit.candidates import apply
 from memsave_fx.passes.offer import offer
-from memsave_fx.planner.choose import Goal, choose, choose_for_lengths
-from memsave_fx.planner.growth import Growth
+from memsave_fx.planner.choose import Goal, choose
+from memsave_fx.planner.levels import Search
 from memsave_fx.trace.observe import Traced, observe
 from memsave_fx.trace.probe import measure_workspaces
-
-_FACTORS = (8, 4, 2)  # how many times the present length to plan ahead for
 
 
 class Planned(NamedTuple):
@@ -66,35 +62,12 @@ def plan_graph(graph: Graph, inputs: Sequence[Any], options: Options, goal: Goal
     candidates, plans = choose(
         offer(forms.traced, options, goal.device, goal.is_whole), forms.measured, goal
     )
+    uses_inductor = options.compiler == "inductor"
+    plans = [plan._replace(uses_inductor=uses_inductor) for plan in plans]
     return Planned(plans, candidates, forms.traces)
 
 
-@no_garbage_collection()
-def plan_lengths(graph: Graph, inputs: Sequence[Any], options: Options, goal: Goal) -> list[Plan]:
-    """Plans within a limit for these inputs, and for shorter and longer ones. There may be none."""
-    short, sizes = _Forms(graph, inputs, options, goal), OpenSizes(graph)
-    eager = short.traced(()).trace
-    if eager.stopped or not all(map(_grows_evenly, eager.kernels)):
-        return []
-    assert goal.budget
-    probed = goal.budget.in_bytes(eager.peak) or 0
-    for factor in _FACTORS:  # a model may have a longest length
-        long = _Forms(graph, longer := sizes.longer(inputs, factor) or (), options, goal)
-        if longer and not long.traced(()).trace.stopped:
-            break
-    else:
-        return []
-
-    @cache
-    def growth_of(form: Form) -> Growth:
-        traced = long.traced(form)
-        regions = {node.name for node in traced.graph.body.nodes if node.op == "call_module"}
-        return Growth(short.measured(form, probed), traced.trace, factor, goal.device, regions)
-
-    candidates = next(offer(long.traced, options, goal.device, goal.is_whole))
-    return choose_for_lengths(candidates, long.measured, growth_of, factor, goal)
-
-
-def _grows_evenly(kernel: Kernel) -> bool:
-    """A convolution or a recurrent layer picks its algorithm, and so its workspace, by size."""
-    return not kernel.is_heavy or "mm" in kernel.name or "attention" in kernel.name
+def eager_footprint(graph: Graph, inputs: Sequence[Any], options: Options, goal: Goal) -> Footprint:
+    forms = _Forms(graph, inputs, options, goal)
+    probed = goal.budget.in_bytes(forms.measured((), 0).peak) if goal.budget else 0
+    return Search(forms.measured, goal.device, has_budget=True).eager(probed or 0)

@@ -79,19 +79,27 @@ def remade(monkeypatch):
     """The name of every kernel that the evicting tape has replayed."""
     names, rerun = [], evicting.EvictingTape._rerun
 
-    def recording(self, making, /, *args, **kwargs):
-        names.append(making.forecast.kernel.name)
-        return rerun(self, making, *args, **kwargs)
+    def recording(self, call, /, *args, **kwargs):
+        names.append(call.forecast.kernel.name)
+        return rerun(self, call, *args, **kwargs)
 
     monkeypatch.setattr(evicting.EvictingTape, "_rerun", recording)
     return names
 
 
 @pytest.fixture
+def followed(monkeypatch):
+    """Every kernel that the evicting tape has seen."""
+    seen, run = [], evicting.EvictingTape._run
+    monkeypatch.setattr(evicting.EvictingTape, "_run", lambda *a: seen.append(str(a[1])) or run(*a))
+    return seen
+
+
+@pytest.fixture
 def evict_everything(remade, monkeypatch):
     """A way in that evicts all that it can at every kernel, however small."""
     monkeypatch.setattr(evicting, "_TINY", 0)
-    monkeypatch.setattr(OnlineLimit, "limit", 0)
+    monkeypatch.setattr(OnlineLimit, "target", 0)
     return Evicting(remade)
 
 

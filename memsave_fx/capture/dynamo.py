@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from types import FrameType
+from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -16,38 +16,19 @@ from memsave_fx.capture.functions import autograd_function, prepare_graphs
 from memsave_fx.capture.handlers import has_handler, may_swallow
 from memsave_fx.capture.input_hook import requiring_grad
 from memsave_fx.compat import private
-from memsave_fx.compat.private import pytree
 from memsave_fx.errors import CaptureError
 from memsave_fx.ir import source
 from memsave_fx.ir.graph import BODY, FIXED, NUMBER, SIZES, Graph
 from memsave_fx.ir.tensors import is_dense
 
-_CALL = "__memsave_call__"
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _MANGLING = re.compile(r"^[lg]_(self_|fn_)?|(?<![a-z0-9])(modules|parameters|buffers)_")
 _VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.args)?(\[\d+\])?(\.__self__)?\.?")  # L['self'].
 
 
-class ModelCall:
-    """Stands for one call of a compiled model, and lives as long as its frame."""
-
-    def __init__(self, arguments: Any) -> None:
-        tensors = (leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor))
-        self.argument_storages = {private.storage_id(t) for t in tensors if is_dense(t)}
-        self.graphs, self.diverted = 0, set[int]()  # the models whose formulas take a detour
-        self.found: list[Any] = []  # the formulas that ran without one, for the last time
-        self.options: Any = None  # with the budget that `memory` leaves for this call
-        self.scope: Any = None  # of its step, if its graphs share a budget
-
-    def __del__(self) -> None:
-        if self.scope:
-            self.scope.end_forward()
-
-
 class Caller(NamedTuple):
     """The calls that are in progress beneath `torch.compile`."""
 
-    entry: FrameType | None = None  # where the outermost compiled code was entered
     model: nn.Module | None = None  # the outermost module
     innermost: nn.Module | None = None
     is_compiled_model: bool = False  # and not one of the models that a compiled function calls
@@ -58,19 +39,6 @@ class Caller(NamedTuple):
         modules = self.model.named_modules() if self.model is not None else ()
         return next((path for path, module in modules if module is self.innermost), "")
 
-    def compiled(self) -> Any:
-        """The model or the function that was compiled."""
-        if self.is_compiled_model or self.entry is None:
-            return self.model
-        function = self.entry.f_locals["fn"]
-        return getattr(function, "__self__", function)
-
-    def call(self) -> ModelCall:
-        variables = self.entry.f_locals if self.entry else {}
-        if _CALL not in variables:  # frames cannot be weakly referenced, but they can hold a token
-            variables[_CALL] = ModelCall((variables.get("args"), variables.get("kwargs")))
-        return variables[_CALL]
-
 
 def find_caller() -> Caller:
     """Dynamo tells a backend nothing of the model and shares graphs among models, so look up."""
@@ -79,11 +47,12 @@ def find_caller() -> Caller:
     if not entries:
         return Caller()
     depth = entries[-1]
-    modules = [private.called_module(frame) for frame in stack[: depth + 2]]
+    outside = dropwhile(lambda frame: source.is_ours(frame.f_code.co_filename), stack[depth + 1 :])
+    modules = [private.called_module(frame) for frame in (*stack[: depth + 1], *islice(outside, 1))]
     found = [private.uncompiled(module) for module in modules if module is not None] or [None]
     is_direct = sum(source.is_model_file(f.f_code.co_filename) for f in stack[:depth]) <= 1
     is_direct &= found[0] is found[-1]
-    return Caller(stack[depth], found[-1], found[0], modules[-1] is not None, is_direct)
+    return Caller(found[-1], found[0], modules[-1] is not None, is_direct)
 
 
 def adopt(module: fx.GraphModule) -> Graph:

@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from torch import nn
-
-# Of the largest group: its weights, the buffer that they arrive in, that of the next group, and
-# two buffers of gradients on their way out.
-_BUFFERS = 5
-
-
-class Sharding(NamedTuple):
-    reserve: int = 0
-    shards: int = 1  # a process keeps one of so many parts of each gradient
 
 
 def is_sharded(module: nn.Module | None) -> bool:
@@ -24,17 +13,11 @@ def is_sharded(module: nn.Module | None) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
-def sharding_of(model: nn.Module | None) -> Sharding:
-    """Ask between forward and backward, which shows the weights that stay gathered."""
-    modules = model.modules() if model is not None else ()
-    groups = [list(_own_weights(module)) for module in modules if is_sharded(module)]
-    if not any(groups):
-        return Sharding()
-    weights = [weight for group in groups for weight in group]
-    gathered = sum(_nbytes(weight) for weight in weights if _shards(weight) == 1)
-    largest = max(sum(map(_nbytes, group)) for group in groups)
-    shards = min((count for count in map(_shards, weights) if count > 1), default=1)
-    return Sharding(gathered + _BUFFERS * largest, shards)
+def gathered_bytes(model: nn.Module) -> int:
+    """Of the weights that are gathered now, and of the largest group, which may be next."""
+    groups = [list(_own_weights(module)) for module in model.modules() if is_sharded(module)]
+    whole = (weight for group in groups for weight in group if not hasattr(weight, "placements"))
+    return sum(map(_nbytes, whole)) + max(sum(map(_nbytes, group)) for group in groups)
 
 
 def _own_weights(module: nn.Module) -> Iterator[nn.Parameter]:
@@ -45,8 +28,3 @@ def _own_weights(module: nn.Module) -> Iterator[nn.Parameter]:
 
 def _nbytes(weight: nn.Parameter) -> int:
     return weight.numel() * weight.element_size()
-
-
-def _shards(weight: Any) -> int:
-    places = enumerate(getattr(weight, "placements", ()))
-    return math.prod(weight.device_mesh.size(dim) for dim, place in places if place.is_shard())

@@ -17,7 +17,7 @@ from memsave_fx.cli.freeze import set_trained
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.models import Factory
 from memsave_fx.errors import OptionError
-from memsave_fx.explain.rehearsal import rehearse_eager
+from memsave_fx.explain.rehearsal import Stage
 from memsave_fx.explain.report import Report
 from memsave_fx.ir.trace import Trace
 from memsave_fx.meter import peak_bytes
@@ -123,7 +123,7 @@ class Training:
     def eager_step(self) -> Trace:
         """A prediction. Inputs that the model cannot take are an error."""
         with self._autocast():
-            step, _ = rehearse_eager(self.model, *self.call(), own_loss)
+            step = Stage(self.model, *self.call(), own_loss).eager()
         if step.has_failed:
             raise OptionError(f"{step.stopped} Does --input fit the model?")
         return step

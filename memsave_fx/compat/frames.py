@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, wraps
 from types import CodeType
 from typing import Any, NoReturn
 
 import torch
+import torch._dynamo
 
 from memsave_fx.compat import private
 
 Decider = Callable[[Any, Callable[[], Any]], Any]
 """Takes a frame and a function that traces it. Returns what that does, or else `skip(...)`."""
+
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Takes a compiled function and the arguments of a call, and makes that call."""
 
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 
@@ -23,43 +27,59 @@ class NotYet(Exception):
     """Ends a trace, so that this one call runs as in eager."""
 
 
-@cache
-def _guarded_callback() -> type:
-    class Guarded(torch._dynamo.convert_frame.CatchErrorsWrapper):
-        decider: Decider
+class _GuardedCallback(torch._dynamo.convert_frame.CatchErrorsWrapper):
+    decider: Decider
 
-        def __call__(self, frame: Any, *rest: Any) -> Any:
-            trace = super().__call__
-            return self.decider(frame, lambda: trace(frame, *rest))
+    def __call__(self, frame: Any, *rest: Any) -> Any:
+        trace = super().__call__
+        return self.decider(frame, lambda: trace(frame, *rest))
 
-    return Guarded
+
+class _GuardedContext(torch._dynamo.eval_frame.OptimizeContext):
+    def __call__(self, function: Any) -> Any:
+        """For a module or a class, Dynamo calls this again with the method to compile."""
+        compiled = super().__call__(function)
+        if not inspect.isfunction(compiled):
+            return compiled
+        around = self.callback.decider.around(function)  # type: ignore[union-attr]
+
+        @wraps(compiled)
+        @private.never_compiled
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return around(compiled, args, kwargs)
+
+        vars(call).update(_torchdynamo_wrapper_id=id(call))  # so that it passes for Dynamo's own
+        return call
 
 
 def _guard(callback: Any, decider: Decider) -> None:
     """Dynamo has no hook for this, so its callback becomes one of a subclass."""
     if type(callback) is torch._dynamo.convert_frame.CatchErrorsWrapper:
-        callback.__class__ = _guarded_callback()
+        callback.__class__ = _GuardedCallback
         vars(callback).update(decider=decider)
 
 
 def guard_backend(backend: Callable[..., Any], decider_for: Callable[[Any], Decider]) -> None:
     """Gives each `torch.compile` with `backend` a decider, which is made from its `options`.
 
-    Dynamo calls a backend only after the first trace, which is too late. So this wraps the function
-    that makes Dynamo's callbacks. Those of other backends stay as they are.
+    The decider also has a method `around`, which gives an `Around` for the compiled function.
+    Dynamo calls a backend only after the first trace, and tells it nothing of where a call begins
+    and ends. So this wraps the function that makes Dynamo's contexts. Other backends' stay as
+    they are.
     """
-    make = torch._dynamo.convert_frame.catch_errors_wrapper
+    make = torch._dynamo.eval_frame._optimize_catch_errors
 
     def make_guarded(*args: Any, **kwargs: Any) -> Any:
-        callback = make(*args, **kwargs)
-        inner: Any = callback
+        context = make(*args, **kwargs)
+        inner: Any = context.callback
         while hasattr(inner, "_torchdynamo_orig_backend"):
             inner = inner._torchdynamo_orig_backend
         if getattr(inner, "compiler_fn", inner) is backend:
-            _guard(callback, decider_for(getattr(inner, "kwargs", {}).get("options")))
-        return callback
+            _guard(context.callback, decider_for(getattr(inner, "kwargs", {}).get("options")))
+            context.__class__ = _GuardedContext
+        return context
 
-    vars(torch._dynamo.convert_frame).update(catch_errors_wrapper=make_guarded)
+    vars(torch._dynamo.eval_frame).update(_optimize_catch_errors=make_guarded)
 
 
 def is_too_early(error: Exception) -> bool:

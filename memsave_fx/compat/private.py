@@ -204,6 +204,9 @@ def next_sequence_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+running_node = torch._C._current_autograd_node
+
+
 def running_sequence_number() -> int | None:
     """The number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
@@ -591,7 +594,9 @@ def divert_calls(module: nn.Module, to: Callable[..., Any] | None) -> bool:
     """By the means of `module.compile()`, unless they are in use. None ends it."""
     if to is None:
         return bool(vars(module).pop("_compiled_call_impl", None))
-    return vars(module).setdefault("_compiled_call_impl", to) is to
+    return "_compiled_call_impl" not in vars(module) and not vars(module).update(
+        _compiled_call_impl=to
+    )
 
 
 call_undiverted = operator.attrgetter("_call_impl")

@@ -1,41 +1,55 @@
-"""Explaining a whole step through the backend, graph breaks and all, on fake tensors."""
+"""The engine behind every report: it rehearses a whole step on fake tensors, with and without."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from memsave_fx.capture.dynamo import Caller, find_caller
+from memsave_fx.capture.dynamo import find_caller
 from memsave_fx.compat import frames, private
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.explain import coverage
 from memsave_fx.explain.report import KeptStorage, Report, make_report
 from memsave_fx.explain.storages import kept_storages
 from memsave_fx.ir import source
-from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.device import Device
+from memsave_fx.ir.graph import OPAQUE, Graph
 from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.tensors import tensors_in
-from memsave_fx.ir.trace import Storage, Trace
+from memsave_fx.ir.trace import Node, Storage, Trace
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
-from memsave_fx.runtime.module import BoundModule
-from memsave_fx.runtime.runner import Plans, Runner
-from memsave_fx.runtime.scope import SharedBudget
-from memsave_fx.runtime.step_scope import StepScope, StepState
+from memsave_fx.pipeline import Planned
+from memsave_fx.planner.choose import Goal, Role
+from memsave_fx.runtime.graph import CompiledGraph
+from memsave_fx.runtime.module import BoundModule, emit, readable
+from memsave_fx.runtime.runner import Runner
+from memsave_fx.runtime.scope import Limits, Scope
 from memsave_fx.runtime.trace_filter import TraceFilter
 from memsave_fx.trace.fake import pretend
+from memsave_fx.trace.observe import call_opaque
 from memsave_fx.trace.recorder import BRANCHES, Recorder
 from memsave_fx.trace.snapshot import Snapshot
-from memsave_fx.ways.backend import CompiledGraph
 
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
 _EVICTED = "the step lets go of it when the budget runs short"
-_EVICTED_INSIDE = "Of what the graphs keep, {size} is recomputed as the budget runs short."
+_EVICTED_INSIDE = "Of what the graphs keep, {} is recomputed as the budget runs short."
+_IN_PART = "Dynamo captured only part of the model: the rest keeps {}."
+
+
+class _Run(NamedTuple):
+    """Of one graph."""
+
+    planned: Planned
+    plan: Plan
+    module: BoundModule
+    path: str  # of the module from which the paths in the graph start
 
 
 class _Rehearsal(Recorder):
@@ -44,9 +58,17 @@ class _Rehearsal(Recorder):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.branch = None
-        self.runs: list[tuple[Plans, Plan, BoundModule, str]] = []  # each with its module's path
+        self.runs: list[_Run] = []
         self._outside: dict[Storage, source.Origin] = {}
         self._evicted: dict[Storage, str] = {}  # with the kernel that makes it again
+
+    def run_graph(self, run: _Run, *inputs: Any) -> Any:
+        self.runs.append(run)
+        self.begin("graph")
+        try:
+            return run.module.forward(*inputs)
+        finally:
+            self.begin(None)
 
     def on_allocation(self, storage: Storage) -> None:
         if self.node is None and storage.born < self.step.forward_end:
@@ -58,11 +80,11 @@ class _Rehearsal(Recorder):
             self._evicted[storage] = kernel
 
     def rows_outside(self) -> list[KeptStorage]:
-        rows, end = [], self.step.forward_end
+        rows = []
         for s, (path, line) in self._outside.items():
             op = self._evicted.get(s, "")
             fate = ("recomputed", _EVICTED) if op else ("kept", _OUTSIDE)
-            if op or (s.born < end <= s.freed and s.shape):
+            if op or (s.born < self.step.forward_end <= s.freed and s.shape):
                 rows.append(
                     KeptStorage(s.nbytes, s.shape, s.dtype, path, str(line or ""), op, *fate)
                 )
@@ -70,129 +92,207 @@ class _Rehearsal(Recorder):
 
     def notes_on_evictions(self) -> list[str]:
         size = sum(s.nbytes for s in self._evicted if s not in self._outside)
-        return [_EVICTED_INSIDE.format(size=format_bytes(size))] if size else []
+        return [_EVICTED_INSIDE.format(format_bytes(size))] if size else []
 
 
-class _Stage:
-    """The backend, with a shared budget of its own, reporting to a rehearsal."""
+class Stage:
+    """A call to rehearse, with its loss."""
 
-    def __init__(self, options: Options, device: Device) -> None:
-        self.options, self.device, self.rehearsal = options, device, _Rehearsal(device)
-        self.shared: SharedBudget | None = None
-        self.has_branch = False
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        loss_fn: Callable[[Any], Any],
+        device: Device | None = None,
+    ) -> None:
+        self.model = model
+        self.device = device or device_of((*tensors_in((args, kwargs)), *Snapshot(model).tensors()))
+        self.rehearsal = _Rehearsal(self.device)  # the latest
+        self._arguments = args, kwargs
+        self._loss_fn = loss_fn
+        self._needs_hooks = False  # as when they collect features
 
-    def backend(self, module: fx.GraphModule, example_inputs: Any) -> CompiledGraph:
-        self.has_branch |= private.ends_in_branch(module)
-        return _StagedGraph(module, self)
+    @contextlib.contextmanager
+    def _pretending(self) -> Iterator[Any]:
+        roots = self.model, self._loss_fn
+        with pretend(roots, self._arguments, hooks=self._needs_hooks) as fakes:
+            yield fakes
+
+    def _rehearse(self, function: Callable[..., Any], fakes: Any, update: int | None) -> Trace:
+        self.rehearsal = _Rehearsal(self.device)
+        self.rehearsal.update = update
+        return self.rehearsal.run(lambda: self._loss_fn(function(*fakes[0], **fakes[1])))
+
+    def eager(self) -> Trace:
+        """The user's hooks fire only if the step cannot do without them."""
+        traces = []
+        for self._needs_hooks in (False, True):
+            with self._pretending() as fakes:
+                traces.append(self._rehearse(self.model, fakes, None))
+            if not traces[-1].stopped:
+                return traces[-1]
+        self._needs_hooks = False
+        return traces[0]
+
+    def report(
+        self,
+        lean: contextlib.AbstractContextManager[Callable[..., Any]],
+        options: Options,
+        turns: int,
+        conclude: Callable[[Trace], tuple[list[str], int | None]],
+    ) -> Report:
+        """On the last of some `turns` of the function that `lean` gives.
+
+        `conclude` takes eager's trace, and gives further notes and the budget in bytes.
+        """
+        update = options.budget.update if options.budget else None
+        with torch.no_grad():
+            floor = self.eager()
+        with torch.enable_grad():
+            eager = self.eager()
+            with self._pretending() as fakes, lean as function:
+                for _ in range(turns):
+                    final = self._rehearse(function, fakes, update)
+        notes, budget = conclude(eager)
+        rows = self.rehearsal.rows_outside()
+        for run in self.rehearsal.runs:
+            rows += kept_storages(run.planned, run.plan, run.path)
+            notes += run.plan.notes
+        modules = dict.fromkeys(run.module for run in self.rehearsal.runs)
+        traces = eager, final, floor
+        return make_report(traces, rows, dict.fromkeys(notes), budget, modules, self.device)
 
 
-class _StagedGraph(CompiledGraph):
-    def __init__(self, module: fx.GraphModule, stage: _Stage) -> None:
-        super().__init__(module, stage.options)
+class _VerboseRunner(Runner):
+    def make_plans(
+        self, inputs: Sequence[Any], options: Options, goal: Goal, prefix: str
+    ) -> list[Plan]:
+        planned = self.compile(inputs, options, goal)
+        run = _Run(planned, planned.plans[0], self.module(planned.plans[0]), prefix)
+        print(readable(run.module), _explain_run(run, inputs, options, goal.device), sep="\n\n")
+        return planned.plans
+
+
+def make_runner(graph: Graph, options: Options) -> Runner:
+    return (_VerboseRunner if options.verbose else Runner)(graph, options)
+
+
+class _StagedRunner(Runner):
+    """Plans for the device of a stage, keeps the traces, and tells the rehearsal of each run."""
+
+    def __init__(self, stage: Stage, graph: Graph, options: Options) -> None:
+        super().__init__(graph, options)
         self._stage = stage
+        self._planned: dict[int, Planned] = {}  # by the id of a plan
 
-    def run(
-        self, runner: Runner, plans: Plans, inputs: Sequence[Any], caller: Caller, plan: Plan
-    ) -> Any:
-        rehearsal, module = self._stage.rehearsal, runner.module(plan)
-        rehearsal.runs.append((plans, plan, module, caller.path()))
-        rehearsal.begin("graph")
-        try:
-            return module.forward(*inputs)
-        finally:
-            rehearsal.begin(None)
+    def device_for(self, inputs: Sequence[Any]) -> Device:
+        return self._stage.device
 
-    def shared_budget(self, caller: Caller) -> SharedBudget:
-        self._stage.shared = self._stage.shared or SharedBudget(self.options.budget or Budget())
-        return self._stage.shared
+    def on_failure(self, error: Exception) -> Plan:
+        raise error
 
-    def make_runner(self, options: Options) -> Runner:
-        return Runner(self.graph, options, explains=True, device=self._stage.device)
+    def make_plans(
+        self, inputs: Sequence[Any], options: Options, goal: Goal, prefix: str
+    ) -> list[Plan]:
+        planned = self.compile(inputs, options, goal)
+        self._planned.update(dict.fromkeys(map(id, planned.plans), planned))
+        if options.verbose:
+            print(readable(self.module(planned.plans[0])))
+        return planned.plans
 
-
-def _device_of(model: Any, args: Any, kwargs: Any) -> Device:
-    return device_of((*tensors_in((args, kwargs)), *Snapshot(model).tensors()))
+    def run(self, plan: Plan, inputs: Sequence[Any]) -> Any:
+        run = _Run(self._planned[id(plan)], plan, self.module(plan), find_caller().path())
+        return self._stage.rehearsal.run_graph(run, *inputs)
 
 
-def rehearse_eager(
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    loss_fn: Callable[[Any], Any],
-    device: Device | None = None,
-) -> tuple[Trace, bool]:
-    """Eager's trace, and whether it needs its hooks, as when they collect features."""
+def explain_compiled(stage: Stage, limits: Limits) -> Report:
+    """Under Dynamo, as through the backend, or as through `step` if the state sees the loss."""
+    state = limits.state
+    trace_filter = TraceFilter(state)
+    limits_hit = private.recompile_limits_hit()
+    gaps = list(coverage.known_gaps(stage.model, state.sees_loss))
+    branches = []
 
-    def rehearse(hooks: bool) -> Trace:
-        recorder = _Rehearsal(device or _device_of(model, args, kwargs))
-        with pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes:
-            return recorder.run(lambda: loss_fn(model(*fakes[0], **fakes[1])))
+    def backend(module: fx.GraphModule, example_inputs: object) -> CompiledGraph:
+        branches.append(private.ends_in_branch(module))
+        return CompiledGraph(module, partial(_StagedRunner, stage))
 
-    silent = rehearse(False)
-    if silent.stopped and not (hooked := rehearse(True)).stopped:
-        return hooked, True
-    return silent, False
-
-
-def explain_compiled(
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    loss_fn: Callable[[Any], Any],
-    options: Options,
-    device: Device | None,
-    experience: StepState | None = None,
-) -> Report:
-    """With an `experience`, `model` is the function of a `step`."""
-    is_step = experience is not None
-    device = device or _device_of(model, args, kwargs)
-    eager, hooks = rehearse_eager(model, args, kwargs, loss_fn, device)
-    with torch.no_grad():
-        floor, _ = rehearse_eager(model, args, kwargs, loss_fn, device)
-
-    stage, limits_hit = _Stage(options, device), private.recompile_limits_hit()
-    gaps = list(coverage.known_gaps(model, is_step))
-    gate = TraceFilter(options)
-    scope: StepScope | None = None
-
-    def forward() -> Any:
-        nonlocal scope
-        if experience is None:
-            return loss_fn(compiled(*fakes[0], **fakes[1]))
-        scope = StepScope(experience, fakes)
+    def call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scope = Scope(limits, (args, kwargs))
         if scope.tape:
             scope.tape.on_evict = stage.rehearsal.on_evict
-        with scope.forward():
-            loss = loss_fn(compiled(*fakes[0], **fakes[1]))
-        scope.leave_backward(loss)
-        return loss
+        result = scope.forward(compiled, args, kwargs)
+        scope.leave_backward(result)
+        return result
 
-    with (
-        pretend((model, loss_fn), (args, kwargs), hooks=hooks) as fakes,
-        frames.compiled_once(model, stage.backend, gate) as compiled,
-    ):
-        stage.rehearsal.run(forward)
-        # The first step is not typical: compiling leaves cycles that hold what the graphs return,
-        # and the budget is not shared out yet.
-        stage.rehearsal = _Rehearsal(device)
-        stage.rehearsal.update = options.budget.update if options.budget else None
-        stage.rehearsal.run(forward)
+    @contextlib.contextmanager
+    def lean() -> Iterator[Callable[..., Any]]:
+        with frames.compiled_once(stage.model, backend, trace_filter) as compiled:
+            yield partial(call, compiled)
 
-    lean, rows = stage.rehearsal, list[KeptStorage]()
-    outside, notes = lean.rows_outside(), [] if lean.runs else [coverage.NO_GRAPH]
-    if is_step and options.budget:  # which covers what is not captured too
-        notes = lean.notes_on_evictions()
-    elif lean.runs and (size := sum(row.bytes for row in outside)) > 0.05 * lean.step.peak:
-        notes.append(
-            f"Dynamo captured only part of the model: the rest keeps {format_bytes(size)}."
+    def conclude(eager: Trace) -> tuple[list[str], int | None]:
+        rehearsal, notes = stage.rehearsal, []
+        outside = sum(row.bytes for row in rehearsal.rows_outside())
+        if state.options.budget:  # which covers what is not captured too
+            notes += rehearsal.notes_on_evictions()
+        elif not rehearsal.runs:
+            notes.append(coverage.NO_GRAPH)
+        elif outside > 0.05 * rehearsal.step.peak:
+            notes.append(_IN_PART.format(format_bytes(outside)))
+        if any(branches) or BRANCHES in (eager.stopped or ""):
+            notes.append(coverage.BRANCH)
+        if private.recompile_limits_hit() > limits_hit:
+            notes.append(coverage.RECOMPILES)
+        return [*notes, *gaps, *trace_filter.failures], state.limit
+
+    # In the first step, compiling leaves cycles that hold what the graphs return, and the path is
+    # new. If the first record rules plans out, the second step is followed too.
+    return stage.report(lean(), state.options, 3 if state.options.budget else 2, conclude)
+
+
+def explain_graph(
+    graph: Graph,
+    inputs: Sequence[Any],
+    options: Options,
+    device: Device | None,
+    loss_fn: Callable[[Any], Any],
+) -> Report:
+    """For a graph that is all of a model, as through `rewrite`."""
+    runner = Runner(graph, options)
+    goal = Goal(options.budget, device or runner.device_for(inputs), Role.MODEL)
+    planned = runner.compile(inputs, options, goal)
+    run = _Run(planned, planned.plans[0], runner.module(planned.plans[0]), "")
+    return _explain_run(run, inputs, options, goal.device, loss_fn)
+
+
+def _explain_run(
+    run: _Run,
+    inputs: Sequence[Any],
+    options: Options,
+    device: Device,
+    loss_fn: Callable[[Any], Any] = lambda output: output,
+) -> Report:
+    graph = run.planned.traces[()].graph
+    eager = emit(graph, Plan(), options)
+    stage = Stage(partial(_forward, eager, graph.model, graph.extras), inputs, {}, loss_fn, device)
+    opaque = [node for node in graph.body.nodes if OPAQUE in node.meta]
+    notes = [f"`{source.origin(n).module}` is left whole: it {n.meta[OPAQUE]}." for n in opaque]
+
+    def guarded(name: str, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_opaque(
+            stage.rehearsal, Node(name, name, 0), module, forward, args, kwargs, name
         )
-    notes += [coverage.BRANCH] * (stage.has_branch or BRANCHES in (eager.stopped or ""))
-    notes += [coverage.RECOMPILES] * (private.recompile_limits_hit() > limits_hit)
-    budget = (stage.shared and stage.shared.limit) or (scope.limit if scope else None)
-    for plans, plan, _, path in lean.runs:
-        assert plans.planned
-        rows += kept_storages(plans.planned, plan, path)
-        notes, budget = [*notes, *plan.notes], budget or plan.budget
-    modules = dict.fromkeys(module for _, _, module, _ in lean.runs)
-    traces, notes = (eager, lean.step, floor), [*dict.fromkeys((*notes, *gaps, *gate.failures))]
-    return make_report(traces, rows + outside, notes, budget, modules, device)
+
+    with contextlib.ExitStack() as stack:
+        for name in {str(node.target) for node in opaque}:
+            module = graph.fetch(name)
+            forward = partial(guarded, name, module, module.forward)
+            stack.enter_context(private.replacing_forward(module, forward))
+        lean = contextlib.nullcontext(lambda *given: stage.rehearsal.run_graph(run, *given))
+        return stage.report(lean, options, 1, lambda _: (notes, run.plan.budget))
+
+
+def _forward(module: BoundModule, model: object, extras: object, /, *inputs: Any) -> Any:
+    """`model` and `extras` are named so that their tensors are found, and replaced by fakes."""
+    return module.forward(*inputs)

@@ -1,17 +1,13 @@
-"""The report on one graph: for each storage that eager keeps, what was done, or why nothing was."""
+"""For each storage that eager keeps in one graph: what was done, or why nothing was."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import fx
 
-from memsave_fx.explain.report import KeptStorage, Report, make_report
+from memsave_fx.explain.report import KeptStorage
 from memsave_fx.ir.calls import op_name
-from memsave_fx.ir.device import Device
 from memsave_fx.ir.graph import OPAQUE
 from memsave_fx.ir.plan import Kind, Plan
 from memsave_fx.ir.source import origin
@@ -19,32 +15,6 @@ from memsave_fx.ir.trace import Key, Storage
 from memsave_fx.passes.rules import rule_for
 from memsave_fx.pipeline import Planned
 from memsave_fx.planner.swaps import freed_by
-from memsave_fx.runtime.module import BoundModule
-from memsave_fx.trace.observe import observe
-
-
-def report_on(
-    planned: Planned,
-    plan: Plan,
-    module: BoundModule,
-    inputs: Sequence[Any],
-    device: Device,
-    prefix: str = "",
-    loss_fn: Callable[[Any], Any] = lambda output: output,
-) -> Report:
-    """`module` carries out `plan`, and `loss_fn` follows it."""
-    graph = planned.traces[()].graph
-    eager, final = (
-        observe(g, inputs, device=device, loss_fn=loss_fn) for g in (graph, module.bound)
-    )
-    with torch.no_grad():
-        floor = observe(graph, inputs, device=device, loss_fn=loss_fn)
-    opaque = (node for node in graph.body.nodes if OPAQUE in node.meta)
-    notes = {
-        f"`{origin(node).module}` is left whole: it {node.meta[OPAQUE]}.": 0 for node in opaque
-    }
-    traces, rows = (eager.trace, final.trace, floor.trace), kept_storages(planned, plan, prefix)
-    return make_report(traces, rows, (*notes, *plan.notes), plan.budget, [module], device)
 
 
 def kept_storages(planned: Planned, plan: Plan, prefix: str = "") -> list[KeptStorage]:

@@ -13,11 +13,6 @@ from memsave_fx.ir.units import format_bytes
 
 _TEXT = re.compile(r"([-+]?[\d_]*\.?[\d_]+(?:e[-+]?\d+)?)\s*(%|[kmgt]i?b?|b|bytes?)?")
 SLACK = 12 * 1024  # what every plan leaves for the scalars that kernels allocate unseen
-RETAINED = (
-    "memsave may go over the budget by {} in this step. Backward retains the graph "
-    "(retain_graph=True or create_graph=True), so it frees nothing that was kept. Later steps "
-    "leave room for that where a plan can."
-)
 _MOST = 10**280  # so that it is still a float in any unit
 SPELLINGS = (
     'Give bytes (6e9), a size ("6GiB", "500M"), a share of eager\'s peak (0.25, "25%"), or "min".'

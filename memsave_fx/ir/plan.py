@@ -130,13 +130,17 @@ class Footprint(NamedTuple):
     forward: int
     kept: int  # when forward is over
     backward: int
-    backward_held: int  # if the caller holds all the outputs
-    backward_retained: int
-    gradients: int  # when backward is over
-    outputs: tuple[int, ...]  # 0 for one that the graph does not make
-    saved_outputs: tuple[int, ...]  # the part of each that `kept` counts
-    loss: int  # the reserve for a loss that reads the outputs
+    outputs: tuple[int, ...] = ()  # 0 for one that the graph does not make
+    saved_outputs: int = 0  # the part of those that `kept` counts
     keeps_inputs: bool = False  # even those that eager lets go of
+    writes_outside: bool = False  # whether it changes a tensor that was there before it
+
+    @property
+    def kept_inside(self) -> int:
+        return self.kept - self.saved_outputs
+
+
+NO_FOOTPRINT = Footprint(0, 0, 0, 0, 0, 0, 0)
 
 
 class Plan(NamedTuple):
@@ -148,7 +152,7 @@ class Plan(NamedTuple):
     notes: tuple[str, ...] = ()
     warning: str | None = None
     is_provisional: bool = False  # whether another try might give a better one
-    span: tuple[float, ...] = ()  # the lengths that it is for, as multiples of the one first seen
+    uses_inductor: bool = False
     kernels: int = 0  # that the step runs, without its replays
 
     @classmethod

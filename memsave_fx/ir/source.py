@@ -47,6 +47,10 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(_MACHINERY) and os.path.dirname(file) != _STANDARD
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
 def is_model_file(file: str) -> bool:
     """Whether `file` is the user's, or holds one of torch's layers."""
     return is_user_file(file) or (file.startswith(_LAYERS) and file != _MODULE_BASE)

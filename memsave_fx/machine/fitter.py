@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,141 +14,160 @@ from torch import Tensor, nn
 from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.machine.limit import MemoryLimit, Needs
+from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.machine.scalers import is_bound_scale
 from memsave_fx.machine.updater import Updater
 from memsave_fx.machine.weights import listed_weights
-from memsave_fx.runtime.step_scope import StepScope, StepState
+from memsave_fx.options import Options
+from memsave_fx.runtime.runner import records_gradients
+from memsave_fx.runtime.scope import Limits, Scope
+from memsave_fx.runtime.state import StepState
 from memsave_fx.trace.snapshot import Snapshot
 
-Call = Callable[[StepScope], Any]
+T = TypeVar("T")
+
 _LOWERED = "memsave has lowered its limit, so the next call of this step will take less memory."
 
 
-class Fitter:
-    """For one function that `step` has wrapped."""
+class Fitter(Limits):
+    """Opens the scopes of one model or function, under its `memory`, `offload` and optimizer."""
 
-    def __init__(
-        self,
-        experience: StepState,
-        room: MemoryLimit,
-        updater: Updater | None,
-        code: tuple[Any, Any],
-    ) -> None:
-        """`code` is that function, and its `backward`."""
-        self._experience, self._room, self._updater, self._code = experience, room, updater, code
-        self._options = experience.options
-        self._reached: list[Any] | None = None
+    store: OffloadStore | None
+
+    def __init__(self, state: StepState, code: object) -> None:
+        """From `code`, which is the user's, it finds the weights."""
+        super().__init__(state)
+        self.memory = MemoryLimit(state.options)
+        self.store = OffloadStore(state.options.offload) if state.options.offload else None
+        self.updater: Updater | None = None
+        self._code = code
+        self._reached: list[object] | None = None
         self._needs = Needs()
 
-    def run(self, given: Any, stand_ins: Any, call: Call, loss_of: Callable[[Any], Any]) -> Any:
-        """`given` are the step's arguments, and `stand_ins` the same without their data."""
-        options, updater = self._options, self._updater
+    def call(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """One call of a model whose loss and backward are the caller's."""
+
+        def step(scope: Scope) -> T:
+            result = scope.forward(function, args, kwargs)
+            scope.leave_backward(result)
+            return result
+
+        if records_gradients() or self.state.enables_gradients:
+            return self.run((args, kwargs), step)
+        return step(Scope(Limits(self.state), ()))
+
+    def run(
+        self, arguments: object, step: Callable[[Scope], T], loss_of: Callable[[T], Any] = id
+    ) -> T:
+        """`step` runs the user's function, and any backward, in the scope that it is given."""
+        options, updater = self.state.options, self.updater
         if not updater and options.memory is None and not options.offload:
-            return call(StepScope(self._experience, stand_ins))
-        self._begin(given)
-        step = partial(self._fitted, stand_ins, call)
+            return step(self.open(arguments))
+        self._begin(arguments)
+        fitted = partial(self._fitted, arguments, step)
         if not updater:
-            return step()
+            return fitted()
         if updater.needs_closure:
-            result = updater.run_closure(step, loss_of)
+            result = updater.run_closure(fitted, loss_of)
         else:
             with updater.naming_the_updated():
-                result = step()
-                with self._room.bounding():
+                result = fitted()
+                with self.memory.bounding():
                     updater.finish()
         self._say_why_ordinary()
         return result
 
-    def backward(self, scope: StepScope, backward: Callable[[Tensor], Any], loss: Tensor) -> None:
+    def backward(self, scope: Scope, backward: Callable[[Tensor], Any], loss: Tensor) -> None:
         """Runs the backward pass of a step that has an optimizer."""
-        updater, budget = self._updater, self._options.budget
+        updater, budget = self.updater, self.state.options.budget
         assert updater
-        tape = None if scope.is_one_graph else scope.tape
+        tape = scope.tape if scope.is_followed else None
         if tape and budget and (share := budget.share) is not None:
             # Only now is there an idea of eager's peak, and so of the budget in bytes.
-            updater.fit(lambda _: share * max(tape.allowance.eager, updater.missing_gradients()))
+            updater.fit(lambda _: share * max(tape.limit.eager, updater.missing_gradients()))
         updater.backward(backward, loss, scope.is_one_graph)
 
-    def _begin(self, given: Any) -> None:
+    def options(self, held: int) -> Options:
+        return self.memory.options(self._needs, held)
+
+    def find_room(self) -> bool:
+        updater = self.updater
+        is_found = updater.escalate() if updater else self.memory.forgo_state(self._needs)
+        self._note_needs()
+        return is_found
+
+    def may_undo(self) -> bool:
+        return not (self.updater and self.updater.has_changed)
+
+    def reworded(self, error: BudgetError) -> BudgetError:
+        return self.memory.reworded(error)
+
+    def _begin(self, arguments: object) -> None:
         if self._reached is None:
-            optimizer = self._updater and self._updater.optimizer
-            found = Snapshot(*self._code, given, optimizer).reached.values()
+            optimizer = self.updater and self.updater.optimizer
+            found = Snapshot(self._code, arguments, optimizer).reached.values()
             self._reached = [
                 x for x in found if issubclass(type(x), nn.Module) or is_bound_scale(x)
             ]
-            tensors = *self._weights(), *tensors_in(given)
+            tensors = *self._weights(), *tensors_in(arguments)
             devices = (tensor.device for tensor in tensors if not tensor.is_cpu)
             device = next(devices, torch.device("cpu"))
-            if self._options.offload == "cpu" and device.type == "cpu":
+            if self.state.options.offload == "cpu" and device.type == "cpu":
                 self._reached = None
                 raise OptionError(
                     'This step is on the CPU already, so offload="cpu" would free nothing. '
                     "Give a directory."
                 )
-            self._room.enter(device)
-        if self._updater:
-            self._updater.begin(self._reached)
+            self.memory.enter(device)
+        if self.updater:
+            self.updater.begin(self._reached)
 
     def _weights(self) -> list[Tensor]:
         modules = (item for item in self._reached or () if isinstance(item, nn.Module))
         found: list[Tensor] = [w for module in modules for w in module.parameters(recurse=False)]
-        if self._updater:
-            found += listed_weights(self._updater.optimizer)
+        if self.updater:
+            found += listed_weights(self.updater.optimizer)
         return [w for w in dict.fromkeys(found) if w.requires_grad and not nn.parameter.is_lazy(w)]
 
     def _available(self, needs: Needs) -> float:
-        budget = self._options.budget
+        budget = self.state.options.budget
         given = math.inf if not budget or budget.share is not None else budget.nbytes or 0
-        if self._options.memory is None:
+        if self.state.options.memory is None:
             return given - needs.staying
-        return min(given - needs.staying, self._room.left(needs.coming))
+        return min(given - needs.staying, self.memory.left(needs.coming))
 
     def _note_needs(self) -> None:
-        if not self._updater:
-            self._needs = self._room.unseen_update(self._weights())
-        elif self._updater.has_limit:
-            self._needs = self._updater.needs()
+        if not self.updater:
+            self._needs = self.memory.unseen_update(self._weights())
+        elif self.updater.has_limit:
+            self._needs = self.updater.needs()
 
-    def _new_scope(self, stand_ins: Any) -> StepScope:
-        updater = self._updater
+    def _fitted(self, arguments: object, step: Callable[[Scope], T]) -> T:
+        updater = self.updater
         least = updater.fit(self._available) if updater and updater.has_limit else None
         self._note_needs()
-        is_resident = self._options.memory is not None
-        if least is not None and is_resident and self._room.left(self._needs.coming) < least:
+        is_resident = self.state.options.memory is not None
+        if least is not None and is_resident and self.memory.left(self._needs.coming) < least:
             self._say_why_ordinary()
-            raise self._room.refusal(least, is_bound=True)
-        scope = StepScope(
-            self._experience, stand_ins, lambda held: self._room.options(self._needs, held)
-        )
-        scope.find_room = self._find_room
+            raise self.memory.refusal(least, is_bound=True)
+        scope = self.open(arguments)
         if updater:
-            scope.may_undo = lambda: not updater.has_changed
             updater.updating = scope.updating
-        return scope
-
-    def _fitted(self, stand_ins: Any, call: Call) -> Any:
-        scope = self._new_scope(stand_ins)
         try:
-            with self._room.bounding():
-                if not self._updater:
-                    return call(scope)
-                with self._updater.watching():
-                    return call(scope)
+            with (
+                self.memory.bounding(),
+                updater.watching() if updater else contextlib.nullcontext(),
+            ):
+                return step(scope)
         except BudgetError:
             self._say_why_ordinary()
             raise
         except torch.OutOfMemoryError as error:
-            if self._options.memory == "auto":
-                self._room.tighten()
+            if self.state.options.memory == "auto":
+                self.memory.tighten()
                 error.add_note(_LOWERED)
             raise
 
-    def _find_room(self) -> bool:
-        updater = self._updater
-        is_found = updater.escalate() if updater else self._room.forgo_state(self._needs)
-        self._note_needs()
-        return is_found
-
     def _say_why_ordinary(self) -> None:
-        if self._updater and (note := self._updater.why_ordinary()):
-            self._experience.warn(self._updater.obstacle, note)
+        if self.updater and (note := self.updater.why_ordinary()):
+            self.state.warn(self.updater.obstacle, note)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from memsave_fx.ir.budget import Budget, doubt
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
 
-T = TypeVar("T")
 STARTUP = 72 * 2**20  # what a first step adds for good: plans, and the pages of libraries
 _SAFE_SHARE = 0.9  # of what is free, for "auto"
 _STATE_COPIES = 2  # of the trained weights, for an optimizer that is out of sight, as Adam needs
@@ -115,19 +114,21 @@ class MemoryLimit:
             with self._memory.bounded(self.limit) if is_bounded else contextlib.nullcontext():
                 yield
         except BudgetError as error:
-            given = self._options.budget
-            if self._staying and not is_bounded:
-                least = error.minimum + self._staying
-                sums = (
-                    f"With {format_bytes(self._staying)} of gradients that stay, that is {least}."
-                )
-                raise BudgetError(f"{error} {sums}", least) from None
-            if not is_bounded or (given and error.minimum > (given.nbytes or 0)):
-                raise
-            raise self.refusal(error.minimum) from error
+            raise self.reworded(error) from None
         self._has_run, forgone, self._forgone = True, self._forgone, 0
         if forgone:
             warnings.warn(_NO_ROOM_FOR_STATE.format(format_bytes(forgone)), stacklevel=1)
+
+    def reworded(self, error: BudgetError) -> BudgetError:
+        given = self._options.budget
+        if self._options.memory is not None:
+            is_the_budgets = given and error.minimum > (given.nbytes or 0)
+            return error if is_the_budgets else self.refusal(error.minimum)
+        if not self._staying:
+            return error
+        least = error.minimum + self._staying
+        sums = f"With {format_bytes(self._staying)} of gradients that stay, that is {least}."
+        return BudgetError(f"{error} {sums}", least)
 
     def refusal(self, least_budget: int, is_bound: bool = False) -> BudgetError:
         """With `is_bound`, no plan has been made, and `least_budget` is only the update's."""
@@ -162,21 +163,6 @@ class MemoryLimit:
             self._forgone = needs.coming
             return True
         return False
-
-    def run(self, weights: Callable[[], Sequence[Tensor]], work: Callable[[Options], T]) -> T:
-        """A call through the backend or `rewrite`, which refuse a budget before anything runs."""
-        if self._options.memory is None:
-            return work(self._options)
-        found = weights()
-        self.enter(found[0].device if found else torch.device("cpu"))
-        needs = self.unseen_update([w for w in found if w.requires_grad and w.is_leaf])
-        try:
-            with self.bounding():
-                return work(self.options(needs))
-        except BudgetError:
-            if not self.forgo_state(needs):
-                raise
-        return self.run(weights, work)
 
 
 def _for(budget: Budget, needs: Needs) -> Budget:

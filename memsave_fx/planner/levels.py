@@ -144,14 +144,11 @@ class Levels:
                 return rung
         return None
 
-    def aimed_at(self, limit: float, may_tighten: bool) -> Schedule | None:
+    def aimed_at(self, limit: float) -> Schedule | None:
         """Like `within`, from a few walks at this very limit, in a fraction of the time."""
         if self._top_fits(self._top.peak, limit):
             return self._top
-        found = _quickest(ladder.aimed_at(limit) for ladder in self._usual)
-        if found or not may_tighten:
-            return found
-        return _quickest(ladder.aimed_at(limit) for ladder in self._all[len(self._usual) :])
+        return _quickest(ladder.aimed_at(limit) for ladder in self._usual)
 
     def leanest(self) -> Schedule:
         best = self._top
@@ -217,11 +214,6 @@ class CheckpointedLevels(Levels):
         opened = self._opened.within(min(limit, self._top.peak), is_retained)
         return self._either(super().within(limit, is_retained), opened)
 
-    def aimed_at(self, limit: float, may_tighten: bool) -> Schedule | None:
-        closed = super().aimed_at(limit, may_tighten)
-        opened = self._opened.aimed_at(min(limit, self._top.peak), may_tighten and not closed)
-        return self._either(closed, opened)
-
     def leanest(self) -> Schedule:
         closed = super().leanest()
         return min([closed, *self._under(closed, [self._opened.leanest()])], key=attrgetter("peak"))
@@ -230,7 +222,7 @@ class CheckpointedLevels(Levels):
         """Whoever checkpoints wants memory, so this is the leanest that takes no more time."""
         closed = super().default()
         limits = (closed.peak * _STEP_DOWN**count for count in range(_MOST_STEPS))
-        aimed = (self._opened.aimed_at(limit, may_tighten=False) for limit in limits)
+        aimed = (self._opened.aimed_at(limit) for limit in limits)
         found = [self._opened.default(), *takewhile(lambda s: s and s.time <= closed.time, aimed)]
         quick = (s for s in self._under(closed, found) if s.time <= closed.time)
         return min([closed, *quick], key=attrgetter("peak"))

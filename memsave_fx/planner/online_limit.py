@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from memsave_fx.ir.budget import SLACK, Budget
 from memsave_fx.ir.device import Device
+from memsave_fx.ir.plan import Footprint
 
 _MARGIN = 1.02  # over a level that could not be avoided, so that it is not met at every kernel
 _SEEN = 0.995  # of a budget. The rest is for what kernels allocate out of sight.
@@ -25,11 +26,14 @@ class Learned:
 
 class OnlineLimit:
     def __init__(self, budget: Budget, device: Device, learned: Learned) -> None:
-        self.budget, self.learned = budget, learned
-        self.replay, self.rounded = device.replay, device.rounded
-        self.peak, self.peak_kernel = 0, ""
+        self.budget = budget
+        self.learned = learned
+        self.device = device
+        self.peak = 0
+        self.peak_kernel = ""
         self.eager = learned.eager  # an estimate of eager's peak
         self.spared = 0  # the bytes that eager would hold now, beyond those that are held
+        self._spared_by_graphs = 0
         self.work = 0  # the time of the kernels, without replays
         self._least = 0 if budget.is_limit else learned.least
         self._replayed = self._forgiven = 0.0
@@ -40,9 +44,14 @@ class OnlineLimit:
         return self.budget.in_bytes(self.eager)
 
     @property
-    def limit(self) -> int:
+    def usable(self) -> int:
+        """The part of the budget that is for tensors and workspace."""
+        return int(_SEEN * (self.asked or 0)) - SLACK
+
+    @property
+    def target(self) -> int:
         """What to evict down to."""
-        return max(int(_SEEN * (self.asked or 0)) - SLACK, self._least)
+        return max(self.usable, self._least)
 
     @property
     def minimum(self) -> int:
@@ -55,15 +64,31 @@ class OnlineLimit:
             self.eager = level + self.spared
         if level > self.peak:
             self.peak, self.peak_kernel = level, kernel or self.peak_kernel
-            if level > self.limit:
+            if level > self.target:
                 self._least = int(_MARGIN * level)
+
+    def allow(self, level: int) -> None:
+        """The step is on a path whose plans are known to take `level` bytes."""
+        self._least = max(self._least, level)
+
+    def note_graph(self, held: int, eager: Footprint, footprint: Footprint) -> None:
+        """Call it before a graph that takes `footprint`, where eager would take more."""
+        self.eager = max(self.eager, held + self.spared + eager.own_peak)
+        spared = max(0, eager.kept - footprint.kept)
+        self.spared += spared
+        self._spared_by_graphs += spared
+
+    def end_forward(self) -> None:
+        """Backward frees what the graphs keep, at times that no kernel shows."""
+        self.spared -= self._spared_by_graphs
 
     def note_replay(self, time: int) -> None:
         self._replayed += time
         most = _MOST_REPLAYED_IN_LIMIT if self.budget.is_limit else _MOST_REPLAYED
         if self._replayed > most * self.work + self._forgiven:
             self._forgiven += _GRACE * self.work
-            self._least = int(_GROWTH * self.limit)
+            self._least = int(_GROWTH * self.target)
 
     def remember(self) -> None:
-        self.learned.eager, self.learned.least = self.eager, self._least
+        self.learned.eager = self.eager
+        self.learned.least = self._least

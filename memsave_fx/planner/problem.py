@@ -72,7 +72,6 @@ class Tick(NamedTuple):
     before: int  # just before it, when replays run
     during: int
     retained: int  # as `during`, if backward frees nothing that was saved
-    held: int  # as `during`, with the outputs
     outside: int
 
 
@@ -97,8 +96,6 @@ class Problem:
 
         made = [storage for storage in trace.storages if not storage.is_external]
         lives = [(self._time(s.born), self._idle_from(s) - 1, s.nbytes) for s in made]
-        gradients = (s for s in made if s.born >= self.turn and s.freed == FOREVER)
-        self.gradients = sum(storage.nbytes for storage in gradients)
         self.workspace = [kernel.workspace for kernel in trace.kernels]
         self.workspace.insert(self.turn, 0)
         # What every plan holds: while each kernel runs, and just before it, when replays run.
@@ -109,7 +106,7 @@ class Problem:
         self.outside = [slack + size * holds_outputs for size in held]
         self.outside[self.turn] += reserve
         kept = [(last, size) for first, last, size in lives if first < self.turn <= last]
-        self._divide(held, self._until_the_end(kept))
+        self._divide(self._until_the_end(kept))
 
     def _time(self, time: int) -> int:
         return min(time + (time >= self.turn), self.length - 1)
@@ -118,23 +115,18 @@ class Problem:
         """What it would add, at each time, if these (last, size) were never freed."""
         return totals(((last + 1, self.length, size) for last, size in ends), self.length)
 
-    def _divide(self, held: list[int], retained: list[int]) -> None:
+    def _divide(self, retained: list[int]) -> None:
         cuts = {0, self.turn, self.turn + 1, *(op.node.start for op in self.ops)}
         cuts.update(value.idle_from for value in self.values)
         cuts.update(time for need in self.needs for time in (need.start, need.end + 1))
         cuts.update(t for t in range(1, self.length) if self.outside[t] != self.outside[t - 1])
         self._cuts = [*sorted(cut for cut in cuts if cut < self.length), self.length]
         levels = list(map(int.__add__, self.during, self.workspace))
-        with_kept, with_held = (list(map(int.__add__, levels, more)) for more in (retained, held))
+        with_kept = list(map(int.__add__, levels, retained))
         self.ticks = []
         for first, stop in pairwise(self._cuts):
             level = max(levels[first:stop])
-            sizes = (
-                self.before[first],
-                level,
-                max(with_kept[first:stop]),
-                max(with_held[first:stop]),
-            )
+            sizes = self.before[first], level, max(with_kept[first:stop])
             self.ticks.append(Tick(levels.index(level, first), *sizes, self.outside[first]))
 
     def tick(self, time: int) -> int:

@@ -116,10 +116,11 @@ def _measure(
     rows = []
     for tick, count in zip(problem.ticks, slipped, strict=True):
         if count:
-            sizes = tick.before, *(tick.before + size - tick.during for size in tick[3:5])
-            rows += [(tick.time, *sizes, tick.outside)] * count
-        rows.append((tick.time, *tick[2:]))
-    times, fixed, retained, held, outside = zip(*rows, strict=True)
+            rows += [
+                (tick.time, tick.before, tick.before + tick.retained - tick.during, tick.outside)
+            ] * count
+        rows.append((tick.time, tick.during, tick.retained, tick.outside))
+    times, fixed, retained, outside = zip(*rows, strict=True)
     chosen = list(map(add, planned, checks))
     levels, turn = list(map(add, fixed, chosen)), times.index(problem.turn)
     timeline = list(map(add, levels, outside))
@@ -137,12 +138,9 @@ def _measure(
         forward=max(levels[: turn + 1]),
         kept=levels[turn],
         backward=max(levels[turn:]),
-        backward_held=max(map(add, held[turn:], chosen[turn:])),
-        backward_retained=max(retained_levels[turn:]),
-        gradients=problem.gradients,
         outputs=tuple(s.nbytes if s else 0 for s in outputs),
-        saved_outputs=tuple(s.nbytes if s and s.freed >= problem.turn else 0 for s in outputs),
-        loss=LOSS_TENSORS * trace.loss_input_bytes,
+        saved_outputs=sum(s.nbytes for s in outputs if s and s.freed >= problem.turn),
+        writes_outside=any(s.is_external and s.last_write >= 0 for s in trace.storages),
     )
     return footprint, times[timeline.index(footprint.peak)]
 

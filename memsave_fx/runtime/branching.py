@@ -16,32 +16,29 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memsave_fx.capture.dynamo import Caller
 from memsave_fx.compat import private
-from memsave_fx.options import Options
+from memsave_fx.runtime.scope import Scope
 from memsave_fx.tiling.search import SMALLEST
 
-_formulas = WeakIdKeyDictionary()  # by model, then by options: the detour of each module
-_Compile = Callable[[fx.GraphModule, Options], Any]
+_formulas = WeakIdKeyDictionary()  # by model: the detour of each module
+_Compile = Callable[[fx.GraphModule], Any]
 
 
-def divert_formulas(caller: Caller, is_branch: bool, options: Options, compile: _Compile) -> None:
+def divert_formulas(caller: Caller, is_branch: bool, scope: Scope, compile: _Compile) -> None:
     """Call it before each graph. `is_branch` says whether that one ends at a branch on a value.
 
     What `compile` returns is called as its graph is, and says whether it `tiles` a call.
     """
-    model, module, call = caller.model, caller.innermost, caller.call()
+    model, module = caller.model, caller.innermost
     if model is None:
         return
-    detours = _formulas.setdefault(model, {}).setdefault(options, WeakIdKeyDictionary())
-    is_new = is_branch and module is not model and module not in detours and _is_formula(module)
-    for other in model.modules() if is_new else ():
-        if type(other) is type(module) and other is not model and _is_formula(other):
-            detours.setdefault(other, _Detour(other, options, compile))
-    call.found += [type(module)] * is_new
-    if is_new or id(model) not in call.diverted:
-        call.diverted.add(id(model))
-        for formula, detour in list(detours.items()):
-            if private.divert_calls(formula, detour):
-                weakref.finalize(call, private.divert_calls, formula, None)
+    detours = _formulas.setdefault(model, WeakIdKeyDictionary())
+    if is_branch and module is not model and module not in detours and _is_formula(module):
+        for other in model.modules():
+            if type(other) is type(module) and other is not model and _is_formula(other):
+                detours.setdefault(other, _Detour(other, compile))
+    for formula, detour in list(detours.items()):
+        if private.divert_calls(formula, detour):
+            scope.on_return.callback(private.divert_calls, formula, None)
 
 
 def _is_formula(module: Any) -> bool:
@@ -49,8 +46,9 @@ def _is_formula(module: Any) -> bool:
 
 
 class _Detour:
-    def __init__(self, module: nn.Module, options: Options, compile: _Compile) -> None:
-        self._module, self._options, self._compile = weakref.ref(module), options, compile
+    def __init__(self, module: nn.Module, compile: _Compile) -> None:
+        self._module = weakref.ref(module)
+        self._compile = compile
         self._graphs: dict[int, Any] = {}  # by the number of arguments
         self._is_running = False
 
@@ -65,7 +63,7 @@ class _Detour:
         if not is_plain or all(arg.numel() <= SMALLEST for arg in args):
             return []
         if len(args) not in self._graphs:
-            self._graphs[len(args)] = self._compile(self._graph(len(args)), self._options)
+            self._graphs[len(args)] = self._compile(self._graph(len(args)))
         graph, self._is_running = self._graphs[len(args)], True
         try:
             return [graph(*args)] if graph.tiles(args) else []

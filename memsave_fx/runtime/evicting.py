@@ -12,12 +12,13 @@ import heapq
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.patching import wrapped
@@ -25,6 +26,7 @@ from memsave_fx.devices import checks
 from memsave_fx.devices.context import Context
 from memsave_fx.ir import source
 from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
+from memsave_fx.ir.plan import Footprint
 from memsave_fx.ir.tensors import (
     is_dense,
     is_plain,
@@ -35,46 +37,71 @@ from memsave_fx.ir.tensors import (
     without_tensors,
 )
 from memsave_fx.ir.trace import Kernel
-from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.planner.online_limit import OnlineLimit
 from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.lineage import Eviction, Hold, KernelCall, LiveValue
+from memsave_fx.runtime.record import Record, Visit
 from memsave_fx.runtime.replay import placement
+from memsave_fx.runtime.runner import Plans
 from memsave_fx.trace import saves
-from memsave_fx.trace.forecast import Forecast, Forecasts
+from memsave_fx.trace.forecast import Forecast, Forecasts, settle
 from memsave_fx.trace.traits import Trait, traits_of, written_tensors
 
+T = TypeVar("T")
+
 aten = torch.ops.aten
-_FETCH = "fetch from the shelf"
+_FETCH = "fetch from the offload store"
 _TINY = 2048  # bytes. To evict a storage of this size would save little more than its check.
 _CHAIN_WEIGHT = 0.5  # how much it counts to join a long chain of replays
 _WHOLE = 2**20  # bytes. A larger origin is only sampled, as what is made from it is checked too.
 _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of bytes is evicted
 
 
+class Store(Protocol):
+    """Where activations can be offloaded to."""
+
+    speed: float  # in bytes a nanosecond
+
+    def spill(self) -> Callable[[Tensor], Callable[[], Tensor]]: ...
+
+
 class EvictingTape(private.ThreadMode, private.QuickMode):
     def __init__(
         self,
-        allowance: OnlineLimit,
+        limit: OnlineLimit,
         forecasts: Forecasts,
         is_pinned: Callable[[], bool] | None,
-        shelf: OffloadStore | None,
+        store: Store | None,
         is_audited: bool,
     ) -> None:
         """`is_pinned` says whether the code that is running may not be replayed."""
         super().__init__()
-        self.allowance, self.ledger, self.is_forward = allowance, Ledger(is_audited), True
+        self.limit = limit
+        self.ledger = Ledger(is_audited)
+        self.record = Record()
+        self.kernels = 0  # of the step, without its replays
+        self.held_by_results = 0  # of the latest graph
+        self.has_evicted = self.has_planned_graphs = False
         self.is_higher_order = False  # whether the forward pass has differentiated something
-        self.doubted: dict[Forecast, int] = {}  # with the most that was held as each began
         self.roots: list[Any] = []  # nodes, and weak references to tensors, not yet walked from
         self.on_evict: Callable[[Any, str], None] | None = None  # a tensor, and its kernel
-        self._forecasts, self._is_pinned = forecasts, is_pinned
-        self._lock, self._is_replaying, self._mark = threading.RLock(), False, object()
-        self._clock, self._tolerance = 0, 0.0
+        self._is_forward = True
+        self._is_replaying = self._has_lineage = False
+        self._reserved = 0  # for losses outside the step
+        # Earlier steps fitted with room to spare. Up to their peak, no kernel need be noted.
+        is_roomy = 2 * limit.learned.eager < (limit.budget.nbytes or 0)
+        self._unnoted_below = limit.learned.eager if is_roomy else 0
+        self._unmeasured: dict[Forecast, int] = {}  # with the most that was held as each began
+        self._forecasts = forecasts
+        self._is_pinned = is_pinned
+        self._lock = threading.RLock()
+        self._mark = object()  # of the nodes whose saves have been taken over
+        self._clock = 0
+        self._tolerance = 0.0
         self._context: Context | None = None
         self._stream = private.current_stream_id()
-        self._spill = shelf.spill() if shelf else None
-        self._speed = shelf.speed if shelf else 0.0
+        self._spill = store.spill() if store else None
+        self._speed = store.speed if store else 0.0
         self._ranked: list[tuple[float, int, weakref.ref[LiveValue]]] = []
         self._evicted_since_ranking = 0
 
@@ -85,7 +112,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if any(map(_has_own_kernels, types)):
             return NotImplemented  # a subclass comes back as kernels on plain tensors
         kwargs = kwargs or {}
-        if func is aten.detach.default and self.is_forward and not private.is_fake(args[0]):
+        if func is aten.detach.default and self._is_forward and not private.is_fake(args[0]):
             self.ledger.note_if_weight(args[0])
         if _is_free(func) or private.is_compiling_here():
             return func(*args, **kwargs)
@@ -95,20 +122,24 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         ledger, forecast = self.ledger, self._forecasts.of(func, args, kwargs)
         tensors, is_opaque = list[Tensor](), private.may_write_unseen(func)
-        if self.is_forward:
+        if self._is_forward:
             arguments = without_tensors(args, tensors), without_tensors(kwargs, tensors)
             self.is_higher_order |= private.backward_pass_id() >= 0 and torch.is_grad_enabled()
         elif is_opaque or not forecast.is_plain or func is aten.lift_fresh.default:
             tensors = tensors_in((args, kwargs))
         written = tensors if is_opaque else written_tensors(func, args, kwargs)
-        making = None
-        if self.is_forward and forecast.is_plain and not is_opaque:
-            making = self._making(func, arguments, tensors, written, forecast)
+        call = None
+        is_noted = self._is_forward and (self._has_lineage or ledger.held >= self._unnoted_below)
+        if is_noted and forecast.is_plain and not is_opaque:
+            self._has_lineage = True
+            call = self._noted(func, arguments, tensors, written, forecast)
         changed = {key: t for t in written if (key := storage_id(t)) is not None}
         versions = [(tensor, ledger.before_write(tensor)) for tensor in changed.values()]
+        self._note_stage(func, forecast)
         self._make_room(forecast)
-        self.allowance.work += forecast.time
-        if making and (draws := making.context.draws):
+        self.kernels += 1
+        self.limit.work += forecast.time
+        if call and (draws := call.context.draws):
             result = draws.noting(func)(*args, **kwargs)
             ledger.held += RANDOM_STATE
         else:
@@ -118,8 +149,10 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         for port, tensor in enumerate(results):
             if (key := storage_id(tensor)) is None or key in ledger.values:
                 continue
-            if making or func is aten.lift_fresh.default or key not in map(storage_id, tensors):
-                made.append((port, tensor, ledger.add(tensor)))
+            if call or func is aten.lift_fresh.default or key not in map(storage_id, tensors):
+                is_inside = self._is_forward and self.record.is_in_graph
+                value = ledger.add(tensor) if is_inside else ledger.add_between(tensor)
+                made.append((port, tensor, value))
         for port, (tensor, value) in enumerate(versions, len(results)):
             is_resized = value.nbytes != (nbytes := tensor.untyped_storage().nbytes())
             value.nbytes = nbytes
@@ -127,14 +160,14 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             value.raw = None if is_opaque else value.raw  # a collective may still be writing
             if not (value.is_external or value.is_foreign or is_resized):
                 made.append((port, tensor, value))
-        if making:
-            self._credit(making, made)
-        if self.is_forward and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        if call:
+            self._credit(call, made)
+        if self._is_forward and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             self.roots += map(weakref.ref, results)
-        self.allowance.note(ledger.held)
+        self.limit.note(ledger.held)
         return result
 
-    def _making(
+    def _noted(
         self, func: Any, arguments: Any, tensors: list[Tensor], written: Any, forecast: Forecast
     ) -> KernelCall | None:
         """None for a kernel that is not to be replayed."""
@@ -152,38 +185,163 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         ):
             return None
         inputs = [] if is_unset else list(zip(values, map(placement, tensors), strict=True))
-        making, kernel = KernelCall(func, arguments, inputs, writes), forecast.kernel
+        call, kernel = KernelCall(func, arguments, inputs, writes), forecast.kernel
         if self._context is None or (kernel.is_heavy and not self._context.is_current()):
             self._context = Context(tensors)
-        making.context = Context(tensors, is_random=True) if kernel.is_random else self._context
-        making.index = self._clock = self._clock + 1
-        making.forecast, making.line = forecast, source.user_line(sys._getframe(3))
-        return making
+        call.context = Context(tensors, is_random=True) if kernel.is_random else self._context
+        call.index = self._clock = self._clock + 1
+        call.forecast, call.line = forecast, source.user_line(sys._getframe(3))
+        return call
 
-    def _credit(self, making: KernelCall, made: list[tuple[int, Tensor, LiveValue]]) -> None:
-        traits = traits_of(making.func)
+    def _credit(self, call: KernelCall, made: list[tuple[int, Tensor, LiveValue]]) -> None:
+        traits = traits_of(call.func)
         # Where sums in no fixed order cancel, only rounding is left, and no tolerance would do.
-        is_checked = all(value.is_checked for value, _ in making.inputs)
+        is_checked = all(value.is_checked for value, _ in call.inputs)
         for port, tensor, value in made if all(is_plain(t) for _, t, _ in made) else ():
-            value.maker, value.port, value.touched = making, port, self._clock
-            making.results[port] = weakref.ref(value), placement(tensor)
+            value.maker, value.port, value.touched = call, port, self._clock
+            call.results[port] = weakref.ref(value), placement(tensor)
             self._tolerance = max(self._tolerance, tolerance_for(str(tensor.dtype)[6:]))
             is_scratch = port > 0 and Trait.SCRATCH in traits
             is_noisy = Trait.UNORDERED in traits and (not tensor.is_cpu or Trait.RACES in traits)
             value.is_checked = is_checked and not (is_scratch or is_noisy)
             if Trait.UNSET in traits:  # which reads no value of its arguments
                 kind = {"dtype": tensor.dtype, "device": tensor.device}
-                making.func, making.arguments = (
+                call.func, call.arguments = (
                     torch.empty_strided,
                     ((tensor.shape, tensor.stride()), kind),
                 )
                 value.unset = value.nbytes
-            elif Trait.FILLS in traits and making.inputs:
-                value.unset = max(0, making.inputs[0][0].unset - tensor.nbytes)
+            elif Trait.FILLS in traits and call.inputs:
+                value.unset = max(0, call.inputs[0][0].unset - tensor.nbytes)
             # Foreign code most often fills a constant. On a CPU, looking takes no wait.
             is_suspect = self.ledger.is_audited or (Trait.CONSTANT in traits and tensor.is_cpu)
             if is_suspect and not value.unset:
                 self.ledger.audit(value)
+
+    # The stages of the step
+
+    def _note_stage(self, func: Any, forecast: Forecast) -> None:
+        record = self.record
+        between = self.ledger.between + self._reserved
+        need = forecast.need + forecast.doubt
+        if self._is_forward:
+            if not record.is_in_graph:
+                record.note_code(func, between + need)
+        elif (visit := record.note_backward(between, need)) and (footprint := visit.footprint):
+            # From here on the ledger sees what the graph makes, but not when it frees what it kept.
+            visit.footprint = None
+            self._make_room_for_graph(footprint.backward - footprint.kept)
+            self.ledger.add_unseen(-footprint.kept_inside)
+
+    def _make_room_for_graph(self, need: int) -> None:
+        self._free(need)
+        self.limit.note(self.ledger.held + need, "a graph that ran under a plan")
+
+    def visit(self, graph: Plans | None) -> Visit:
+        """The stage that the step is in, as it reaches `graph` or else the end of forward."""
+        visit = self.record.visits[-1]
+        visit.graph = graph
+        visit.forward = visit.forward._replace(at_graph=self.ledger.between + self._reserved)
+        return visit
+
+    def run_graph(
+        self, footprint: Footprint | None, inputs: Sequence[Any], run: Callable[[], T]
+    ) -> T:
+        """With a `footprint` the graph has a plan of its own, and counts as one large kernel."""
+        ledger, record = self.ledger, self.record
+        visit = record.visits[-1]
+        visit.footprint = footprint
+        activations = (t for t in inputs if isinstance(t, Tensor) and t.grad_fn and is_plain(t))
+        visit.inputs = sum(tensor.nbytes for tensor in activations)
+        first = private.next_sequence_number()
+        if footprint and visit.graph:
+            self._make_room_for_graph(footprint.forward)
+        record.is_in_graph = True
+        try:
+            with private.no_mode(self if footprint else None):
+                output = run()
+        finally:
+            record.is_in_graph = False
+        visit.nodes = range(first, private.next_sequence_number())
+        record.visits.append(Visit())
+        results = tensors_in(output)
+        if footprint:
+            self._forget_lineage(results)
+            self.has_planned_graphs = True
+            ledger.add_unseen(footprint.kept_inside)
+            results = [t for t, size in zip(results, footprint.outputs, strict=False) if size]
+        for tensor in filter(is_plain, results):
+            if footprint or ledger.is_new(tensor):
+                ledger.add_between(tensor)
+        self.held_by_results = ledger.between
+        return output
+
+    def _forget_lineage(self, results: list[Tensor]) -> None:
+        """After a graph that ran unseen, and may have changed whatever a replay would read."""
+        if self._has_lineage:
+            self._has_lineage = False
+            for value in list(self.ledger.values.values()):
+                if not (value.maker and value.maker.replay()):
+                    value.maker = None
+                value.audit = value.snapshot = None
+        if not self.has_evicted:
+            self.roots.clear()
+            for tensor in results:
+                self.stop_at(tensor.grad_fn)
+
+    def stop_at(self, node: Node | None, *marks: object) -> None:
+        """No walk of the tape's, or with one of `marks`, will go past `node`."""
+        if node is not None:
+            node.metadata.update(dict.fromkeys((self._mark, *marks)))  # type: ignore[attr-defined]
+
+    def reserve(self, size: int) -> int:
+        """Leaves room for a loss that the caller computes. Returns the bytes that do not fit."""
+        self._reserved += size
+        if size <= 0:
+            return 0
+        self._free(0)
+        held, asked = self.ledger.held, self.limit.asked
+        return max(0, held + self._reserved - asked) if asked and held <= asked else 0
+
+    def pause(self, nodes: Iterable[Node]) -> None:
+        """For when the caller's code runs before backward, and may write to what a replay reads."""
+        self.record.note_code(None, 0)
+        if not (self._has_lineage or self.has_evicted):
+            self.roots.clear()
+            return
+        self.roots += nodes
+        self._take_over_saves()
+        with modes.no_autocast(), torch.no_grad():
+            for value in list(self.ledger.values.values()):
+                is_there = value.storage() is not None and not value.fingerprint
+                if is_there and not value.is_idle(value.full_holds()):
+                    is_whole = value.nbytes <= _WHOLE
+                    value.fingerprint = checks.on_input(value.tensor(), "step", is_whole)
+                    if not value.is_weight:  # for a further call, which may find it changed
+                        self.ledger.audit(value)
+
+    def begin_backward(self) -> None:
+        self._is_forward = False
+        self.limit.end_forward()
+
+    def note_gradients(self, gradients: Iterable[Tensor | None]) -> None:
+        """Those that the caller's loss has made."""
+        for gradient in gradients:
+            if gradient is not None and is_plain(gradient):
+                self.ledger.add_between(gradient)
+
+    def measure_workspaces(self) -> None:
+        """After the step, as only then is there room to probe the kernels that were new."""
+        limit = self.limit
+        # Probes take time, so only for those that could have set the peak, with a wide margin.
+        due = [f for f, at in self._unmeasured.items() if at + 2 * (f.need + f.doubt) > limit.peak]
+        settle(due, max(1, limit.target - self.ledger.held))
+        for forecast in due:
+            limit.note(self._unmeasured[forecast] + forecast.need, forecast.kernel.name)
+
+    def close(self) -> None:
+        self.roots.clear()
+        self.ledger.close()
 
     # Evicting
 
@@ -191,12 +349,13 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         ledger = self.ledger
         self._free(forecast.need + forecast.doubt)
         if forecast.doubt:
-            self.doubted[forecast] = max(ledger.held, self.doubted.get(forecast, 0))
-        self.allowance.note(ledger.held + forecast.need, forecast.kernel.name)
+            self._unmeasured[forecast] = max(ledger.held, self._unmeasured.get(forecast, 0))
+        self.limit.note(ledger.held + forecast.need, forecast.kernel.name)
 
     def _free(self, need: int) -> None:
         """Evicts until `need` more bytes fit, or nothing more can go."""
-        if self.ledger.held + need <= (limit := self.allowance.limit):
+        need += self._reserved
+        if self.ledger.held + need <= (limit := self.limit.target):
             return
         is_ranked = self._evicted_since_ranking * _RANKINGS > limit
         with private.as_outside_kernels():
@@ -211,7 +370,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
                 is_ranked &= not self._evict_next()
 
     def _rank(self) -> None:
-        self.take_over_saves()
+        self._take_over_saves()
         held = [value for value in list(self.ledger.values.values()) if value.holds]
         found = filter(None, map(self._eviction, held))
         self._ranked = [(self._score(e), i, weakref.ref(e.value)) for i, e in enumerate(found)]
@@ -219,12 +378,12 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self._evicted_since_ranking = 0
 
     def _eviction(self, value: LiveValue) -> Eviction | None:
-        """By a replay, or by way of the shelf if that is quicker."""
+        """By a replay, or by offloading if that is quicker."""
         found = Eviction.of(value)
         if not self._spill or value.is_external or not value.is_idle(holds := value.full_holds()):
             return found
         time = int(2 * value.nbytes / self._speed)
-        if found and self._cost(found) <= time + self.allowance.replay:
+        if found and self._cost(found) <= time + self.limit.device.replay:
             return found
         fetch = KernelCall(None, ((), {}), [], ())
         fetch.index, fetch.line = value.maker.index if value.maker else 0, None
@@ -234,7 +393,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         return Eviction(value, holds, [fetch], {hold.chain.root() for hold in holds if hold.chain})
 
     def _cost(self, eviction: Eviction) -> float:
-        cost = sum(making.forecast.time + self.allowance.replay for making in eviction.missing)
+        cost = sum(call.forecast.time + self.limit.device.replay for call in eviction.missing)
         return cost + _CHAIN_WEIGHT * sum(chain.cost for chain in eviction.joined)
 
     def _score(self, eviction: Eviction) -> float:
@@ -256,16 +415,17 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             value.kept, value.unset = None, 0
         if not value.is_spared and not all(hold.chain for hold in eviction.holds):
             value.is_spared = True
-            self.allowance.spared += value.nbytes
+            self.limit.spared += value.nbytes
+            self.ledger.between += value.nbytes if value.is_between else 0
             if self.on_evict and value.maker:
                 self.on_evict(eviction.holds[0].tensor, value.maker.forecast.kernel.name)
-        self.ledger.held += self.allowance.rounded(8 * sample_size(value.nbytes // 4))
+        self.ledger.held += self.limit.device.rounded(8 * sample_size(value.nbytes // 4))
         self._evicted_since_ranking += value.nbytes
+        self.has_evicted = True
         eviction.carry_out(self._read, lambda m: partial(self._rerun, m), self._tolerance)
         return True
 
-    def take_over_saves(self) -> list[Any]:
-        """Returns the autograd nodes that are new since the last call."""
+    def _take_over_saves(self) -> None:
         values, roots, self.roots = self.ledger.values, self.roots, []
 
         def is_wanted(tensor: Tensor) -> bool:
@@ -281,14 +441,12 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
 
         found = (root() if isinstance(root, weakref.ref) else root for root in roots)
         starts = [private.base_of(x).grad_fn if isinstance(x, Tensor) else x for x in found]
-        nodes = list(saves.walk(starts, self._mark))
-        for node in nodes:
+        for node in list(saves.walk(starts, self._mark)):
             saves.take_over(node, is_wanted, is_written, (pack, Hold.read))
-        return nodes
 
-    def unseen_bytes(self, loss: Tensor) -> int:
-        """Of the activations that the graph of `loss` has saved, unseen by this tape."""
-        saved = (t for node in saves.walk([loss.grad_fn]) for _, _, t in private.saved_by(node))
+    def unseen_bytes(self, roots: list[Node | None]) -> int:
+        """Of the activations that the graph from `roots` has saved, unseen by this tape."""
+        saved = (t for node in saves.walk(roots) for _, _, t in private.saved_by(node))
         sizes = {
             key: tensor.untyped_storage().nbytes()
             for tensor in filter(is_plain, saved)
@@ -317,34 +475,33 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             finally:
                 self._is_replaying = was_replaying
 
-    def _rerun(self, making: KernelCall, /, *args: Any, **kwargs: Any) -> Any:
-        tensors = tensors_in((args, kwargs)) if making.site.writes else []
-        written = [tensors[position] for position in making.site.writes]
+    def _rerun(self, call: KernelCall, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = tensors_in((args, kwargs)) if call.site.writes else []
+        written = [tensors[position] for position in call.site.writes]
         for tensor in written:
             self.ledger.add(tensor)
-        self._make_room(making.forecast)
-        result = making.func(*args, **kwargs)
-        making.pending = None
-        making.chain.root().cost -= making.forecast.time
-        self.allowance.note_replay(making.forecast.time)
+        self._make_room(call.forecast)
+        result = call.func(*args, **kwargs)
+        call.pending = None
+        call.chain.root().cost -= call.forecast.time
+        self.limit.note_replay(call.forecast.time)
         for port, tensor in enumerate((*tensors_in(result), *written)):
-            value = making.results[port][0]() if port in making.results else None
-            if value and value.storage() is None and value.maker is making:
+            value = call.results[port][0]() if port in call.results else None
+            if value and value.storage() is None and value.maker is call:
                 self.ledger.add(tensor, value).touched = self._clock
-                self.allowance.spared -= value.nbytes * value.is_spared
+                if value.is_spared:
+                    self.limit.spared -= value.nbytes
+                    self.ledger.between -= value.nbytes if value.is_between else 0
                 value.is_spared, value.fingerprint, value.audit = False, None, None
             elif private.storage_id(tensor) not in self.ledger.values:
                 self.ledger.add(tensor)
         return result
 
-    def watch_values(self) -> None:
-        """For when other code runs before backward, and may write to what a replay will read."""
-        with modes.no_autocast(), torch.no_grad():
-            for value in list(self.ledger.values.values()):
-                if value.storage() is not None and not value.is_idle(value.full_holds()):
-                    value.fingerprint = checks.on_input(
-                        value.tensor(), "step", value.nbytes <= _WHOLE
-                    )
+
+def is_followed() -> bool:
+    """Whether an evicting tape is at work on this thread."""
+    active = private.dispatch_modes() if private.dispatch_mode_count() else ()
+    return any(isinstance(mode, EvictingTape) for mode in active)
 
 
 @contextlib.contextmanager

@@ -24,9 +24,10 @@ class Ledger:
         self.is_audited = is_audited
         self.has_seen_foreign_write = False
         self.held = 0  # above what was there before the step
+        self.between = 0  # of the values that lie between graphs, those that are evicted included
         self.keeps_copies = True  # of small tensors that are overwritten
         self.values: dict[int, LiveValue] = {}  # by storage
-        self._watches: dict[int, tuple[weakref.ref[Any], int]] = {}  # with the bytes counted
+        self._watches: dict[int, tuple[weakref.ref[Any], int, int]] = {}  # with the bytes counted
         self._overwritten: dict[int, tuple[Tensor, Tensor] | None] = {}  # from before the step
 
     def add(
@@ -37,15 +38,35 @@ class Ledger:
         value = value or LiveValue(raw.nbytes(), tensor.device, is_external)
 
         def on_free(_: object) -> None:
-            self.held -= self._watches.pop(key)[1]
+            _, held, between = self._watches.pop(key)
+            self.held -= held
+            self.between -= between
             self.values.pop(key, None)
 
-        watch, counted = self._watches.get(key) or (weakref.ref(raw, on_free), 0)
+        watch, held, between = self._watches.get(key) or (weakref.ref(raw, on_free), 0, 0)
         granule = granule_of(value.device)
         size = 0 if value.is_external else -(-raw.nbytes() // granule) * granule
-        self.held += size - counted
-        self._watches[key], self.values[key], value.raw = (watch, size), value, weakref.ref(raw)
+        size_between = size if value.is_between else 0
+        self.held += size - held
+        self.between += size_between - between
+        self._watches[key] = watch, size, size_between
+        self.values[key] = value
+        value.raw = weakref.ref(raw)
         return value
+
+    def add_between(self, tensor: Tensor) -> LiveValue:
+        """For a tensor that the step has made, and that is not inside a graph."""
+        value = self.values.get(private.storage_id(tensor)) or LiveValue(
+            tensor.untyped_storage().nbytes(), tensor.device, is_external=False
+        )
+        value.is_between = True
+        return self.add(tensor, value)
+
+    def add_unseen(self, size: int, is_between: bool = False) -> None:
+        """For bytes that are in no storage of the ledger's. A size below zero takes them off."""
+        self.held += size
+        if is_between:
+            self.between += size
 
     def is_new(self, tensor: Tensor) -> bool:
         """Whether the step made its storage."""
@@ -170,6 +191,7 @@ def _successor(old: LiveValue) -> LiveValue:
     new = LiveValue(old.nbytes, old.device, old.is_external)
     new.is_written, new.is_checked, new.is_foreign = True, old.is_checked, old.is_foreign
     new.is_weight = old.is_weight
+    new.is_between = old.is_between
     for hold in old.full_holds():
         if not hold.chain:
             old.holds.remove(reference := weakref.ref(hold))

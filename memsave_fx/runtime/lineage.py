@@ -31,7 +31,7 @@ class LiveValue:
     __slots__ = (
         *("__weakref__", "device", "fingerprint", "holds", "is_checked", "is_external"),
         *("is_spared", "is_written", "kept", "maker", "nbytes", "port", "raw", "touched", "unset"),
-        *("audit", "is_foreign", "is_weight", "snapshot"),
+        *("audit", "is_between", "is_foreign", "is_weight", "snapshot"),
     )
 
     def __init__(self, nbytes: int, device: torch.device, is_external: bool) -> None:
@@ -46,6 +46,7 @@ class LiveValue:
         self.is_spared = False  # whether it is gone, though eager would still have it
         self.fingerprint: checks.Claim | None = None
         self.is_weight = False
+        self.is_between = False  # whether it is no graph's own, such as a result or a gradient
         self.is_foreign = False  # whether code outside torch may write to it at any time
         self.snapshot: LiveValue | None = None  # the latest copy that was taken for that reason
         self.audit: int | None = None  # its fingerprint, if it is watched for such writes
@@ -105,7 +106,7 @@ class Hold(Slot):
             )
         if self.chain and value.fingerprint:
             fingerprint, value.fingerprint = value.fingerprint, None
-            fingerprint.check(value.tensor())
+            fingerprint.check(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
         return tensor
 
 
@@ -193,7 +194,7 @@ class Eviction(NamedTuple):
 
     def reads(self) -> list[LiveValue]:
         """The values that it takes as they are now: its own, and those its replays start from."""
-        given = (value for making in self.missing for value, _ in making.inputs)
+        given = (value for missed in self.missing for value, _ in missed.inputs)
         return [self.value, *(value for value in given if value.storage() is not None)]
 
     def carry_out(
@@ -202,21 +203,21 @@ class Eviction(NamedTuple):
         rerun: Callable[[KernelCall], Callable[..., Any]],
         tolerance: float,
     ) -> None:
-        chain = Chain(sum(making.forecast.time for making in self.missing), 0)
+        chain = Chain(sum(missed.forecast.time for missed in self.missing), 0)
         for other in self.joined:
             other.parent, chain.cost = chain, chain.cost + other.cost
         replays = []  # which keeps each alive until a later one holds it
-        for making in sorted(self.missing, key=lambda making: making.index):
+        for missed in sorted(self.missing, key=lambda missed: missed.index):
             inputs: list[Any] = []
-            for position, (given, place) in enumerate(making.inputs):
+            for position, (given, place) in enumerate(missed.inputs):
                 tensor = None if given.storage() is None else given.tensor(place)
-                inputs.append(Hold(given, tensor, on_read, chain, position in making.site.writes))
+                inputs.append(Hold(given, tensor, on_read, chain, position in missed.site.writes))
                 if tensor is None:
                     given.maker.replay().promise(inputs[-1], (False, given.port), place)  # type: ignore[union-attr]
-            call = Call(making, rerun(making), making.arguments, [], making.context)
-            call.placements = {(False, port): place for port, (_, place) in making.results.items()}
+            call = Call(missed, rerun(missed), missed.arguments, [], missed.context)
+            call.placements = {(False, port): place for port, (_, place) in missed.results.items()}
             replays.append(_Remake(call, inputs, None))
-            making.pending, making.chain = weakref.ref(replays[-1]), chain
+            missed.pending, missed.chain = weakref.ref(replays[-1]), chain
         value: Any = self.value
         for hold in self.holds:
             allowed = tolerance if value.is_checked else None

@@ -22,7 +22,9 @@ _DELETION = re.compile(r";  (\w+ = )+None(?=(  # .*)?$)", re.MULTILINE)
 
 
 def emit(graph: Graph, plan: Plan, options: Options) -> BoundModule:
-    rewritten = apply(graph, plan.candidates, options)
+    rewritten = apply(
+        graph, plan.candidates, options if plan.uses_inductor else options.without_inductor()
+    )
     return BoundModule(add_sites(rewritten, plan.sites, options.budget is not None))
 
 

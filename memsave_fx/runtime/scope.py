@@ -1,276 +1,578 @@
-"""One budget for a step of several graphs, which graph breaks or several calls have made.
+"""One step, from its first kernel to the end of its backward. Every way in opens one.
 
-Later graphs are unknown until the earlier ones have run. So a step that takes a new path runs each
-with a lean plan, and its scope notes what passes between them. The next step shares the budget.
+A step that is one graph runs under that graph's plan, and needs nothing more. Any other step with a
+budget is in one of two states:
+
+- On a known path, each graph runs under the plan that `paths.py` chose for it, and the evicting
+  tape follows only the code between the graphs. That shows whether the step keeps to the path.
+- Otherwise the tape follows every kernel, which holds the budget at once. The record of such a
+  step makes its path known.
 """
 
 from __future__ import annotations
 
-import gc
-import warnings
+import contextlib
+import sys
+import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
 
-from memsave_fx.compat import private
+from memsave_fx.capture.dynamo import find_caller
+from memsave_fx.capture.sharding import gathered_bytes
+from memsave_fx.compat import modes, private
+from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import BudgetError
-from memsave_fx.ir.budget import RETAINED, Budget
-from memsave_fx.ir.lru import LRU
+from memsave_fx.ir.budget import SLACK, Budget, refusal
 from memsave_fx.ir.plan import Plan
-from memsave_fx.ir.tensors import storage_id, tensors_in
-from memsave_fx.ir.trace import FOREVER
+from memsave_fx.ir.tensors import is_plain, tensors_in
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.planner.share import Step, Visit
+from memsave_fx.options import Options
+from memsave_fx.planner.choose import UNSURE, Role
+from memsave_fx.planner.online_limit import Learned, OnlineLimit
+from memsave_fx.planner.simulate import LOSS_TENSORS
+from memsave_fx.runtime import keys, paths
+from memsave_fx.runtime.evicting import EvictingTape, Store, is_followed, noting_exposure
+from memsave_fx.runtime.module import BoundModule, running_origin
+from memsave_fx.runtime.record import Visit
+from memsave_fx.runtime.runner import Plans, Runner, records_gradients
+from memsave_fx.runtime.state import StepState
+from memsave_fx.runtime.undo import Undo, leaves_of
+from memsave_fx.trace import probe, saves
+from memsave_fx.trace.forecast import Forecasts
+from memsave_fx.trace.loss import loss_input_bytes, roots_of
 
-UNSEEN = (
-    "memsave cannot see all that this model keeps for backward: some of it runs outside the graphs "
-    "that Dynamo captured. The budget covers those graphs and the tensors that pass between them. "
-    "memsave_fx.explain() lists what is kept outside, and memsave_fx.step() covers all of it."
+T = TypeVar("T")
+
+running = ContextVar["Scope | None"]("running", default=None)
+
+_MOST_MEASURED = 20_000  # kernels. Torch's profiler takes some 5 KB of the host's memory for each.
+_UNSEEN = (
+    "cannot hold the budget for {} that backward keeps. They were computed before the step, or on "
+    "another thread, as under `nn.DataParallel`. Compute them in the step's own thread, and use "
+    "`DistributedDataParallel` for several devices."
 )
-MANY_CALLS = (
-    "memsave may go over the budget in this step, as the model is called again before backward. "
-    "From the next step on, the calls share the budget. memsave_fx.step() holds it from the first."
+_RETAINED = (
+    "may go over the budget by {} in this step. Backward retains the graph (retain_graph=True or "
+    "create_graph=True), so it frees nothing that was kept. Later steps leave room for that."
 )
-TOO_LITTLE = "memsave may go over the budget. It can be sure only of {} for this step. {}"
-_MOST_PATHS = 16  # from one first graph. Any further path keeps its lean plans.
+_NO_INDUCTOR = (
+    "runs this step without Inductor. No plans for its graphs fit the budget together, so every "
+    "kernel is followed, and Inductor's cannot be."
+)
 
 
-@dataclass(eq=False)
-class _Fork:
-    """One graph, as it is reached by one sequence of graphs."""
+class Limits:
+    """What a scope asks of the way in that opened it. This one has a budget and nothing else."""
 
-    choice: int = 0  # of its plans
-    next: dict[Any, _Fork] = field(default_factory=dict)
+    store: Store | None = None  # for activations
 
-
-@dataclass(eq=False)
-class _Path:
-    forks: list[_Fork]
-    step: Step
-    limit: int
-
-
-@dataclass(eq=False)
-class _Tree:
-    """The paths that steps have taken from one first graph."""
-
-    root: _Fork = field(default_factory=_Fork)
-    paths: dict[_Fork, _Path] = field(default_factory=dict)  # by their last fork
-    is_settled: bool = True
-
-    def settle(self, is_retained: bool) -> None:
-        """Chooses plans under which every path fits, though they share their first graphs."""
-        paths, self.is_settled = list(self.paths.values()), True
-        forks = [fork for path in paths for fork in path.forks]
-        lean = {fork: 0 for fork in forks if sum(fork in path.forks for path in paths) > 1}
-        for order, chosen in ((paths, {}), (paths[::-1], {}), (paths, lean)):
-            if all([_choose(path, chosen, is_retained) for path in order]):  # noqa: C419
-                break
-        for fork in forks:
-            fork.choice = chosen.get(fork, 0)
-
-
-def _choose(path: _Path, chosen: dict[_Fork, int], is_retained: bool) -> bool:
-    fixed = {index: chosen[fork] for index, fork in enumerate(path.forks) if fork in chosen}
-    limit, choices = path.limit, path.step.quickest(path.limit, fixed)
-    tighter = choices if is_retained else None
-    while tighter and (excess := path.step.retained_peak(tighter) - path.limit) > 0:
-        limit -= max(excess // 2, path.limit // 100 + 1)
-        tighter = path.step.quickest(limit, fixed)
-    chosen.update(zip(path.forks, tighter or choices or (), strict=False))
-    return choices is not None
-
-
-class SharedBudget:
-    """What the steps of one compiled model have shown, and the plans chosen for them."""
-
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.limit = budget, 0  # of the latest step, in bytes
-        self.trees = LRU[_Tree](64)
-        self.has_many_calls = False  # whether a step has been seen to call the model twice
+    def __init__(self, state: StepState) -> None:
+        self.state = state
         self._waiting: Callable[[], _Waiting | None] = lambda: None
-        self._warned: set[str] = set()
 
-    def warn(self, message: str, kind: str | None = None) -> None:
-        """Once for each `kind`, which by default is the message itself."""
-        if (kind := kind or message) not in self._warned:
-            self._warned.add(kind)
-            warnings.warn(message, stacklevel=2)
+    def options(self, held: int) -> Options:
+        """With the budget as it is by now, when the step holds so many bytes."""
+        return self.state.options
 
-    def waiting(self) -> _Waiting | None:
-        """An earlier call whose graph is still there, and whose backward has not begun."""
-        found = self._waiting()
-        is_open = found and not found.is_over and (not found.scope or found.scope.is_open)
-        return found if is_open else None
+    def find_room(self) -> bool:
+        """Frees what it can of the room that the update takes, and says whether there was any."""
+        return False
 
-    def wait_for(self, output: Any, scope: Scope | None) -> None:
-        """`output` is that of the first graph of a step."""
+    def may_undo(self) -> bool:
+        return True
+
+    def reworded(self, error: BudgetError) -> BudgetError:
+        """A refusal of the budget, in the terms of the limit that the user gave."""
+        return error
+
+    def open(self, arguments: object) -> Scope:
+        """For one call. It joins the step of an earlier one whose backward has yet to begin."""
+        waiting = self._waiting()
+        if waiting and waiting.scope.awaits_backward and waiting.thread == threading.get_ident():
+            self.state.has_many_calls = True
+            return waiting.scope
+        return Scope(self, arguments)
+
+    def wait_for(self, scope: Scope) -> _Waiting:
+        """Later calls join `scope` for as long as the result is held."""
         self._waiting = weakref.ref(waiting := _Waiting(scope))
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(waiting.end)
+        return waiting
 
 
-@dataclass
 class _Waiting:
-    """Only the autograd graph holds it."""
-
-    scope: Scope | None
-    is_over: bool = False
-
-    @private.never_compiled
-    def end(self, _: Any) -> None:
-        self.is_over = True
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.thread = threading.get_ident()
 
 
-@dataclass
-class _Output:
-    storage: weakref.ref[Any] | None = None
-    held_until: int = FOREVER  # the last phase, as in `planner.share`, in which it was alive
-    last_reader: int = 0
-    is_kept: bool = False  # whether a graph that keeps all its inputs has read it
+class GraphCall(NamedTuple):
+    runner_for: Callable[[Options], Runner]
+    inputs: Sequence[Any]
+    may_be_whole: bool = True  # whether it returns from the model, and no code of that came before
+    path: Callable[[], str] = str  # of the module from which the paths in the graph start
+    sharded: nn.Module | None = None  # the model, if FSDP shards it
 
 
 class Scope:
-    """One step. Its owner opens it, runs the graphs through it, and says when forward is over."""
+    def __init__(self, limits: Limits, arguments: object) -> None:
+        self.state = state = limits.state
+        self._limits = limits
+        self.options = self._options_at(0)
+        self.peak: int | None = None  # once the step is over, if it was measured
+        self.limit: int | None = None
+        self.latest_module: BoundModule | None = None
+        self.awaits_backward = False
+        self.on_return = contextlib.ExitStack()  # of the call that is running
+        outer = running.get()
+        is_step = state.sees_loss and torch.is_grad_enabled()
+        self.is_in_step: bool = is_step or bool(outer and outer.is_in_step)
+        self._graphs = self._calls = self._calls_reached = self._gathered = 0
+        self._whole: Plan | None = None  # while one graph is all of the step
+        self._fork: paths.Fork | None = None  # that the step has reached, while its path is known
+        self._path: paths.Path | None = None  # once forward is over, if it was known to the end
+        self._is_followed: bool | None = None  # whether backward is, once that has begun
+        self._is_recorded = True
+        self._is_retained = self._may_go_on = False
+        self._mark = object()  # of the nodes whose backward is followed, or is not this step's
+        self._changes: list[int] | None = None  # of the bytes held, if the step is measured
+        self._on_gpu = False
+        self.tape = self._new_tape(tensors_in(arguments))
 
-    def __init__(self, shared: SharedBudget, reserves: Callable[[], tuple[int, int]]) -> None:
-        """`reserves` gives FSDP's fields of `Step`."""
-        self._shared, self._reserves, self._arguments = shared, reserves, set[int | None]()
-        self._visits: list[tuple[Any, list[_Output]]] = []
-        self._outputs: dict[int | None, _Output] = {}  # those alive, by storage
-        self._phase = self._sequence_number = 0
-        self._is_forward, self._is_noted, self._has_unseen_tail = True, False, False
-        self._tree, self._fork, self._is_unseen = _Tree(), _Fork(), False
-        self._weights: list[dict[int, int]] = []  # of each visit, the bytes by id
-        self._call_ends: set[int] = set()
+    def _options_at(self, held: int) -> Options:
+        options = self._limits.options(held)
+        if self.state.is_retained and options.budget:
+            return replace(options, budget=replace(options.budget, is_retained=True))
+        return options
 
-    def add_call(self, arguments: Collection[int | None]) -> None:
-        """`arguments` are the storages that come in."""
-        self._arguments.update(arguments)
-        if self._visits:
-            self._call_ends.add(len(self._visits) - 1)
+    def _new_tape(self, arguments: list[Tensor]) -> EvictingTape | None:
+        state, budget = self.state, self.options.budget
+        if not budget or not (records_gradients() or state.enables_gradients) or is_followed():
+            return None
+        if not state.sees_loss and private.saved_tensor_hooks() is not None:
+            return None  # a checkpoint round the model decides what is kept
+        sizes = keys.sizes_of(arguments)
+        self._kind = sizes if budget.share is not None else None  # of the paths that it may take
+        self._on_gpu = any(tensor.is_cuda for tensor in arguments)
+        tape = EvictingTape(
+            OnlineLimit(budget, device_of(arguments), state.learned.get(sizes, Learned)),
+            state.forecasts.get(probe.situation(), Forecasts),
+            _pinning(self.options),
+            self._limits.store,
+            state.needs_audit,
+        )
+        self._undo = Undo(tape.ledger)
+        return tape
 
-    @property
-    def is_open(self) -> bool:
-        return self._is_forward
+    def _settle(self) -> Options:
+        """Call it before each graph. Tracing that one may have taken some of the memory."""
+        self.options = self._options_at(self.tape.ledger.held if self.tape else 0)
+        if self.tape and self.options.budget:
+            self.tape.limit.budget = self.options.budget
+        return self.options
 
-    def run(self, graph: Any, inputs: Sequence[Any], run: Callable[[Plan], Any]) -> Any:
-        """`graph` has `plans`, the lean one first, and is the same object whenever they are."""
-        if self._visits:
-            self._fork = self._fork.next.get(graph) or _Fork()
-        else:
-            self._tree = self._shared.trees.get(graph, _Tree)
-            if not self._tree.is_settled:
-                self._tree.settle(self._shared.budget.is_retained)
-            self._fork = self._tree.root
-        plan, self._phase = graph.plans[self._fork.choice], len(self._visits)
-        self._visits.append((graph, outputs := list[_Output]()))
-        self._note_inputs(inputs, plan.footprint.keeps_inputs)
-        result = run(plan)
-        outputs += map(self._watch, tensors_in(result))
-        self._sequence_number = private.next_sequence_number()
-        return result
+    # Forward
 
-    def end_forward(self) -> None:
-        is_later = private.next_sequence_number() > self._sequence_number
-        self._has_unseen_tail = self._is_forward and is_later
+    def forward(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """Runs one call of the user's code."""
+        tape, state = self.tape, self.state
+        self.awaits_backward = False
+        self._calls += 1
+        if tape and not state.sees_loss:  # what made the arguments is no part of the step
+            for tensor in tensors_in((args, kwargs)):
+                tape.stop_at(tensor.grad_fn, self._mark)
+        if state.measures_next:
+            state.measures_next = False
+            self._changes = []
+        token = running.set(self)
+        try:
+            with self.closed_on_error(), self.on_return as stack:
+                if state.sees_loss:
+                    stack.enter_context(private.capturing_more())
+                if tape:
+                    stack.enter_context(tape)
+                    stack.enter_context(noting_exposure())
+                return self._measured(partial(function, *args, **kwargs))
+        finally:
+            running.reset(token)
 
-    def _note_inputs(self, inputs: Sequence[Any], keeps_inputs: bool) -> None:
-        self._weights.append(weights := {})
-        for tensor in tensors_in(inputs):
-            if tensor.grad_fn is None:
-                weights[id(tensor)] = tensor.requires_grad * tensor.numel() * tensor.element_size()
-                continue
-            if output := self._outputs.get(storage_id(tensor)):
-                output.last_reader = self._phase
-                output.is_kept |= keeps_inputs
-            elif storage_id(tensor) not in self._arguments:
-                self._is_unseen = True
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._close()
+            raise
 
-    def _watch(self, tensor: Tensor) -> _Output:
-        key, index = storage_id(tensor), self._phase
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(private.never_compiled(lambda _: self._note(index)))
-        if key is None or key in self._outputs:
-            return _Output(held_until=0)
-        output = self._outputs[key] = _Output()
+    def run(self, call: GraphCall) -> Any:
+        """Runs one graph of the step."""
+        tape = self.tape
+        self._graphs += 1
+        if self._whole:
+            self._whole = None
+            self._is_recorded = False  # as its first graph did not run as one of several
+        is_untouched = not tape or tape.ledger.held <= SLACK // 2
+        is_first = self._graphs == 1 and is_untouched and not self.state.has_many_calls
+        if is_first and call.may_be_whole and (found := self.plans_as_whole(call)):
+            return self._run_whole(*found, call.inputs)
+        options = self._settle()
+        if self.state.is_higher_order or (tape and tape.is_higher_order):
+            # Swaps and tiles save nothing under gradients of gradients.
+            options = replace(options.without_inductor(), enabled=options.enabled & {"recompute"})
+        runner, plans = self.plans_for(call, options, Role.FOLLOWED if tape else Role.PART)
+        if tape and plans.plans[0].footprint:
+            return self._run_part(tape, runner, plans, call)
+        return self._run_plan(runner, plans.plans[0], call.inputs)
 
-        def on_free(_: object) -> None:
-            if self._phase < 2 * len(self._visits) - 1 - index:
-                output.held_until = self._phase
-            del self._outputs[key]
+    def evaluate(self, call: GraphCall) -> Any:
+        """Runs a graph without gradients. It is tiled to suit the limit, and never refused."""
+        options = self.state.options
+        if options.memory is not None:
+            options = replace(options, memory=None, budget=Budget(self.state.limit or None))
+        runner, plans = self.plans_for(call, options, Role.EVALUATION)
+        return self._run_plan(runner, plans.plans[0], call.inputs)
 
-        output.storage = weakref.ref(tensor.untyped_storage(), on_free)
+    def plans_for(self, call: GraphCall, options: Options, role: Role) -> tuple[Runner, Plans]:
+        with private.no_mode(self.tape):
+            runner = call.runner_for(options)
+            return runner, runner.plans_for(call.inputs, role, call.path)
+
+    def _run_plan(self, runner: Runner, plan: Plan, inputs: Sequence[Any]) -> Any:
+        self.latest_module = runner.module(plan)
+        output = runner.run(plan, inputs)
+        # Only now, because the analysis also stops at a mistake that the real run will name.
+        if plan.warning:
+            self.state.warn(plan.warning, plan.warning)
         return output
 
-    def _note(self, index: int) -> None:
-        """Called as the backward of a visit begins. It refuses a budget, but chooses nothing."""
-        end = 2 * len(self._visits) - 1
-        if self._is_noted or end - index <= self._phase:
-            return
-        old = self._tree.paths.get(self._fork)
-        if old is None and len(self._tree.paths) >= _MOST_PATHS:
-            self._is_forward, self._is_noted = False, True
-            return
-        if old is None:
-            gc.collect()  # compiling leaves cycles that hold the tensors of this step
-        elif self._has_unseen_tail:  # in the first step, compiling makes nodes too
-            self._is_unseen = True
-        if self._is_unseen:
-            self._shared.warn(UNSEEN)
-        self._is_forward, self._phase = False, end - index
-        # Whether the caller holds what a tiled region keeps shows only once that has let go.
-        earlier = (output for _, outputs in self._visits[:index] for output in outputs)
-        if any(output.is_kept and output.held_until == FOREVER for output in earlier):
-            return
-        self._is_noted = True
-        path = self._update(old, end)
-        self._shared.limit = path.limit
-        if (
-            private.keeps_graph()
-            and (budget := self._shared.budget).is_limit
-            and not budget.is_retained
-        ):
-            if (excess := path.step.retained_peak([f.choice for f in path.forks]) - path.limit) > 0:
-                warnings.warn(RETAINED.format(format_bytes(excess)), stacklevel=2)
-            self._shared.budget, self._tree.is_settled = replace(budget, is_retained=True), False
+    def plans_as_whole(self, call: GraphCall) -> tuple[Runner, Plans] | None:
+        """None if the tape must hold the budget."""
+        state = self.state
+        role = Role.STEP if state.sees_loss else Role.MODEL
+        while not state.is_offloading:
+            try:
+                runner, plans = self.plans_for(call, self._settle(), role)
+                return (runner, plans) if plans.plans[0].footprint or not self.tape else None
+            except BudgetError:
+                if self._limits.find_room():
+                    continue
+                if not (self.tape and self._limits.store):
+                    raise
+                state.is_offloading = True
+        return None
 
-    def _update(self, old: _Path | None, end: int) -> _Path:
-        # What is still alive may be the caller's, so it is taken to stay to the end.
-        held = [[min(o.held_until, end) for o in outputs] for _, outputs in self._visits]
-        held[-1] = [end] * len(held[-1])  # as for a single graph
-        if old:
-            known = [visit.held_until for visit in old.step.visits]
-            held = [list(map(max, *pair)) for pair in zip(held, known, strict=True)]
-            if held == known:
-                return old
-        visits, later = list[Visit](), set[int]()
-        for index, (graph, own) in reversed(list(enumerate(self._visits))):
-            choices, readers = [p.footprint for p in graph.plans], [o.last_reader for o in own]
-            repeated = sum(size for key, size in self._weights[index].items() if key in later)
-            ends = repeated, index in self._call_ends
-            visits.insert(0, Visit(choices, graph.plans[0].eager, held[index], readers, *ends))
-            later.update(self._weights[index])
-        step = Step(visits, *self._reserves())
-        limit, forks = self._limit(step), [self._tree.root]
-        for graph, _ in self._visits[1:]:
-            forks.append(forks[-1].next.setdefault(graph, _Fork()))
-        self._tree.paths[forks[-1]], self._tree.is_settled = _Path(forks, step, limit), False
-        return self._tree.paths[forks[-1]]
+    def _run_whole(self, runner: Runner, plans: Plans, inputs: Sequence[Any]) -> Any:
+        state = self.state
+        self._whole = plan = plans.plans[0]
+        self.limit = plan.budget
+        state.limit = plan.budget or state.limit
+        run = partial(self._run_plan, runner, plan, inputs)
+        is_measurable = plan.kernels <= _MOST_MEASURED and state.options.memory is None
+        if state.sees_loss and is_measurable and plans.is_exact and self._changes is None:
+            self._on_gpu = any(tensor.is_cuda for tensor in tensors_in(inputs[:8]))
+            if not state.peaks.get(id(plan), list):
+                self._changes = []
+                run = partial(self._measured, run)
+        if not self.tape or not plan.footprint:
+            return run()
+        self._undo.is_possible = False
+        return self.tape.run_graph(plan.footprint, inputs, run)
 
-    def _limit(self, step: Step) -> int:
-        budget = self._shared.budget
+    def _run_part(self, tape: EvictingTape, runner: Runner, plans: Plans, call: GraphCall) -> Any:
+        plan = plans.plans[0]
+        eager = plan.eager
+        if call.sharded is not None:
+            self._note_sharding(tape, call.sharded, call.inputs)
+        with private.no_mode(tape):
+            self._fork = self._fork_at(tape, tape.visit(plans))
+            # FSDP frees a layer's weights after its forward, so only a plan can replay it.
+            is_planned = bool(self._fork) or call.sharded is not None
+            if is_planned:
+                plan = self._fork.plan if self._fork else plans.choices()[0]
+        assert eager and plan.footprint
+        tape.limit.note_graph(tape.ledger.held, eager, plan.footprint)
+        self._may_go_on = not call.may_be_whole
+        if is_planned and plan.footprint.writes_outside:
+            self._undo.is_possible = False
+        run = partial(self._run_plan, runner, plan, call.inputs)
+        return tape.run_graph(plan.footprint if is_planned else None, call.inputs, run)
+
+    def _note_sharding(self, tape: EvictingTape, model: nn.Module, inputs: Sequence[Any]) -> None:
+        """FSDP gathers weights by resizing their storages, which no kernel shows."""
+        for tensor in inputs:
+            if isinstance(tensor, nn.Parameter) and is_plain(tensor):
+                tape.ledger.add(tensor, is_external=True)
+        if not self._gathered:
+            self._undo.note_weights(model.parameters())
+        more = max(0, gathered_bytes(model) - self._gathered)
+        self._gathered += more
+        tape.ledger.add_unseen(more, is_between=True)
+
+    def _fork_at(self, tape: EvictingTape, visit: Visit) -> paths.Fork | None:
+        """None once the step has left the known paths."""
+        if tape.has_evicted or not self._is_recorded:
+            return None
+        if visit is tape.record.visits[0]:
+            fork = self.state.paths.first(self._kind, visit)
+        else:
+            fork = paths.within(self._fork and self._fork.next.get(visit.key), visit)
+        if fork:
+            tape.limit.allow(fork.peak)
+        return fork
+
+    def _measured(self, work: Callable[[], T]) -> T:
+        """The first step under each plan is measured, unless the user is profiling."""
+        if self._changes is None or private.is_profiling():
+            self._changes = None
+            return work()
+        results: list[T] = []
+        with modes.no_garbage_collection():  # or whatever it freed would lower the peak
+            changes = private.allocations(lambda: results.append(work()), self._on_gpu)
+        if self._changes is not None:
+            self._changes += changes
+        return results.pop()
+
+    # Backward
+
+    @property
+    def is_one_graph(self) -> bool:
+        return self._whole is not None
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether the tape follows the backward pass that has begun."""
+        return bool(self._is_followed)
+
+    def backward(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
+        """Runs the backward pass, and ends the step."""
         try:
-            limit, why = step.limit(budget), "That allows for a loss outside the model."
+            if self.tape and loss.grad_fn:
+                loss.grad_fn.register_prehook(self._note_pass)
+            if tape := self._end_forward([loss.grad_fn]):
+                self._follow(tape, [loss.grad_fn])
+                with tape:
+                    backward(loss)
+                self._judge(tape, lambda: True)
+            else:
+                self._measured(partial(backward, loss))
+                self._note_peak()
+        finally:
+            self._close()
+
+    def leave_backward(self, result: object) -> None:
+        """For a caller who runs backward from `result`, perhaps after a loss and further calls."""
+        tape = self.tape
+        nodes = {tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn}
+        if not tape or not nodes:
+            self.awaits_backward = self._calls > 1
+            if not self.awaits_backward:
+                self._close()
+            return
+        reserve = 0
+        if not self.state.sees_loss and not self._whole:
+            reserve = LOSS_TENSORS * loss_input_bytes(roots_of(result))
+            if (excess := tape.reserve(reserve)) and not tape.has_planned_graphs:
+                self.state.warn(UNSURE, UNSURE.format(format_bytes(excess)))
+        tape.pause(nodes)
+        self.awaits_backward = not self.state.sees_loss
+        reserves = [reserve]  # until backward first reaches this call
+
+        @private.never_compiled
+        def on_backward(gradients: Sequence[Tensor | None], _: object = None) -> None:
+            self._on_backward(gradients, reserves)
+
+        hook = partial(on_backward, _=self._limits.wait_for(self) if self._calls == 1 else None)
+        for node in nodes:
+            node.register_prehook(hook)
+
+    def _on_backward(self, gradients: Sequence[Tensor | None], reserves: list[int]) -> None:
+        """The caller's backward has reached a result. Each node then enters the tape by itself."""
+        roots: list[Node | None] = [private.running_node()]
+        if not (tape := self._end_forward(roots)):
+            self._note_pass(gradients)
+            self._close()
+            return
+        if tape.record.task != private.backward_pass_id():
+            private.after_backward(partial(self._end_backward, tape))
+        self._note_pass(gradients)
+        if reserves:
+            self._calls_reached += 1
+            tape.reserve(-reserves.pop())
+        tape.note_gradients(gradients)
+
+        @private.never_compiled
+        def enter(_: object) -> None:
+            if self.tape and not is_followed():
+                self.tape.__enter__()  # autograd puts the modes back after each node
+
+        for node in self._follow(tape, roots):
+            if node.next_functions and node is not roots[0]:  # a leaf's node outlives the step
+                node.register_prehook(enter)
+        enter(None)
+
+    @private.never_compiled
+    def _end_backward(self, tape: EvictingTape) -> None:
+        self._is_recorded &= self._calls_reached == self._calls
+        try:
+            # One of several calls may never get a backward, so none is refused.
+            self._judge(tape, lambda: self._calls == 1 and self._undo.covers_backward())
         except BudgetError as error:
-            if not self._call_ends:
-                raise
-            # An earlier call may never get a backward, so nothing is refused on its account.
-            limit, why = step.limit(Budget()), str(error)
-        if limit > (budget.in_bytes(step.eager_peak) or limit):
-            self._shared.warn(TOO_LITTLE.format(format_bytes(limit), why), TOO_LITTLE)
-        return limit
+            self._close()
+            raise self._limits.reworded(error) from None
+        if not private.keeps_graph():
+            self._close()
+
+    def _end_forward(self, roots: list[Node | None]) -> EvictingTape | None:
+        """Returns the tape if it has to follow backward."""
+        tape, state = self.tape, self.state
+        self.awaits_backward = False
+        if not tape or self._is_followed is not None:
+            return tape if self._is_followed else None
+        last = tape.visit(None)
+        if self._whole and last.forward.in_code <= tape.held_by_results + SLACK:
+            self._is_followed = False
+            return None
+        self._is_recorded &= not tape.is_higher_order and not self._whole
+        self._whole = None
+        with private.no_mode(tape):
+            fork = self._fork_at(tape, last)
+        self._path = fork.path if fork else None
+        self._is_followed = self._path is None
+        self.limit = tape.limit.asked or (self._path.peak if self._path else None)
+        if self._path:
+            return None
+        state.is_higher_order |= tape.is_higher_order
+        state.needs_audit = True  # unless backward gets through all its checks
+        tape.begin_backward()
+        is_checked = state.sees_loss and tape.ledger.is_audited and not tape.has_planned_graphs
+        if is_checked and (unseen := tape.unseen_bytes(roots)) > SLACK:
+            state.warn(_UNSEEN, _UNSEEN.format(format_bytes(unseen)))
+        return tape
+
+    def _follow(self, tape: EvictingTape, roots: list[Node | None]) -> list[Node]:
+        """Returns the nodes of the step that `roots` lead to, and that no earlier roots did."""
+        nodes = list(saves.walk(roots, self._mark))
+        tape.roots += roots
+        tape.record.note_old_gradients(nodes)
+        self._undo.note_weights(leaves_of(nodes))
+        return nodes
+
+    @private.never_compiled
+    def _note_pass(self, _: object) -> None:
+        """Call it as a backward pass reaches the step. Only then does `retain_graph` show."""
+        tape, budget = self.tape, self.options.budget
+        if not tape or not budget:
+            return
+        tape.record.task = private.backward_pass_id()
+        if not private.keeps_graph():
+            return
+        self._is_retained = True
+        if self._whole and self._whole.footprint:
+            peak = self._whole.footprint.retained_peak
+        else:
+            peak = self._path.retained_peak if self._path else 0
+        excess = peak - (self.limit or 0)
+        if excess > 0 and budget.is_limit and not budget.is_retained:
+            self.state.is_retained = True
+            self.state.warn(_RETAINED, _RETAINED.format(format_bytes(excess)))
+
+    def _note_peak(self) -> None:
+        """For a backward pass that was not followed."""
+        measured = None if self._changes is None else max(accumulate(self._changes), default=0)
+        if self._whole:
+            known = self.state.peaks.get(id(self._whole), list)
+            known += [] if known or measured is None else [measured]
+            self.peak = known[0] if known else None
+        elif path := self._path:
+            self.peak = path.measured_peak = path.measured_peak or measured
+            self.state.measures_next = self.peak is None and path.kernels <= _MOST_MEASURED
+            self.state.measures_next &= self.state.options.memory is None
+
+    def _judge(self, tape: EvictingTape, may_refuse: Callable[[], bool]) -> None:
+        """After a backward pass that was followed: records the path, and refuses or warns."""
+        state, limit = self.state, tape.limit
+        tape.measure_workspaces()
+        limit.remember()
+        state.has_foreign_writes |= tape.ledger.has_seen_foreign_write
+        state.needs_audit = state.has_foreign_writes
+        self.peak = limit.peak
+        self.limit = state.limit = limit.asked or limit.minimum
+        if self._is_recorded:
+            self._record(tape)
+        if limit.asked is None or limit.peak <= limit.asked:
+            return
+        excess = limit.peak - limit.asked
+        advice = f"It fits in {limit.minimum} bytes ({format_bytes(limit.minimum)})."
+        if self._limits.find_room():
+            self._settle()
+            if limit.peak <= limit.asked:
+                return
+            advice = "Later steps have more room, as less is set aside for the update."
+        elif tape.has_planned_graphs and not self._gathered:
+            advice = "Its first graphs were planned for another path. Later steps allow for both."
+        elif self._limits.may_undo() and may_refuse() and self._undo.run():
+            shares = {"tensors that are in use, or that cannot be made again": limit.peak}
+            raise refusal(limit.asked, limit.minimum, f"in {limit.peak_kernel}", shares)
+        state.warn_of_excess(
+            excess,
+            f"went over the budget by {format_bytes(excess)}, in {limit.peak_kernel}. "
+            f"The step's results are right. {advice}",
+        )
+
+    def _record(self, tape: EvictingTape) -> None:
+        limit, visits = tape.limit, tape.record.visits
+        path = paths.Path(
+            tape.record.backward_levels(limit.budget.update),
+            limit.usable if limit.budget.is_limit else None,
+            limit.peak,
+            self._is_retained,
+            self._may_go_on or self._calls > 1 or bool(visits[-1].code),
+            tape.kernels,
+            measured_peak=limit.peak if len(visits) == 1 else None,
+        )
+        self.state.paths.add(self._kind, visits, path)
+        is_for_good = not path.is_first_record and not tape.has_planned_graphs
+        if is_for_good and len(visits) > 1 and self.options.compiler == "inductor":
+            self.state.warn(_NO_INDUCTOR, _NO_INDUCTOR)
+
+    @contextlib.contextmanager
+    def updating(self, state: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
+        """What the block overwrites is gone for good, and its `state` is outside the budget."""
+        if not self.tape or not self._is_followed:
+            yield
+            return
+        ledger = self.tape.ledger
+        ledger.keeps_copies = False
+        try:
+            yield
+        finally:
+            ledger.keeps_copies = True
+        for tensor in filter(ledger.is_new, filter(is_plain, state())):
+            ledger.add(tensor, is_external=True)
+
+    def _close(self) -> None:
+        self.awaits_backward = False
+        if self.tape:
+            self.tape.close()
+            self.tape = None
+            del self._undo
+
+
+def _pinning(options: Options) -> Callable[[], bool] | None:
+    """What tells the tape whether the code that is running may not be replayed."""
+
+    def is_excluded() -> bool:
+        path = f"{find_caller().path()}.{running_origin(sys._getframe()).module}"
+        return options.excludes(path.strip("."))
+
+    if "recompute" not in options.enabled:
+        return lambda: True
+    return is_excluded if options.exclude else None

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import logging
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -26,9 +25,8 @@ from memsave_fx.compat import as_eager, frames, private
 from memsave_fx.errors import CaptureError
 from memsave_fx.ir import source
 from memsave_fx.ir.tensors import tensors_in
-from memsave_fx.machine.limit import MemoryLimit
-from memsave_fx.options import Options
-from memsave_fx.runtime.step_scope import running
+from memsave_fx.runtime.scope import running
+from memsave_fx.runtime.state import StepState
 from memsave_fx.trace.snapshot import Snapshot
 
 _MOST_TRACES = 4  # of one function without gradients: in two modes, at fixed sizes and at any
@@ -36,7 +34,7 @@ _PATIENCE = 8  # after each failure of its trace, a function waits this many tim
 # Traced alone, these would serve one op with the graph of another.
 _PROTOCOLS = ("__torch_function__", "__torch_dispatch__")
 _BYTES_PER_LOGIT = 12  # the logits, their copy in float32, and the log-probabilities
-_COVER = "`memsave_fx.step` with a budget would cover it too."
+_COVER = "A budget would cover it too."
 _tracing = ContextVar["TraceFilter | None"]("tracing", default=None)
 _log = logging.getLogger("memsave_fx")
 
@@ -44,18 +42,20 @@ _log = logging.getLogger("memsave_fx")
 class TraceFilter:
     """For one compiled model or function."""
 
-    def __init__(self, options: Options, traces_first_call: bool = False) -> None:
+    def __init__(self, state: StepState, traces_first_call: bool = False) -> None:
         """With `traces_first_call`, code that switches gradients on by itself can be noticed."""
-        self.room = MemoryLimit(options)
-        self.limit = options.budget and options.budget.nbytes  # a share sets it once it is known
-        self.is_open = False  # set once the code is seen to switch gradients on by itself
+        self.state = state
         self.failures: dict[str, None] = {}  # of traces, in words
         self._is_first = traces_first_call
-        self._has_warned = False
-        self._can_tile = "tile" in options.enabled
+        self._can_tile = "tile" in state.options.enabled
         self._words: int | None = None
-        self._traces, self._failed = Counter[CodeType](), Counter[CodeType]()
+        self._traces = Counter[CodeType]()
+        self._failed = Counter[CodeType]()
         self._waits = Counter[CodeType]()  # how many more calls run without a new try
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a compiled model starts afresh. Code objects cannot be pickled."""
+        return vars(self) | {name: Counter() for name in ("_traces", "_failed", "_waits")}
 
     def __call__(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code = frame.f_code
@@ -64,11 +64,13 @@ class TraceFilter:
         if self._waits[code] > 0:
             self._waits[code] -= 1
             return frames.skip(with_callees=False)
-        if not (torch.is_grad_enabled() or self.is_open or self._is_first):
+        if not (torch.is_grad_enabled() or self.state.enables_gradients or self._is_first):
             if code.co_name == "generate" or not self._may_help():
                 return frames.skip(with_callees=True)
             arguments = dict(frame.f_locals)
-            if running.get():  # a teacher or a reference, within a step
+            if (
+                scope := running.get()
+            ) and scope.is_in_step:  # a teacher or a reference, within a step
                 if not tensors_in(arguments):
                     return frames.skip(with_callees=not source.is_user_file(code.co_filename))
             elif not self.would_overflow(arguments):
@@ -91,12 +93,12 @@ class TraceFilter:
         if source.is_user_file(code.co_filename):
             roots = dict(frame.f_locals), [frame.f_globals.get(name) for name in code.co_names]
             input_hook.replace_input_hooks(Snapshot(*roots).modules())
-        gate_token, hook_token = _tracing.set(self), input_hook.is_tracing.set(True)
+        filter_token, hook_token = _tracing.set(self), input_hook.is_tracing.set(True)
         try:
             with as_eager.tracing(more_recompiles=self._traces[code]):
                 return trace()
         finally:
-            _tracing.reset(gate_token)
+            _tracing.reset(filter_token)
             input_hook.is_tracing.reset(hook_token)
 
     def _note_failure(self, code: CodeType, error: Exception) -> None:
@@ -109,17 +111,16 @@ class TraceFilter:
         note = f"`{code.co_name}`{source.at(line)} runs as in eager. {source.summary(cause)}"
         self.failures[note] = None
         _log.info("%s", note)
-        is_followed = (step := running.get()) and step.tape
-        if self._waits[code] and not is_followed and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"memsave cannot see into a function: {note} {_COVER}", stacklevel=2)
+        is_followed = (scope := running.get()) and scope.tape
+        if self._waits[code] and not is_followed:
+            self.state.warn(_COVER, f"cannot see into a function: {note} {_COVER}")
 
     @staticmethod
-    def of_new_graph() -> TraceFilter | None:
-        """For a backend: the gate of the trace that has just made a graph."""
-        if gate := _tracing.get():
-            gate._is_first = False
-        return gate
+    def note_graph() -> bool:
+        """For a backend, when a trace has made a graph. Says whether that trace passed a filter."""
+        if found := _tracing.get():
+            found._is_first = False
+        return found is not None
 
     def _may_help(self) -> bool:
         is_in_function = private.in_autograd_function() and not torch.is_inference_mode_enabled()
@@ -129,14 +130,14 @@ class TraceFilter:
         """Whether the logits of an evaluation may break the limit. It is a guess from the number
         of tokens and the widest layer, since to know more would take the trace that is in question.
         """
-        if not self.limit or not self._can_tile:
+        if not self.state.limit or not self._can_tile:
             return False
         tokens = max((t.numel() for t in tensors_in(arguments) if _is_index(t)), default=0)
         if tokens and self._words is None:
             layers = Snapshot(function, arguments).modules()
             widths = (layer.out_features for layer in layers if isinstance(layer, nn.Linear))
             self._words = max(widths, default=None)
-        if tokens * (self._words or 0) * _BYTES_PER_LOGIT <= self.limit:
+        if tokens * (self._words or 0) * _BYTES_PER_LOGIT <= self.state.limit:
             return False
         return all(frame.f_code.co_name != "generate" for frame in source.frames(sys._getframe()))
 

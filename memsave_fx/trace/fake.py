@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -66,6 +66,17 @@ class _Fakes:
                 vars(self._storages[key]).update(stands_for_foreign=True)
         meta = torch.empty(0, dtype=dtype, device="meta").set_(self._storages[key], *layout)
         return private.FakeTensor(self.mode, meta, self._device or real.device)
+
+
+def stand_ins(inputs: Sequence[Any]) -> list[Any]:
+    """For planning later, without keeping a batch or a model alive. A number keeps its value."""
+    fakes = _Fakes()
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        return tensor if not tensor.dim() and tensor.is_leaf else fakes(tensor)
+
+    with private.no_dispatch_modes():
+        return private.pytree.tree_map_only(Tensor, stand_in, list(inputs))
 
 
 def fill_with_fakes(holder: Any, device: torch.device) -> None:

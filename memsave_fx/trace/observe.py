@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from memsave_fx.compat import modes, private
 from memsave_fx.devices.context import tensors_of
@@ -55,7 +55,6 @@ def observe(
     options: Options = Options(),  # noqa: B008
     device: Device = CPU,
     *,
-    loss_fn: Callable[[Any], Any] = lambda output: output,
     with_dataflow: bool = False,
 ) -> Traced:
     """A step of `graph`, as far as it can be followed. Nothing real is run or changed."""
@@ -73,8 +72,8 @@ def observe(
     observer = _Observer(graph, recorder, options)
     dataflow = recorder.dataflow = Dataflow(recorder.storage_of) if with_dataflow else None
     try:
-        with pretend((graph.model, graph.extras, loss_fn), list(inputs)) as fakes:
-            recorder.run(lambda: observer.forward(fakes, loss_fn))
+        with pretend((graph.model, graph.extras), list(inputs)) as fakes:
+            recorder.run(lambda: observer.forward(fakes))
     except Exception as error:
         recorder.stop(error)
     return Traced(graph, recorder.step, dataflow.finish() if dataflow else (), observer.calls)
@@ -92,6 +91,35 @@ class _Unseen(private.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         return tuple(map(torch.empty_like, ctx.saved_tensors[1:]))
+
+
+def call_opaque(
+    recorder: Recorder,
+    record: Node,
+    module: nn.Module,
+    call: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    name: str,
+) -> Any:
+    """Gets past a `call` of `module` even if it wants real tensors, or may not run at all."""
+    failure = "it has state that could not be put back"
+    usual = recorder.branch
+    with effects.watching(module, record) as may_run:
+        # One of the two ways is often an assertion that fails.
+        for recorder.branch in (False, True) if may_run else ():
+            try:
+                return call(*args, **kwargs)
+            except Exception as error:
+                failure = source.summary(error) + source.at(source.line_of_error(error))
+            finally:
+                recorder.branch = usual
+    recorder.step.notes.append(
+        f"`{name}` cannot run on fake tensors ({failure}). "
+        "Its output is assumed to be like its input."
+    )
+    recorder.is_plain = False
+    return _Unseen.apply(*tensors_in((args, kwargs)))
 
 
 class _Saved:
@@ -130,7 +158,7 @@ class _Observer:
     def _note_settings(self) -> None:
         self._settings, self._is_autocast = modes.settings(), modes.is_any_autocast()
 
-    def forward(self, inputs: list[Any], loss_fn: Callable[[Any], Any]) -> Any:
+    def forward(self, inputs: list[Any]) -> Any:
         nodes, values = list(self._graph.body.nodes), self._values
         last_users = {given: node for node in nodes for given in node.all_input_nodes}
         self._inputs = iter(inputs)
@@ -151,7 +179,7 @@ class _Observer:
         self._trace.shared_casts.update(*(s for s in self._cast_users.values() if len(s) > 1))
         self._recorder.begin(None)
         self._recorder.dataflow = None
-        return loss_fn(values.pop(node))
+        return values.pop(node)
 
     def _release(self, node: fx.Node) -> None:
         for storage in map(self._recorder.storage_of, tensors_in(self._values.pop(node))):
@@ -186,9 +214,7 @@ class _Observer:
         if module is None:
             value, record.hazard = self._run(node, args, kwargs), effects.hazard_of(node)
         else:
-            with effects.watching(module, record) as may_run:
-                value = self._call_module(node, module if may_run else None, args, kwargs)
-
+            value = call_opaque(recorder, record, module, module, args, kwargs, str(node.target))
         record.end = trace.now
         record.made = [storage for storage in trace.storages[first:] if not storage.is_external]
         self._note_results(node, record, tensors, results := list(tensors_in(value)))
@@ -218,25 +244,6 @@ class _Observer:
         if node.op == "get_attr":
             return self._graph.fetch(target)
         return next(self._inputs) if node.op == "placeholder" else args[0]
-
-    def _call_module(self, node: fx.Node, module: Any, args: Any, kwargs: Any) -> Any:
-        """Gets past a module even if it wants real tensors, or is None as it may not run."""
-        failure = "it has state that could not be put back"
-        # One of the two ways is often an assertion that fails.
-        for branch in () if module is None else (False, True):
-            self._recorder.branch = branch
-            try:
-                return module(*args, **kwargs)
-            except Exception as error:
-                failure = source.summary(error) + source.at(source.line_of_error(error))
-            finally:
-                self._recorder.branch = False
-        self._trace.notes.append(
-            f"`{node.target}` cannot run on fake tensors ({failure}). "
-            "Its output is assumed to be like its input."
-        )
-        self._recorder.is_plain = False
-        return _Unseen.apply(*tensors_in((args, kwargs)))
 
     def _note_reads(self, node: fx.Node, record: Node, tensors: list[Tensor]) -> None:
         record.reads = [(s, s.version if s else 0) for s in map(self._recorder.storage_of, tensors)]

@@ -17,16 +17,16 @@ from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of, gpu_named
 from memsave_fx.errors import OptionError
 from memsave_fx.explain.plot import Curve
-from memsave_fx.explain.rehearsal import explain_compiled, rehearse_eager
+from memsave_fx.explain.rehearsal import Stage, explain_compiled, explain_graph
 from memsave_fx.explain.report import Report
-from memsave_fx.explain.storages import report_on
 from memsave_fx.explain.verdict import explain_run
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.options import Options
-from memsave_fx.runtime.runner import Runner
+from memsave_fx.runtime.scope import Limits
+from memsave_fx.runtime.state import StepState
 from memsave_fx.ways.rewrite import example_call, original
-from memsave_fx.ways.step import Step, check_exclude, explain_step, find_loss
+from memsave_fx.ways.step import Step, check_exclude, find_loss
 
 _CAPTURES = ("backend", "rewrite", "step")
 
@@ -84,28 +84,22 @@ def explain(
     if parsed.memory is None and optimizer is None and frozen_bits is None:
         return explain_with(replace(parsed, offload=None))
 
+    @torch.enable_grad()
     def rehearse() -> Curve:
-        with torch.enable_grad():
-            trace, _ = rehearse_eager(model, args, kwargs, loss_fn, device)
-        return Curve.of(trace, device or device_of(inputs))
+        return Curve.of(
+            Stage(model, args, kwargs, loss_fn, device).eager(), device or device_of(inputs)
+        )
 
     if capture == "backend" and isinstance(model, nn.Module):
         # A run goes through `step`, so what the model returns beside its loss need not exist.
-        explain_with = partial(_explain_with_loss, model, args, kwargs, loss_fn, device)
+        loss = partial(_loss_alone, model, loss_fn)
+        explain_with = partial(_explain, loss, args, kwargs, lambda loss: loss, capture, device)
     inputs = tensors_in((args, kwargs))
     return explain_run(model, inputs, explain_with, rehearse, parsed, gpu, optimizer, frozen_bits)
 
 
 def _loss_alone(model: Any, loss_fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return loss_fn(model(*args, **kwargs))
-
-
-def _explain_with_loss(
-    model: Any, args: Any, kwargs: Any, loss_fn: Any, device: Device | None, options: Options
-) -> Report:
-    loss = partial(_loss_alone, model, loss_fn)
-    with torch.enable_grad():
-        return explain_compiled(loss, args, kwargs, lambda loss: loss, options, device)
 
 
 def _explain(
@@ -117,20 +111,13 @@ def _explain(
     device: Device | None,
     parsed: Options,
 ) -> Report:
-    if capture == "step":
-        return explain_step(model, args, kwargs, parsed, device)
+    if capture != "rewrite":
+        state = StepState(parsed, sees_loss=capture == "step")
+        return explain_compiled(Stage(model, args, kwargs, loss_fn, device), Limits(state))
+    arguments = Arguments(args, kwargs)
     with torch.enable_grad():
-        if capture == "backend":
-            return explain_compiled(model, args, kwargs, loss_fn, parsed, device)
-        arguments, module = Arguments(args, kwargs), original(model)
-        graph = symbolic.capture(module, arguments, parsed).graph
-        runner = Runner(graph, parsed.for_model(module), explains=True, device=device)
-        found = runner.plans_for(arguments.inputs)
-        assert found.planned
-        plan, inputs = found.plans[0], arguments.inputs
-        return report_on(
-            found.planned, plan, runner.module(plan), inputs, found.device, "", loss_fn
-        )
+        graph = symbolic.capture(model, arguments, parsed).graph
+        return explain_graph(graph, arguments.inputs, parsed.for_model(model), device, loss_fn)
 
 
 def own_loss(output: Any) -> Any:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +13,17 @@ from torch import Tensor, fx, nn
 from memsave_fx.capture.symbolic import Arguments, Capture, capture
 from memsave_fx.compat import modes, private
 from memsave_fx.errors import CaptureError, OptionError
+from memsave_fx.explain.rehearsal import make_runner
 from memsave_fx.ir.lru import LRU
 from memsave_fx.ir.plan import Plan
-from memsave_fx.options import NO_OFFLOAD, Options
+from memsave_fx.machine.fitter import Fitter
+from memsave_fx.options import Options
 from memsave_fx.passes.swap import suggest_swaps
-from memsave_fx.planner.choose import Role
 from memsave_fx.runtime import keys
 from memsave_fx.runtime.module import BoundModule, emit
 from memsave_fx.runtime.runner import Runner, evaluating, records_gradients
+from memsave_fx.runtime.scope import GraphCall, Scope, running
+from memsave_fx.runtime.state import StepState
 from memsave_fx.runtime.trace_filter import TraceFilter
 
 
@@ -30,42 +31,43 @@ class Rewriter:
     """Keeps the captures and the plans of one model, and makes new ones when none applies."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self.options = model, options
+        self.model = model
+        self.options = options
         self.latest: BoundModule | None = None
-        self.gate = TraceFilter(options)
-        if options.offload:
-            warnings.warn(NO_OFFLOAD, stacklevel=4)
+        self.filter = TraceFilter(state := StepState(options))
+        self._fitter = Fitter(state, model)
         self._captures = LRU[tuple[Capture, Runner]](8)
         self._runners = LRU[Runner](8)
 
-    def _capture(self, arguments: Arguments, given: Options) -> tuple[Capture, Runner]:
-        found = capture(self.model, arguments, given)
-        options = given if torch.is_grad_enabled() else given.without_inductor()
-        new = Runner(found.graph, options.for_model(self.model))
+    def _capture(self, arguments: Arguments, options: Options) -> tuple[Capture, Runner]:
+        found = capture(self.model, arguments, options)
+        new = make_runner(found.graph, options.for_model(self.model))
         # Most changes of Python state leave the graph as it was, or change only a number that
         # scales a tensor. Its plans then still apply.
         key = options, found.identity(), *keys.structure(found.graph.body)
         old = self._runners.get(key, lambda: new)
         if old is new or str(old.graph) == str(new.graph):
             return found, old
-        new.known, new.options = old.known, old.options
+        new.known = old.known
         return found, new
 
-    def prepare(self, arguments: Arguments) -> tuple[Capture, Runner, Plan]:
-        return self.gate.room.run(
-            lambda: [*self.model.parameters()], partial(self._prepare, arguments)
-        )
-
-    def _prepare(self, arguments: Arguments, options: Options) -> tuple[Capture, Runner, Plan]:
+    def captured(self, arguments: Arguments, options: Options) -> tuple[Capture, Runner]:
         key: Any = options, arguments.form, keys.situation(), self.model.training
         if key in self._captures.items and not self._captures.items[key][0].holds():
             del self._captures.items[key]
-        found, runner = self._captures.get(key, lambda: self._capture(arguments, options))
-        if not torch.is_grad_enabled():
-            return found, runner, runner.plans_for(arguments.inputs, Role.EVALUATION).plans[0]
-        (plan,) = runner.plans_for(arguments.inputs).plans
-        self.latest, self.gate.limit = runner.module(plan), plan.budget
-        return found, runner, plan
+        return self._captures.get(key, lambda: self._capture(arguments, options))
+
+    def prepare(self, arguments: Arguments) -> None:
+        """Plans for a call, without making it."""
+
+        def plan(scope: Scope) -> None:
+            call = GraphCall(lambda options: self.captured(arguments, options)[1], arguments.inputs)
+            if found := scope.plans_as_whole(call):
+                runner, plans = found
+                self.latest = runner.module(plans.plans[0])
+                scope.state.limit = plans.plans[0].budget
+
+        self._fitter.run(arguments.inputs, plan)
 
     def suggest(self) -> BoundModule:
         """The graph with the swaps that its structure suggests, for when no inputs are known."""
@@ -76,11 +78,28 @@ class Rewriter:
         return self.latest
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with modes.restored():
+            return self._fitter.call(self._run, args, kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        scope = running.get()
+        assert scope
         arguments = Arguments(args, kwargs)
-        with modes.restored() if torch.is_grad_enabled() else evaluating():
-            found, runner, plan = self.prepare(arguments)
-            output = runner.run(plan, arguments.inputs)
-        found.after_call()
+        captures = []
+
+        def runner_for(options: Options) -> Runner:
+            found, runner = self.captured(arguments, options)
+            captures.append(found)
+            return runner
+
+        call = GraphCall(runner_for, arguments.inputs)
+        if torch.is_grad_enabled():
+            output = scope.run(call)
+            self.latest = scope.latest_module
+        else:
+            with evaluating():
+                output = scope.evaluate(call)
+        captures[-1].after_call()
         return output
 
 
@@ -102,7 +121,7 @@ class RewrittenModule(fx.GraphModule):
         ):
             raise CaptureError("A rewritten model cannot be traced again. Trace the original.")
         is_rewritten = records_gradients() or (
-            not torch.is_grad_enabled() and rewriter.gate.would_overflow((args, kwargs), model)
+            not torch.is_grad_enabled() and rewriter.filter.would_overflow((args, kwargs), model)
         )
         forward = rewriter if is_rewritten else model.forward
         if private.has_own_hooks(model):

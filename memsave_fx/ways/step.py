@@ -15,16 +15,17 @@ from torch.optim import Optimizer
 
 from memsave_fx.compat import frames, private
 from memsave_fx.errors import MemsaveError, OptionError
-from memsave_fx.explain.rehearsal import explain_compiled
+from memsave_fx.explain.rehearsal import Stage, explain_compiled, make_runner
 from memsave_fx.explain.report import Report
 from memsave_fx.ir.tensors import Layout, is_dense, replace_tensors
 from memsave_fx.machine.fitter import Fitter
 from memsave_fx.machine.updater import Updater, check_arguments
 from memsave_fx.options import Options
-from memsave_fx.runtime.step_scope import StepScope, StepState
+from memsave_fx.runtime.graph import CompiledGraph
+from memsave_fx.runtime.scope import Limits, Scope
+from memsave_fx.runtime.state import StepState
 from memsave_fx.runtime.trace_filter import TraceFilter
 from memsave_fx.trace.snapshot import Snapshot
-from memsave_fx.ways.backend import CompiledGraph
 
 Backward = Callable[[Tensor], Any] | Literal[False] | None
 
@@ -45,18 +46,20 @@ class Step:
                 f"`step` takes a function that returns the loss, not {type(function).__name__}."
             )
         functools.update_wrapper(self, function, updated=())
-        self.function, self.options, self._backward = function, options, backward
-        self._experience, self._mode = StepState(options), private.new_fake_mode()
-        self.gate, self._update = TraceFilter(options), update
+        self.function = function
+        self.options = options
         self.optimizer = update[0] if update else None
-        self._updater = None
+        self.state = StepState(options, sees_loss=True)
+        self._backward = backward
+        self._update = update
+        self._fitter = fitter = Fitter(self.state, (function, backward))
         if update:
             has_limit = bool(options.budget) or options.memory is not None
-            self._updater = Updater(*update, self._experience.shelf, has_limit, bool(backward))
+            fitter.updater = Updater(*update, fitter.store, has_limit, bool(backward))
+        self._filter = TraceFilter(self.state)
+        self._compiled = frames.compiled_apart(function, functools.partial(_backend), self._filter)
         self._has_checked_exclude = not options.exclude
-        self._fitter = Fitter(self._experience, self.gate.room, self._updater, (function, backward))
-        backend = functools.partial(_backend, options, self.gate)
-        self._compiled = frames.compiled_apart(function, backend, self.gate)
+        self._mode = private.new_fake_mode()
         self._latest: tuple[Any, Options, int | None, int | None] | None = None
         self._report: Report | None = None
 
@@ -72,21 +75,21 @@ class Step:
             check_exclude(self.options, self.function, args, kwargs)
             self._has_checked_exclude = True
         if not torch.is_grad_enabled():
-            is_large = self.gate.would_overflow((args, kwargs), self.function)
-            return (self._compiled if is_large else self.function)(*args, **kwargs)
-        arguments = replace_tensors((args, kwargs), self._stand_in)
-        call = functools.partial(self._call, args, kwargs, arguments)
-        return self._fitter.run((args, kwargs), arguments, call, find_loss)
+            if self._filter.would_overflow((args, kwargs), self.function):
+                return Scope(Limits(self.state), ()).forward(self._compiled, args, kwargs)
+            return self.function(*args, **kwargs)
+        return self._fitter.run(
+            (args, kwargs), functools.partial(self._call, args, kwargs), find_loss
+        )
 
-    def _call(self, args: Any, kwargs: Any, arguments: Any, scope: StepScope) -> Any:
-        with scope.forward():
-            results = [self._compiled(*args, **kwargs)]
-        result = self._finish(scope, results.pop())  # which then holds the only reference
-        self._latest, self._report = (arguments, scope.options, scope.peak, scope.limit), None
-        self.gate.limit = scope.limit or self.gate.limit
+    def _call(self, args: Any, kwargs: Any, scope: Scope) -> Any:
+        arguments = replace_tensors((args, kwargs), self._stand_in)
+        result = self._finish(scope, scope.forward(self._compiled, args, kwargs))
+        self._latest = arguments, scope.options, scope.peak, scope.limit
+        self._report = None
         return result
 
-    def _finish(self, scope: StepScope, result: Any) -> Any:
+    def _finish(self, scope: Scope, result: Any) -> Any:
         with scope.closed_on_error():
             loss = loss_in(result)
         if self._backward is False:
@@ -94,7 +97,7 @@ class Step:
             return result
         result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
         backward = self._backward or Tensor.backward
-        if self._updater:
+        if self.optimizer:
             backward = functools.partial(self._fitter.backward, scope, backward)
         scope.backward(loss, backward)
         return result
@@ -113,18 +116,19 @@ class Step:
             raise MemsaveError("No step has run yet. Run one, or use memsave_fx.explain().")
         if self._report is None:
             (args, kwargs), options, peak, limit = self._latest
-            is_spilling = self._experience.is_spilling
-            report = explain_step(self.function, args, kwargs, options, is_spilling=is_spilling)
-            if self._updater and (note := self._updater.why_ordinary()):
+            state = StepState(options, sees_loss=True)
+            state.is_offloading = self.state.is_offloading
+            limits = Limits(state)
+            limits.store = self._fitter.store
+            report = explain_compiled(Stage(self.function, args, kwargs, find_loss), limits)
+            if (updater := self._fitter.updater) and (note := updater.why_ordinary()):
                 report = replace(report, notes=(*report.notes, f"memsave {note}"))
             self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
         return self._report
 
 
-def _backend(
-    options: Options, gate: TraceFilter, module: fx.GraphModule, inputs: Any
-) -> CompiledGraph:
-    return CompiledGraph(module, options, gate)
+def _backend(module: fx.GraphModule, inputs: object) -> CompiledGraph:
+    return CompiledGraph(module, make_runner)
 
 
 def check_exclude(options: Options, *roots: Any) -> None:
@@ -138,20 +142,6 @@ def check_exclude(options: Options, *roots: Any) -> None:
             options.check_exclude([*models, *alive])
         except OptionError:
             raise error from None
-
-
-def explain_step(
-    function: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-    options: Options,
-    device: Any = None,
-    is_spilling: bool = False,
-) -> Report:
-    experience = StepState(options)
-    experience.is_spilling = is_spilling
-    with torch.enable_grad():
-        return explain_compiled(function, args, kwargs, find_loss, options, device, experience)
 
 
 def find_loss(result: Any) -> Any:

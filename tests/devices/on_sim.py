@@ -254,5 +254,5 @@ def test_activations_go_to_the_host(remade):
     eager(x).sum().backward()
     torch.manual_seed(1)
     memsave_fx.step(loss, budget="min", offload="cpu", exclude="*")(x)
-    assert set(remade) == {"fetch from the shelf"}
+    assert set(remade) == {"fetch from the offload store"}
     assert_same(*([p.grad.cpu() for p in m.parameters()] for m in (model, eager)))

@@ -60,14 +60,14 @@ def test_room_is_left_for_state_until_the_weights_change(machine, planned):
     assert 3.2 < later <= 3.5
 
 
-def test_auto_costs_nothing_where_the_step_fits(remade, graphs):
+def test_auto_costs_nothing_where_the_step_fits(remade, followed, graphs):
     model, x = chain()
     for options in {"memory": "auto"}, {"budget": " Auto"}:
         train = memsave_fx.step(torch.compiler.disable(lambda: model(x).sum()), **options)
         train()
-        followed = train._latest[2]
+        followed.clear()
         train()
-        assert followed and train._latest[2] is None
+        assert followed and not any("backward" in name for name in followed)
     lean = torch.compile(model, backend="memsave", options={"memory": "auto"})
     assert_same(*(step(run, m, [x]) for run, m in ((copy.deepcopy(model),) * 2, (lean, model))))
     assert not remade
@@ -80,7 +80,7 @@ def test_auto_raises_after_running_out_and_lowers_its_limit():
     @memsave_fx.step(memory="auto")
     @torch.compiler.disable
     def train():
-        limits.append(train.gate.room.limit)
+        limits.append(train._fitter.memory.limit)
         loss = model(x).sum()
         if len(limits) < 3:
             raise torch.OutOfMemoryError("out of memory")
@@ -140,7 +140,7 @@ def test_activations_go_to_the_shelf_where_no_replay_would_do(tmp_path, remade, 
         peak = peak_bytes(train, device)
         assert_same([weight.grad for weight in model.parameters()], expected)
     assert peak <= budget
-    assert "fetch from the shelf" in remade
+    assert "fetch from the offload store" in remade
     assert not [*tmp_path.iterdir()]
 
 
@@ -155,8 +155,16 @@ def test_a_graph_that_no_plan_fits_offloads(tmp_path, remade):
     train = memsave_fx.step(lambda: model(x).sum(), offload=tmp_path, **options)
     train()
     assert peak_bytes(train) <= options["budget"]
-    assert "fetch from the shelf" in remade
+    assert "fetch from the offload store" in remade
     assert train.report.peak <= options["budget"] < train.report.eager_peak
+
+
+def test_the_backend_offloads_too(tmp_path, remade, backend):
+    model, x = unrepeatable()
+    model.forward = torch.compiler.disable(model.forward)
+    budget = step_peak(model, model, x) // 4
+    assert step_peak(backend(model, budget=budget, offload=tmp_path), model, x) <= budget
+    assert "fetch from the offload store" in remade
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):
@@ -201,8 +209,6 @@ def test_options_as_people_type_them(tmp_path, monkeypatch):
     model = nn.Linear(2, 2)
     with pytest.raises(memsave_fx.MemsaveError, match="on the CPU already"):
         memsave_fx.step(lambda: model.bias.sum(), offload="CPU")()
-    with pytest.warns(UserWarning, match="offloads nothing"):
-        torch.compile(model, backend="memsave", options={"offload": tmp_path})(torch.ones(2))
 
 
 PROGRAM = """

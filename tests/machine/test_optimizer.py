@@ -139,7 +139,7 @@ def test_state_on_the_shelf_is_saved_and_resumed(tmp_path, device):
         torch.save(optimizer.state_dict(), tmp_path / "state")
     assert_same(state_of(model, optimizer), state_of(eager, theirs))
     weight = model.layers[0].weight
-    assert train._experience.shelf.holds(optimizer.state[weight]["exp_avg"], weight.device)
+    assert train._fitter.store.holds(optimizer.state[weight]["exp_avg"], weight.device)
 
 
 def reads_it_early(m, x):

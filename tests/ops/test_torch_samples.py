@@ -11,6 +11,7 @@ from torch.testing._internal.common_modules import module_db
 
 import memsave_fx
 from memsave_fx import ops
+from memsave_fx.capture.symbolic import Arguments, capture
 from memsave_fx.ir.plan import Candidate, Kind, Plan
 from memsave_fx.options import Options
 from memsave_fx.passes.rules import RULES, rule_for
@@ -86,7 +87,7 @@ def test_module_trains_as_in_eager_with_every_swap_forced(info, training):
         inputs = fresh((*called.args, *called.kwargs.values()))
         eager = copy.deepcopy(model)
         lean = memsave_fx.rewrite(model, inputs)
-        graph = lean._rewriter.prepare(memsave_fx.ways.explain.Arguments(inputs, {}))[0].graph
+        graph = capture(lean._rewriter.model, Arguments(inputs, {}), lean._rewriter.options).graph
         swaps = (Candidate(Kind.SWAP, (n.name,)) for n in graph.body.nodes if rule_for(n))
         forced = emit(graph, Plan(tuple(swaps)), Options())
         swapped.append(bool(swaps_in(forced.graph)))

@@ -193,10 +193,12 @@ def test_an_excluded_module_is_not_replayed(remade, is_captured):
     assert "tanh" in remade and "sigmoid" not in remade
 
 
-def test_inductor_gives_way_to_a_budget_and_says_so():
-    model, loss = refinement()
+def test_inductor_gives_way_where_no_plans_fit_and_says_so():
+    layers, x = mlp(1), torch.randn(1024, 64)
+    rest = uncaptured(lambda model, h: model(h).square().mean())
+    model = Net(lambda m, x: rest(m.rest, m.first(x)), first=layers, rest=mlp(24))
     with pytest.warns(UserWarning, match="without Inductor"):
-        check(model, loss, 0.5, compiler="inductor", steps=1)
+        check(model, lambda model: model(x), 0.5, compiler="inductor", steps=2)
 
 
 @pytest.mark.parametrize("backward", [None, False])

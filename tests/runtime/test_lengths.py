@@ -7,7 +7,6 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx.meter import peak_bytes
-from memsave_fx.runtime import runner
 from tests.models import language_model
 
 WORDS = 2000
@@ -43,28 +42,21 @@ def traces():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-@pytest.fixture
-def plannings(monkeypatch, planned):
-    plan_lengths = runner.plan_lengths
-    monkeypatch.setattr(runner, "plan_lengths", lambda *a: planned.append(a) or plan_lengths(*a))
-    return planned
-
-
 @pytest.mark.parametrize("budget", [None, 6 * 2**20, 0.6])
-def test_no_length_after_the_second_is_planned(budget, plannings, graphs):
+def test_a_bucket_of_lengths_is_planned_once(budget, planned, graphs):
     model = Attending()
     lean = torch.compile(model, backend="memsave", options={"budget": budget})
-    for length in (90, 70):
+    for length in (90, 47, 110, 205):
         lean(batch(length)).backward()
-    before, replays = (len(plannings), traces()), {}
-    for length in (210, 48, 111, 200, 64, 177, 150):
+    before, replays = (len(planned), traces()), {}
+    for length in (210, 48, 111, 200, 41, 97):
         tokens = batch(length)
         most, expected = measure(model, lambda t=tokens: model(t).backward())
         peak, found = measure(model, lambda t=tokens: lean(t).backward())
         torch.testing.assert_close(found, expected)
         assert peak <= (budget if type(budget) is int else (budget or 1) * most)
         replays[length] = graphs[-1].code.count("recompute_") + graphs[-1].code.count("self.tiled")
-    assert (len(plannings), traces()) == before
+    assert (len(planned), traces()) == before
     assert type(budget) is not int or replays[48] == 0 < replays[111] < replays[210]
 
 

@@ -46,7 +46,7 @@ def test_a_flipping_branch(backend, planned):
         assert_same(step(lean, model, (x,)), step(eager, eager, (x,)))
         counts.append(len(planned))
     assert backend.recomputed
-    assert counts[1] == counts[-1]
+    assert counts[2] == counts[-1]
 
 
 def test_a_search_that_is_cut_short_keeps_its_best_plan_and_says_so(rewrite, monkeypatch):

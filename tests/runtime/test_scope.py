@@ -1,39 +1,161 @@
-"""What the backend does about the parts of a step that are not its one graph."""
+"""Steps that are more than one graph: new paths are followed, and known ones run under plans."""
 
 import copy
-import re
-import warnings
+import pickle
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
+import memsave_fx
 from memsave_fx.meter import peak_bytes
 from tests.helpers import Net, assert_same, step, step_peak
 from tests.steps import eagerly, mlp, outcome
 
 
-def warnings_of(work):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        work()
-    return [str(warning.message) for warning in caught if "memsave" in str(warning.message)]
-
-
-def test_several_calls_share_one_budget(backend):
+def test_several_calls_share_one_budget(way, remade):
     model, chunks = mlp(10), torch.randn(6, 512, 64)
     loss = lambda run: sum(run(chunk).square().mean() for chunk in chunks)
     most, expected = outcome(model, eagerly(model, loss))
-    run = eagerly(backend(model, budget=most // 2), loss)
-    (warning,) = warnings_of(run)
-    assert "called again before backward" in warning
-    peaks = []
-    for _ in range(2):
+    run = eagerly(way(model, chunks[0], budget=most // 2), loss)
+    for is_known in (False, False, True, True):
+        remade.clear()
         peak, found = outcome(model, run)
         assert_same(found, expected)
-        peaks.append(peak)
-    assert peaks[0] < peaks[1] <= most // 2
+        assert peak <= most // 2
+        assert bool(remade) != is_known
+
+
+def branching():
+    """After a break it goes on with a short stack or a long one, and ends with uncaptured code."""
+    tail = torch.compiler.disable(lambda h: h.sin().square().mean())
+
+    def body(model, given):
+        x, is_long = given
+        h = model.first(x)
+        return tail(model.long(h) if is_long.item() else model.short(h))
+
+    return Net(body, first=mlp(12), short=mlp(4), long=mlp(24)), torch.randn(1024, 64)
+
+
+def trainer(way, model, **options):
+    if way == "step":
+        return memsave_fx.step(model, **options)
+    if way == "attach":  # which leaves backward to the trainer
+        lean = memsave_fx.step(model, backward=False, **options)
+    else:
+        lean = torch.compile(model, backend="memsave", options=options)
+
+    def train(given):
+        (loss := lean(given)).backward()
+        return loss
+
+    return train
+
+
+@pytest.mark.parametrize("way", ["backend", "step", "attach"])
+def test_a_limit_holds_on_every_path_and_known_ones_are_not_followed(way, followed, backend):
+    model, x = branching()
+    budget = 16 * x.nbytes
+    train = trainer(way, model, budget=budget)
+    turns = [(0, False), (0, True), (0, True), (1, False), (1, True), (0, True)]
+    for is_long, is_known in turns:
+        given = x, torch.tensor(is_long)
+        most, expected = outcome(model, eagerly(model, lambda model, g=given: model(g)))
+        followed.clear()
+        peak, found = outcome(model, lambda g=given: train(g))
+        assert_same(found, expected)
+        assert peak <= budget < most
+        assert ("aten.addmm.default" not in followed) == is_known
+        assert any("backward" in name for name in followed) != is_known
+    assert backend.recomputed
+
+
+@pytest.mark.parametrize("way", ["backend", "step"])
+def test_a_known_path_is_checked_for_larger_sizes(way):
+    grown = torch.compiler.disable(lambda h, rows: model.late(h.repeat(rows, 1)).square().mean())
+    model = Net(lambda m, given: grown(m.early(given[0]), given[1]), early=mlp(2), late=mlp(16))
+    x, budget = torch.randn(256, 64), 6 * 2**20
+    train = trainer(way, model, budget=budget)
+    for rows in (1, 1, 1, 8, 1, 8):
+        given = x, rows
+        _, expected = outcome(model, eagerly(model, lambda model, g=given: model(g)))
+        peak, found = outcome(model, lambda g=given: train(g))
+        assert_same(found, expected)
+        assert peak <= budget
+
+
+def test_a_record_that_adds_to_gradients_also_serves_a_step_that_makes_them():
+    def body(model, x):
+        h = model.first(x)
+        torch._dynamo.graph_break()
+        return model.second(h).square().mean()
+
+    model, x = Net(body, first=mlp(24), second=mlp(80)), torch.randn(256, 64)
+    model.first.requires_grad_(False)
+    x.requires_grad_()
+    model(x).backward()
+    budget = 2_300_000
+    train = memsave_fx.step(model, budget=budget)
+    train(x)
+    for _ in range(2):
+        model.zero_grad()
+        assert peak_bytes(lambda: train(x)) <= budget
+
+
+def test_a_graph_may_overwrite_what_uncaptured_code_has_made(remade):
+    before = torch.compiler.disable(lambda x: x.sin() * 2)
+    after = torch.compiler.disable(lambda h, turns: nn.Sequential(*[model.late] * turns)(h))
+
+    def body(model, given):
+        h = before(given[0])
+        h.mul_(3)
+        return after(h, given[1]).square().mean()
+
+    model, x = Net(body, late=mlp(2)), torch.randn(1024, 64)
+    train = memsave_fx.step(model, budget=12 * x.nbytes)
+    for turns in (3, 3, 3, 20):
+        given = x, turns
+        _, expected = outcome(model, eagerly(model, lambda model, g=given: model(g)))
+        assert_same(outcome(model, lambda g=given: train(g))[1], expected)
+    assert remade
+
+
+def test_a_result_may_be_changed_between_two_calls(backend):
+    layers = mlp(8)
+    model = Net(torch.compiler.disable(lambda m, x: m.layers(x) * 2), layers=layers)
+    x = torch.randn(1024, 64)
+    loss = lambda run: run(run(x).add_(1)).square().mean()
+    _, expected = outcome(model, eagerly(model, loss))
+    assert_same(outcome(model, eagerly(backend(model, budget="min"), loss))[1], expected)
+
+
+@pytest.mark.parametrize("way", ["backend", "attach"])
+def test_the_callers_backward_is_refused_and_undone(way):
+    model, x = branching()
+    given, stream = (x, torch.tensor(1)), torch.get_rng_state()
+    with pytest.raises(memsave_fx.BudgetError) as refusal:
+        trainer(way, model, budget=x.nbytes)(given)
+    assert all(weight.grad is None for weight in model.parameters())
+    assert_same(torch.get_rng_state(), stream)
+    train = trainer(way, model, budget=refusal.value.minimum)
+    for _ in range(3):
+        assert outcome(model, lambda: train(given))[0] <= refusal.value.minimum
+
+
+def test_a_backward_that_reaches_other_weights_is_not_refused(backend):
+    (model, x), scale = branching(), torch.ones((), requires_grad=True)
+    with pytest.warns(UserWarning, match="went over the budget"):
+        (backend(model, budget=x.nbytes)((x, torch.tensor(0))) * scale).backward()
+    assert scale.grad is not None and model.first[0].weight.grad is not None
+
+
+def test_a_compiled_model_can_be_copied_and_pickled(backend):
+    model, x = mlp(12), torch.randn(1024, 64)
+    lean = backend(model, budget="60%")
+    lean(x).sum().backward()
+    for twin in (copy.deepcopy(lean), pickle.loads(pickle.dumps(lean))):
+        assert step_peak(twin, twin, x) <= 0.6 * step_peak(model, model, x)
 
 
 def test_a_call_whose_output_is_dropped_is_not_waited_for(backend):
@@ -51,30 +173,6 @@ def test_a_budget_that_eager_meets_is_not_refused(way):
     budget, _ = outcome(model, eagerly(model, loss))
     with pytest.warns(UserWarning, match="if the loss outside the model takes"):
         assert outcome(model, eagerly(way(model, x, budget=budget), loss))[0] <= budget
-
-
-def test_a_large_loss_is_warned_of_once(backend):
-    model, x = nn.Sequential(mlp(1), nn.Linear(64, 2000)), torch.randn(256, 64)
-    lean, labels = backend(model), torch.randint(2000, (256,))
-    work = lambda: [F.cross_entropy(lean(x), labels).backward() for _ in range(3)]
-    (warning,) = warnings_of(work)
-    line = work.__code__.co_firstlineno
-    assert re.search(rf"about 2\.0 MiB.*{__file__}:{line} .*memsave_fx\.step\(", warning, re.DOTALL)
-
-
-def test_a_layer_that_is_not_captured_is_warned_of(backend):
-    def body(model, x):
-        h = model.first(x)
-        return model.last(model.lstm(h)[0]).sum()
-
-    lean = backend(Net(body, first=mlp(1), lstm=nn.LSTM(64, 64), last=mlp(1)))
-    (warning,) = warnings_of(lambda: lean(torch.randn(64, 16, 64)).backward())
-    assert f"{__file__}:{body.__code__.co_firstlineno + 2} " in warning
-
-
-def test_a_small_loss_is_not_warned_of(backend):
-    lean, x = backend(mlp(12)), torch.randn(8192, 64)
-    assert not warnings_of(lambda: F.cross_entropy(lean(x), x.argmax(1)).backward())
 
 
 def gamma(z):

@@ -185,7 +185,7 @@ def test_a_logged_warning_does_not_break_the_graph(graphs, log):
 def test_a_step_of_many_kernels_is_not_profiled(monkeypatch):
     model, x = nn.Linear(8, 8), torch.ones(8)
     for most, is_measured in (1000, True), (3, False):
-        monkeypatch.setattr("memsave_fx.runtime.step_scope._MOST_MEASURED", most)
+        monkeypatch.setattr("memsave_fx.runtime.scope._MOST_MEASURED", most)
         train = memsave_fx.step(lambda x: model(x).tanh().sum())
         train(x)
         assert (train.report.measured_peak is not None) == is_measured

@@ -68,7 +68,7 @@ class _Step(Attached):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.owner
         if isinstance(training := module.training_step, Attached):
-            self.step.gate.limit = training.step.gate.limit
+            self.step.state.limit = training.step.state.limit
         with contextlib.ExitStack() as stack:
             stack.enter_context(wrapped(module, "log", _Log))
             stack.callback(module.log.flush)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from memsave_fx.options import Options
-from memsave_fx.runtime.step_scope import StepScope
+from memsave_fx.runtime.scope import Scope
 from memsave_fx.ways.step import Step, find_loss
 
 
@@ -42,7 +42,7 @@ class Attached:
 class TrainersStep(Step):
     """It is for the trainer to say what a loss may be, such as None for a batch to skip."""
 
-    def _finish(self, scope: StepScope, result: Any) -> Any:
+    def _finish(self, scope: Scope, result: Any) -> Any:
         loss = find_loss(result)
         scope.leave_backward(loss if isinstance(loss, Tensor) else None)
         return result

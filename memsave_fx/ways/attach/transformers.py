@@ -15,7 +15,7 @@ from memsave_fx.capture.input_hook import replace_input_hooks
 from memsave_fx.compat.patching import wrapped
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.options import Options
-from memsave_fx.runtime.step_scope import running
+from memsave_fx.runtime.scope import running
 from memsave_fx.ways.attach.method import Attached
 from memsave_fx.ways.step import Step
 
@@ -42,7 +42,7 @@ class _ComputeLoss(Attached):
         replace_input_hooks(self.owner.model.modules())
         if _is_loss_only.get() and kwargs.get("return_outputs") and not torch.is_grad_enabled():
             step = self._loss_alone
-            step.gate.limit = self.step.gate.limit
+            step.state.limit = self.step.state.limit
         with _smaller_blocks() if "tile" in self.options.enabled else contextlib.nullcontext():
             return step(*args, **kwargs)
 
@@ -85,7 +85,7 @@ class _InBlocks:
         if given.keys() >= {"hidden", "chunk_size"} and len(given) == len(args):
             size, step = device_of([given["hidden"]]).tile, running.get()
             if step and step.tape:
-                size = min(size, (step.tape.allowance.asked or 0) // _BUDGET_PER_ELEMENT)
+                size = min(size, (step.tape.limit.asked or 0) // _BUDGET_PER_ELEMENT)
             words = size // max(1, len(given["hidden"]))
             given["chunk_size"] = min(given["chunk_size"], _WORDS * max(1, words // _WORDS))
             args = (*given.values(),)

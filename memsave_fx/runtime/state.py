@@ -1,0 +1,49 @@
+"""What the steps of one model or function have in common."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable
+
+from memsave_fx.ir.lru import LRU
+from memsave_fx.options import Options
+from memsave_fx.planner.online_limit import Learned
+from memsave_fx.runtime.paths import Paths
+from memsave_fx.trace.forecast import Forecasts
+
+
+class StepState:
+    def __init__(self, options: Options, sees_loss: bool = False) -> None:
+        """With `sees_loss` a call is all of a step's forward pass, as under `step` and `attach`."""
+        self.options = options
+        self.sees_loss = sees_loss
+        self.limit = options.budget.nbytes if options.budget else None  # of the latest step
+        self.paths = Paths()
+        self.forecasts = LRU[Forecasts](4)  # by the settings of torch
+        self.learned = LRU[Learned](256)  # by the sizes of the arguments
+        self.peaks = LRU[list[int]](64)  # by plan: nothing, or its measured peak
+        self.measures_next = False  # whether the latest step was on a path with no measured peak
+        self.enables_gradients = False  # whether its code has switched them on by itself
+        self.has_many_calls = False  # whether a step has called it twice
+        self.is_retained = False  # whether a backward pass has retained the graph
+        self.is_higher_order = False  # whether a step has taken gradients of gradients
+        self.is_offloading = False  # whether no plan fits, so that the tape must offload
+        self.has_foreign_writes = False  # whether an audit has seen a write that passed no kernel
+        self.needs_audit = True  # until a whole step has shown none
+        self._most_excess = 0
+        self._warned: set[Hashable] = set()
+
+    def __reduce__(self) -> tuple[type, tuple[Options, bool]]:
+        """A copy of a compiled model starts afresh."""
+        return StepState, (self.options, self.sees_loss)
+
+    def warn(self, kind: Hashable, message: str) -> None:
+        """Once for each `kind`."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(f"memsave {message}", stacklevel=2)
+
+    def warn_of_excess(self, excess: int, message: str) -> None:
+        """At each new high over the budget."""
+        self._most_excess = max(excess, self._most_excess)
+        self.warn(("excess", self._most_excess), message)
