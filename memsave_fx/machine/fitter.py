@@ -94,7 +94,7 @@ class Fitter(Limits):
         updater = self.updater
         is_found = updater.escalate() if updater else self.memory.forgo_state(self._needs)
         self._note_needs()
-        return is_found
+        return self.memory.raise_budget(self._needs) or is_found
 
     def may_undo(self) -> bool:
         return not (self.updater and self.updater.has_changed)

@@ -45,13 +45,17 @@ class MemoryLimit:
     """For one compiled model or function."""
 
     def __init__(self, options: Options) -> None:
-        self._options, self.limit = options, 0
+        self.limit = 0
+        self._options = options
+        self._inside = 0  # the bytes that the step held as its budget was last asked for
         self._budgets: dict[tuple[int | None, bool], int] = {}
         self._memory: Host | Gpu = memory_of(torch.device("cpu"))
         self._beside: dict[str, int] = {}  # what was counted beside the latest budget
-        self._has_run, self._staying = False, 0
+        self._has_run = False
+        self._staying = 0
         self._versions: list[int] | None = None  # of the weights, until an optimizer has run
-        self._expects_state, self._forgone = True, 0
+        self._expects_state = True
+        self._forgone = 0  # the bytes of state that there is no room for, until the user is told
 
     def enter(self, device: torch.device) -> None:
         if self._options.memory is not None and not self.limit:
@@ -89,6 +93,7 @@ class MemoryLimit:
             elif needs.staying:
                 needs = needs._replace(update=None)
             return replace(options, budget=_for(given, needs))
+        self._inside = inside
         kind = needs.update, needs.is_retained
         known = self._budgets.get(kind, 0)
         if not 0 < known <= (available := self.available(needs.coming, inside)) < 2 * known:
@@ -101,6 +106,16 @@ class MemoryLimit:
         if given and given.nbytes is not None:
             known = min(known, given.nbytes - needs.staying)
         return replace(options, budget=_for(Budget(known, is_resident=True), needs), memory=None)
+
+    def raise_budget(self, needs: Needs) -> bool:
+        """After a refusal. Says whether the budget, which is kept steady, could be higher."""
+        kind = needs.update, needs.is_retained
+        if kind not in self._budgets:
+            return False
+        self._memory.give_back()
+        old = self._budgets[kind]
+        self._budgets[kind] = max(old, _rounded_down(self.available(needs.coming, self._inside)))
+        return self._budgets[kind] > old
 
     def tighten(self) -> None:
         """After the device ran out of memory within the limit."""
@@ -115,8 +130,9 @@ class MemoryLimit:
                 yield
         except BudgetError as error:
             raise self.reworded(error) from None
-        self._has_run, forgone, self._forgone = True, self._forgone, 0
-        if forgone:
+        self._has_run = True
+        if forgone := self._forgone:
+            self._forgone = 0
             warnings.warn(_NO_ROOM_FOR_STATE.format(format_bytes(forgone)), stacklevel=1)
 
     def reworded(self, error: BudgetError) -> BudgetError:
@@ -132,7 +148,7 @@ class MemoryLimit:
 
     def refusal(self, least_budget: int, is_bound: bool = False) -> BudgetError:
         """With `is_bound`, no plan has been made, and `least_budget` is only the update's."""
-        room = int(1.08 * least_budget)  # as budgets are rounded down
+        room = int(1.09 * least_budget)  # as budgets are rounded down
         shares = self._beside | {"the step itself": room}
         shares["the allocator's own use"] = self._memory.allowance(int(1.25 * room) + 2**27)
         least, ranked = sum(shares.values()), sorted(shares.items(), key=lambda item: -item[1])

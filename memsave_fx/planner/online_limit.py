@@ -55,8 +55,9 @@ class OnlineLimit:
 
     @property
     def minimum(self) -> int:
-        """A budget that this step has shown to be enough."""
-        return math.ceil(_MARGIN * max(self.peak, self._least)) + SLACK
+        """A budget that this step has shown to be enough. Eager's peak needs no margin."""
+        with_margin = math.ceil(_MARGIN * max(self.peak, self._least)) + SLACK
+        return max(self.peak, min(with_margin, self.eager))
 
     def note(self, level: int, kernel: str = "") -> None:
         """`level` bytes are held, though all was evicted that had to be, or that could be."""
