@@ -171,8 +171,8 @@ class _Planner:
             self._levels(probed, Surroundings(r), 1 / min(2, len(reserves)), math.inf)
             for r in reserves
         ]
-        lean = searches[0].leanest()
-        found = [lean, *(schedule for levels in searches for schedule in levels.every_rung())]
+        found = [schedule for levels in searches for schedule in levels.every_rung()]
+        lean = min(found, key=lambda schedule: (schedule.footprint.kept, schedule.peak))
         return list(map(self._plan, dict.fromkeys([lean, *_best(found)])))
 
 

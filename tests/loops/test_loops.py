@@ -9,6 +9,7 @@ import torch
 
 import memsave_fx
 from memsave_fx.machine.order import Gradients
+from memsave_fx.ways.step import Step
 from tests.helpers import assert_same
 from tests.loops.programs import EARLY, FEATURES, draw, run
 
@@ -32,7 +33,7 @@ def check(program, folder):
     except AssertionError as error:
         error.add_note(str(program))
         raise
-    updater = getattr(call, "_updater", None)
+    updater = call._fitter.updater if isinstance(call, Step) else None
     return updater.order.gradients if updater and not updater.obstacle else Gradients.KEPT
 
 
