@@ -104,11 +104,13 @@ class Dropped:
         if not is_plain_backward(grad):
             zeros = torch.zeros(size, dtype=self._dtype, device=grad.device)
             return self._anchor.tie(zeros.as_strided(self._shape, self._stride))
-        for storage in (grad.untyped_storage(), self._storage()):
-            if storage is not None and storage.nbytes() >= size * self._dtype.itemsize:
-                return grad.new_empty(0, dtype=self._dtype).set_(
-                    storage, 0, self._shape, self._stride
-                )
+        # Not by `grad.untyped_storage()`, after which autograd would never add to it in place.
+        whole = private.base_of(grad)
+        if grad.dtype == whole.dtype == self._dtype and span(whole.shape, whole.stride()) >= size:
+            return grad.as_strided(self._shape, self._stride, 0)
+        storage = self._storage()
+        if storage is not None and storage.nbytes() >= size * self._dtype.itemsize:
+            return grad.new_empty(0, dtype=self._dtype).set_(storage, 0, self._shape, self._stride)
         return grad.new_empty_strided(self._shape, self._stride, dtype=self._dtype)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,10 @@ from memsave_fx.ir.tensors import is_foreign, storage_id, tensors_in
 from memsave_fx.ir.trace import Kernel, Storage, Trace
 from memsave_fx.trace.cost import adjustments, describe_kernel
 from memsave_fx.trace.dataflow import Dataflow
+from memsave_fx.trace.in_place import InPlaceKernels
 from memsave_fx.trace.kernels import run_kernel
 from memsave_fx.trace.loss import backward_from, loss_input_bytes, roots_of, unknown_loss
+from memsave_fx.trace.tracker import StorageTracker
 from memsave_fx.trace.traits import Trait, traits_of, written_tensors
 
 _DEVICE = torch.ops.prim.device.default
@@ -39,19 +40,23 @@ class Recorder(private.QuickMode):
 
     def __init__(self, device: Device = CPU) -> None:
         super().__init__()
-        self.step, self._device = Trace(), device  # the step so far
+        self.step = Trace()  # so far
         self.dataflow: Dataflow | None = None  # is told of each kernel, while it is set
         self.node: str | None = None
         self.update: int | None = None  # as in `Budget`
         self.branch: bool | None = False  # the way that a branch on a value goes; None stops it
-        self._live: dict[int | None, tuple[Storage, weakref.ref[Any]]] = {}
+        self._device = device
+        self._live = StorageTracker(self._on_free)
+        self._in_place = InPlaceKernels()
+        self._overwrites: dict[Storage, Storage] = {}  # the result that may take each one's memory
         self._sequence_numbers: list[int] = []
         self._sequence_nodes: list[str | None] = []
         self.begin(None)
 
     def begin(self, node: str | None) -> None:
         """Charges to `node` the kernels from now on, and the backward of what they record."""
-        self.node, self._guesses = node, 0
+        self.node = node
+        self._guesses = 0
         self.written: dict[Storage, None] = {}
         self.traits: set[Trait] = set()  # of each of its kernels
         self.is_plain = True  # whether it ran only known kernels, and none on made-up values
@@ -61,27 +66,34 @@ class Recorder(private.QuickMode):
     def storage_of(self, tensor: Tensor) -> Storage | None:
         """One that no kernel here has made was there before. None if `tensor` is not strided."""
         key = storage_id(tensor)
-        if found := self._live.get(key):
-            return found[0]
-        if key is None:
-            return None
+        if (storage := self._live.records.get(key)) or key is None:
+            return storage
         storage = self._track(tensor)
-        storage.is_external, storage.is_input = True, not tensor.is_leaf
+        storage.is_external = True
+        storage.is_input = not tensor.is_leaf
         storage.is_foreign = is_foreign(tensor)
         return storage
 
     def _track(self, tensor: Tensor) -> Storage:
-        raw, step = tensor.untyped_storage(), self.step
-        key, nbytes = private.storage_id(tensor), self._device.rounded(raw.nbytes())
-        storage = Storage(nbytes, tuple(tensor.shape), str(tensor.dtype)[6:], born=step.now)
-
-        def on_free(_: object) -> None:
-            storage.freed = step.now
-            del self._live[key]
-
-        self._live[key] = storage, weakref.ref(raw, on_free)
-        step.storages.append(storage)
+        nbytes = self._device.rounded(tensor.untyped_storage().nbytes())
+        storage = Storage(nbytes, tuple(tensor.shape), str(tensor.dtype)[6:], born=self.step.now)
+        self._live.track(tensor, storage)
+        self.step.storages.append(storage)
         return storage
+
+    def _on_free(self, storage: Storage) -> None:
+        storage.freed = self.step.now
+        result = self._overwrites.pop(storage, None)
+        if result and result.born == storage.freed:  # so it had no other owner
+            result.born = storage.born
+            storage.nbytes = 0
+
+    def _note_overwrite(self, target: Tensor, result: Tensor) -> None:
+        old, new = self.storage_of(target), self.storage_of(result)
+        assert old and new
+        # An unset tensor stands for the result of unseen code, such as the loss, which may hold it.
+        if old.born > self.step.forward_end and old.nbytes == new.nbytes and not old.may_be_unset:
+            self._overwrites[old] = new
 
     def on_allocation(self, storage: Storage) -> None:
         """For subclasses."""
@@ -101,7 +113,8 @@ class Recorder(private.QuickMode):
     ) -> Any:
         if func is _DEVICE:
             return args[0].fake_device if type(args[0]) is private.FakeTensor else func(*args)
-        kwargs, step, traits = kwargs or {}, self.step, traits_of(func)
+        kwargs = kwargs or {}
+        step, traits = self.step, traits_of(func)
         result, kernel = self.run_kernel(func, args, kwargs)
         for change in adjustments.get():
             kernel = change(kernel)
@@ -112,15 +125,19 @@ class Recorder(private.QuickMode):
         for tensor in written_tensors(func, args, kwargs):
             if storage := self.storage_of(tensor):
                 self.written[storage] = None
-                storage.last_write, storage.copy_of, storage.may_be_unset = step.now, None, False
+                storage.last_write = step.now
+                storage.copy_of = None
+                storage.may_be_unset = False
         self._note_results(result, traits, args, kwargs)
+        if self._in_place.may_overwrite(func, args, result):
+            self._note_overwrite(args[0], result)
         if self.dataflow:
             self.dataflow.note(func, args, kwargs, result, kernel)
         return result
 
     def _note_results(self, result: Any, traits: Trait, args: Any, kwargs: Any) -> None:
         for index, tensor in enumerate(tensors_in(result)):
-            if (key := storage_id(tensor)) is None or key in self._live:
+            if (key := storage_id(tensor)) is None or key in self._live.records:
                 continue
             if key in map(storage_id, tensors_in((*args, *kwargs.values()))):
                 continue  # a view of what was there before
@@ -173,12 +190,14 @@ class Recorder(private.QuickMode):
             with self, modes.restored():
                 roots = roots_of(forward())
                 self.begin(None)
-                self.dataflow, self.step.loss_input_bytes = None, loss_input_bytes(roots)
+                self.dataflow = None
+                self.step.loss_input_bytes = loss_input_bytes(roots)
                 loss = unknown_loss(roots) if roots else None
                 self.step.forward_end = self.step.now
                 del roots
                 if loss is not None:
-                    leaves = backward_from(loss, self.update)
+                    with self._in_place.watching(loss, self):
+                        leaves = backward_from(loss, self.update)
         except BudgetError:
             raise
         except Exception as error:

@@ -85,7 +85,7 @@ _RESAMPLING = """
 _LAYERS = """
     _weight_norm_interface _softmax _safe_softmax _log_softmax glu log_sigmoid log_sigmoid_forward
     grid_sampler_2d grid_sampler_3d im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle
-    _thnn_fused_lstm_cell _thnn_fused_gru_cell cumsum cumprod topk
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell cumsum cumprod cummax cummin topk kthvalue
 """
 _LOSSES = """
     mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
@@ -96,7 +96,7 @@ _MOVES = """
     as_strided as_strided_copy _unsafe_view unsafe_split unsafe_split_with_sizes slice_scatter
     select_scatter gather take index index_select index_add index_copy index_fill index_put
     _index_put_impl _unsafe_index _unsafe_index_put scatter scatter_add scatter_reduce new_zeros
-    new_ones new_full lift_fresh_copy _local_scalar_dense
+    new_ones new_full lift_fresh_copy _local_scalar_dense masked_scatter put
 """
 _REDUCTIONS = """
     sum mean amax amin max min argmax argmin any all var std var_mean std_mean prod logsumexp norm
