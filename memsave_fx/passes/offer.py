@@ -14,16 +14,16 @@ from memsave_fx.fusion.search import offer_groups
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidates, Form
 from memsave_fx.options import Options
-from memsave_fx.passes.open import open_checkpoints
 from memsave_fx.passes.respell import (
-    defer_statistics,
-    drop_unread,
-    split_attention,
-    split_multihead,
-    split_recurrent,
-    tie_embeddings,
-    to_channels_last,
-    unbind_loops,
+    attention,
+    checkpoints,
+    layout,
+    multihead,
+    recurrent,
+    statistics,
+    tied,
+    unbind,
+    unread,
 )
 from memsave_fx.passes.swap import offer_swaps
 from memsave_fx.tiling.search import Tiler
@@ -37,7 +37,7 @@ def offer(
 ) -> Iterator[Candidates]:
     """For each spelling of the graph, the fastest first. The last is without Inductor."""
     opening: Form = ()
-    while torch.is_grad_enabled() and (more := open_checkpoints(trace_of(opening), options)):
+    while torch.is_grad_enabled() and (more := checkpoints.offer(trace_of(opening), options)):
         opening += more  # which may lay bare the checkpoints that were nested in these
     closed = _spellings(trace_of, options, device, is_last, ())
     if not opening or trace_of(opening).trace.stopped:
@@ -49,11 +49,12 @@ def offer(
 def _spellings(
     trace_of: Callable[[Form], Traced], options: Options, device: Device, is_last: bool, start: Form
 ) -> Iterator[Candidates]:
-    start += split_multihead(trace_of(start), options)  # which the other respellings build on
-    eager, obstacle, notes = trace_of(start), _hooks_in_the_way(), tuple[str, ...]()
-    has_budget = options.budget is not None
-    always = split_attention(eager, options) + unbind_loops(eager, options)
-    always += drop_unread(eager, options) + tie_embeddings(eager, options)
+    start += multihead.offer(trace_of(start), options)  # which the other respellings build on
+    eager = trace_of(start)
+    obstacle = _hooks_in_the_way()
+    notes: tuple[str, ...] = ()
+    always = attention.offer(eager, options) + unbind.offer(eager, options)
+    always += unread.offer(eager, options) + tied.offer(eager, options)
 
     def candidates(respellings: Form, is_fused: bool) -> Candidates:
         traced = trace_of(respellings)
@@ -64,9 +65,8 @@ def _spellings(
             edited = trace_of(respellings + edits)
             if edits and edited.trace.stopped:
                 return None
-            return Tiler(
-                Survey(edited, options) if edits else survey(), device, has_budget, is_last
-            )
+            surveyed = Survey(edited, options) if edits else survey()
+            return Tiler(surveyed, device, options.budget is not None, is_last)
 
         @cache
         def sinks() -> Form:
@@ -78,7 +78,7 @@ def _spellings(
         @cache
         def deferrals() -> Form:
             """Only tight levels pay for the trace that shows which batch norms can be tiled."""
-            found = defer_statistics(trace_of(respellings + sinks()), options)
+            found = statistics.offer(trace_of(respellings + sinks()), options)
             return found if tiler_after(sinks() + found) else ()
 
         @cache
@@ -90,7 +90,7 @@ def _spellings(
             assert tiler
             found = tiler.offer(level - 1)
             found += offer_groups(tiler.survey, found) if is_fused else ()
-            pieces = split_recurrent(traced, options, 4 ** (level - 1), found) if level > 1 else ()
+            pieces = recurrent.offer(traced, options, 4 ** (level - 1), found) if level > 1 else ()
             return sinks() + _inside(deferred, found) + pieces + found
 
         swaps, refusals = offer_swaps(traced, options, device)
@@ -102,9 +102,9 @@ def _spellings(
         if any(v.device.type == "cpu" and v.shape for op in eager.ops for v in op.inputs):
             check_toolchain()
         # A change of layout takes copies, which may lift the peak.
-        turned = to_channels_last(eager, options, lambda form: trace_of(start + form))
-        for layout in dict.fromkeys((turned, ())):
-            respellings = start + layout + defer_statistics(eager, options) + always
+        turned = layout.offer(eager, options, lambda form: trace_of(start + form))
+        for edits in dict.fromkeys((turned, ())):
+            respellings = start + edits + statistics.offer(eager, options) + always
             yield candidates(respellings, is_fused=True)
     yield candidates(start + always, is_fused=False)
 

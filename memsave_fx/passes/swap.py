@@ -13,10 +13,10 @@ from memsave_fx.ir.graph import OPAQUE, Graph
 from memsave_fx.ir.plan import Candidate, Form, Kind, Swap
 from memsave_fx.ir.source import origin
 from memsave_fx.ir.tensors import tensors_in
+from memsave_fx.ir.trace import Storage
 from memsave_fx.ops.common import noting_saves
 from memsave_fx.options import Options
 from memsave_fx.passes.rules import rule_for
-from memsave_fx.trace.alone import stand_ins
 from memsave_fx.trace.observe import Call, Traced
 from memsave_fx.trace.recorder import Recorder
 
@@ -27,7 +27,9 @@ def offer_swaps(
     traced: Traced, options: Options, device: Device
 ) -> tuple[list[Swap], dict[str, str]]:
     """The swaps, and by node the reason why one is not offered."""
-    trace, swaps, refusals, known = traced.trace, [], {}, dict[Hashable, _Kept]()
+    trace = traced.trace
+    swaps, refusals = [], {}
+    known: dict[Hashable, _Kept] = {}
     for node in traced.graph.body.nodes:
         rule, record = rule_for(node), trace.nodes.get(node.name)
         if refusal := _refusal(node, options):
@@ -62,9 +64,9 @@ def _refusal(node: fx.Node, options: Options) -> str | None:
 
 
 def _kept(node: fx.Node, call: Call, device: Device) -> _Kept:
-    rule, recorder, saved = rule_for(node), Recorder(device), set[Any]()
-    with stand_ins(call) as (args, kwargs), recorder:
-        spelled = canonical(node, args, kwargs)
+    saved: set[Storage | None] = set()
+    with call.stand_ins() as (args, kwargs), Recorder(device) as recorder:
+        rule, spelled = rule_for(node), canonical(node, args, kwargs)
         assert rule and spelled
         given = list(map(recorder.storage_of, tensors_in((args, kwargs))))
         with noting_saves(lambda tensor: saved.add(recorder.storage_of(tensor))):
@@ -72,7 +74,7 @@ def _kept(node: fx.Node, call: Call, device: Device) -> _Kept:
         made = set(map(recorder.storage_of, tensors_in(result)))
         recorder.close()
     positions = {position for position, storage in enumerate(given) if storage in saved}
-    others = saved - {*given, *made, None}
+    others = filter(None, saved - {*given, *made})
     return positions, bool(saved & made), sum(storage.nbytes for storage in others)
 
 

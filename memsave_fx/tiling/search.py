@@ -15,7 +15,6 @@ from memsave_fx.tiling.flow import has_rule, takes_statistics
 from memsave_fx.tiling.forward_grads import find_early
 from memsave_fx.tiling.loop import BIG, CONVOLUTION, Loop, Tiling, find_loop, spared
 from memsave_fx.tiling.survey import Survey, stays_outside
-from memsave_fx.trace.alone import stand_ins
 from memsave_fx.trace.dataflow import Op, Operand
 from memsave_fx.trace.recorder import Recorder
 from memsave_fx.trace.traits import Trait, traits_of
@@ -41,7 +40,7 @@ class Tiler:
             is_large = any(math.prod(storage.shape) > SMALLEST for storage in record.made)
             if call and is_large and node.op == "call_module" and position not in survey.untouched:
                 module = survey.traced.graph.fetch(node.target)
-                with stand_ins(call, module) as arguments, Recorder():  # which guesses at branches
+                with call.stand_ins(module) as arguments, Recorder():  # which guesses at branches
                     if traced := trace_module(module, *arguments):
                         found[position] = traced
         return found

@@ -6,6 +6,11 @@ its loss outside. Such nodes move down to the last of them, and take their modes
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
 from memsave_fx.compat import modes
 from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.tiling.loop import BIG
@@ -85,3 +90,26 @@ def _candidate(survey: Survey, moved: list[int]) -> Candidate | None:
             return None
         codes.append(code)
     return Candidate(Kind.SINK, names, tuple(codes))
+
+
+def emit_sink(first: fx.Node, candidate: Candidate) -> None:
+    nodes = {node.name: node for node in first.graph.nodes}
+    last = nodes[candidate.nodes[-1]]
+    for name, code in zip(candidate.nodes[:-1], candidate.numbers, strict=False):
+        last.prepend(node := nodes[name])
+        if code:
+            node.op, node.target = "call_function", in_modes(node.target, code)
+
+
+def in_modes(target: str | Callable[..., Any], code: int) -> Callable[..., Any]:
+    """`target` is a function or the name of a method, and `code` is from `modes.code_of`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Outside an autocast block, nothing would ever clear the cache of casts.
+        with modes.Switched(modes.switches_in(code)), modes.uncached_casts():
+            if isinstance(target, str):
+                return getattr(args[0], target)(*args[1:], **kwargs)
+            return target(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = f"moved_{getattr(target, '__name__', target)}"
+    return call

@@ -23,7 +23,7 @@ from memsave_fx.trace.dry_run import without_effects
 from memsave_fx.trace.snapshot import RandomState, Snapshot, unwatched_name
 
 _PURE_PACKAGES = ("torch", "_operator", "builtins", "math")
-_OUR_OPS = ("memsave_fx.ops", "memsave_fx.capture")
+_OUR_OPS = tuple(f"memsave_fx.{n}" for n in ("ops", "capture", "passes.respell", "tiling.sink"))
 _NUMBERS = (bool, int, float, complex, slice, type(None), torch.dtype, torch.device)
 _CONSTANTS = (*_NUMBERS, str, type(...), fx.GraphModule, torch.layout, torch.memory_format)
 _TENSOR_NAMES = ("input", "weight", "bias", "running_mean", "running_var")
@@ -50,9 +50,8 @@ def is_known_code(node: fx.Node) -> bool:
     if node.op == "call_method":
         return "hook" not in str(node.target) and node.target not in ("backward", "retain_grad")
     home = getattr(node.target, "__module__", None) or "torch"
-    if private.is_higher_order(node.target) or home.startswith(
-        ("torch.utils", "torch.distributed")
-    ):
+    has_effects = home.startswith(("torch.utils", "torch.distributed"))
+    if has_effects or private.is_higher_order(node.target):
         return False
     return home.partition(".")[0] in _PURE_PACKAGES or home.startswith(_OUR_OPS)
 
@@ -100,10 +99,8 @@ def shortcut_call(node: fx.Node) -> Call | None:
         names = ("input", "p", "training", "inplace")
         return Call(node, "dropout", dict(zip(names, node.args, strict=False)) | node.kwargs)
     call = canonical(node)
-    is_training = (
-        call and call.op in SHORTCUTS.keys() - {"dropout"} and call.arguments.get("training")
-    )
-    return call if is_training is True else None
+    has_shortcut = call and call.op in SHORTCUTS.keys() - {"dropout"}
+    return call if call and has_shortcut and call.arguments.get("training") is True else None
 
 
 def unused_by_shortcut(node: fx.Node, record: Node) -> tuple[int, ...] | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from memsave_fx.compat import modes, private
 from memsave_fx.devices.context import tensors_of
@@ -17,8 +18,9 @@ from memsave_fx.ir import source
 from memsave_fx.ir.calls import describe
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.graph import Graph
-from memsave_fx.ir.tensors import is_plain, tensors_in, without_tensors
+from memsave_fx.ir.tensors import is_plain, tensors_in, with_tensors, without_tensors
 from memsave_fx.ir.trace import FOREVER, Key, Node, Save, Storage, Trace
+from memsave_fx.ops.common import Computed
 from memsave_fx.options import Options
 from memsave_fx.trace import effects
 from memsave_fx.trace.dataflow import Dataflow, Op, Operand
@@ -37,6 +39,18 @@ class Call(NamedTuple):
     tensors: Sequence[Operand]
     settings: tuple[Any, ...]
     is_for_result: bool  # as opposed to, say, a switch of mode
+
+    @contextlib.contextmanager
+    def stand_ins(self, module: nn.Module | None = None) -> Iterator[tuple[Any, Any]]:
+        """Yields fake arguments, under the node's settings, with `module` filled with fakes."""
+
+        def stand_in(value: Operand) -> Tensor:
+            fake = private.fake_empty(private.active_fake_mode(), *value.layout)
+            return Computed.apply(fake.requires_grad_()) if value.requires_grad else fake
+
+        with pretend(module, ()), modes.Switched(modes.switches_to(self.settings)):
+            fakes = {value: stand_in(value) for value in self.tensors}
+            yield with_tensors(self.arguments, map(fakes.get, self.tensors))
 
 
 @dataclass(frozen=True)

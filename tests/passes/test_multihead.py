@@ -101,7 +101,7 @@ def test_other_forms_are_left_whole(backend, model, shape):
 def test_a_decoder_has_only_its_self_attention_split(backend):
     layer = nn.TransformerDecoderLayer(WIDTH, HEADS, 64)
     backend.check(Net(lambda self, x: self.layer(x, x.flip(0)), layer=layer), image(7, 3, WIDTH))
-    assert backend.graphs[0].code.count("= memsave_fx_ops_attention_split_heads(") == 1
+    assert backend.graphs[0].code.count("= memsave_fx_passes_respell_multihead_split_heads(") == 1
 
 
 def test_batches_of_several_lengths(backend):

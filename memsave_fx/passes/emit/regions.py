@@ -31,10 +31,11 @@ def outline(graph: Graph, regions: Sequence[Candidate], options: Options) -> Non
     body, nodes = graph.body, {node.name: node for node in graph.body.nodes}
     for region in regions:
         inside = [nodes[name] for name in region.nodes]
-        path, last, is_tiled = _common_path(inside), inside[-1], region.kind is Kind.TILE
-        name = "tiled" if is_tiled else "fused"
-        care = GuardPolicy(f"region from {describe(inside[0])}", copied_share(bool(options.budget)))
-        comment = f"{format_bytes(region.nbytes)} never exist" + (" whole" * is_tiled)
+        path, last = _common_path(inside), inside[-1]
+        name, fate = ("tiled", "exist whole") if region.kind is Kind.TILE else ("fused", "exist")
+        comment = f"{format_bytes(region.nbytes)} never {fate}"
+        share = copied_share(bool(options.budget))
+        care = GuardPolicy(f"region from {describe(inside[0])}", share)
         if last.op == "call_module":
             with body.inserting_before(last):
                 last.args = body.create_node("get_attr", last.target), *last.args
