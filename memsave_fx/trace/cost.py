@@ -78,6 +78,11 @@ def wastes_lanes(weight: Any) -> bool:
     return is_vectorised and len(weight.shape) == 4 and weight.shape[:2] == (1, 1)
 
 
+def channel_padding(nbytes: int, channels: int) -> int:
+    """The bytes that a tensor gains when a convolution pads its channels to whole blocks."""
+    return nbytes * (-channels % CHANNEL_BLOCK) // max(1, channels)
+
+
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int) -> int:
     if func is aten.convolution.default:
         return _convolution_flops(args[0] if args[6] else result, args[1])
@@ -90,9 +95,8 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
         return count * (_CPU_ATTENTION if query.is_cpu else 1)
     if "grouped_mm" in func.__name__:  # each row meets one of the groups
         return 2 * args[0].numel() * args[1].size(-1)
-    if count := flop_registry.get(
-        aten.addmm if func is aten.addmm_.default else func.overloadpacket
-    ):
+    packet = aten.addmm if func is aten.addmm_.default else func.overloadpacket
+    if count := flop_registry.get(packet):
         return count(*args, **kwargs, out_val=result)
     return moved * _HEAVY_FLOPS_PER_BYTE
 
@@ -110,7 +114,7 @@ def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:
     elif func is aten.convolution_backward.default:
         output, input, weight = args[:3]
     elif func is aten.gelu_backward.default and result.is_cpu:
-        return result.nbytes * (args[1].is_contiguous() and not args[0].is_contiguous())
+        return result.nbytes if args[1].is_contiguous() and not args[0].is_contiguous() else 0
     else:
         return 0
     x, y, w = (_nbytes([tensor]) for tensor in (input, output, weight))
@@ -119,4 +123,4 @@ def _workspace(func: Any, args: tuple[Any, ...], result: Any) -> int:
     if func is aten.convolution.default:
         return w + max(x, y)
     is_strided, is_dilated = args[4][0] > 1, args[6][0] > 1
-    return (4 * w if is_dilated and input.is_cpu else w) + x + max(y, x * is_strided)
+    return (4 * w if is_dilated and input.is_cpu else w) + x + (max(x, y) if is_strided else y)

@@ -12,11 +12,11 @@ from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.ir.tensors import Layout, storage_id, tensors_in
 from memsave_fx.ir.trace import Kernel, Trace
+from memsave_fx.trace.cost import channel_padding
 from memsave_fx.trace.kernels import Signature, run_kernel, signature_of
 from memsave_fx.trace.probe import cautious_workspace, measure_workspaces
 
 _MAX_KNOWN = 50_000
-_BLOCK = 16  # channels
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +29,7 @@ class Forecast:
 
 
 class Forecasts:
-    """Holds for one value of `probe.situation()`."""
+    """A cache of forecasts, which is valid while `probe.situation()` stays the same."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Forecast] = {}
@@ -63,10 +63,9 @@ def _ask(signature: Signature) -> Forecast:
 
 def _more_copies(tensor: Tensor) -> int:
     """A convolution may make an operand contiguous, and pad its channels to whole blocks."""
-    channels = tensor.shape[1] if tensor.dim() > 2 else 0
-    spare, size = -channels % _BLOCK, tensor.numel() * tensor.element_size()
-    padded = size * (channels + spare) // channels if spare else 0
-    return padded + size * (not tensor.is_contiguous())
+    padding = channel_padding(tensor.nbytes, tensor.size(1)) if tensor.dim() > 2 else 0
+    padded = tensor.nbytes + padding if padding else 0
+    return padded if tensor.is_contiguous() else padded + tensor.nbytes
 
 
 def _guess(func: Any, arguments: Any, is_plain: bool) -> Forecast:

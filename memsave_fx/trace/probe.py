@@ -18,7 +18,7 @@ from memsave_fx.devices.draws import run_aside
 from memsave_fx.devices.speeds import CPU
 from memsave_fx.ir.tensors import Layout
 from memsave_fx.ir.trace import Kernel, Trace
-from memsave_fx.trace.cost import CHANNEL_BLOCK
+from memsave_fx.trace.cost import channel_padding
 from memsave_fx.trace.kernels import Signature
 from memsave_fx.trace.traits import Trait, may_write, traits_of
 
@@ -47,19 +47,20 @@ def measure_workspaces(traces: Iterable[Trace], limit: float) -> list[Trace]:
     A kernel that may not be probed, or fails, is taken to copy all that it reads and makes.
     With a limit of zero nothing runs, and only what is known replaces the guesses.
     """
-    limit, now = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit, situation()
+    limit = min(limit, _MAX_LIGHT_BYTES) if _is_light.get() else limit
+    now = situation()
     measured = []
     for trace in traces:
         keys = {k: (k.signature, now) for k in dict.fromkeys(trace.kernels) if k.signature}
         missing = [kernel for kernel, key in keys.items() if key not in _measured and limit]
         unsafe = [kernel for kernel in missing if not _is_safe(kernel)]
-        due = [kernel for kernel in missing if _is_safe(kernel) and _fits(kernel, limit)]
+        due = [k for k in missing if _is_safe(k) and _fits(k, limit, _padding(k))]
         if due and not modes.is_capturing():  # or the probes would be part of the CUDA graph
             _probe_all(due)
         failed = [kernel for kernel in due if keys[kernel] not in _measured]
         sizes = {kernel: cautious_workspace(kernel) for kernel in (*unsafe, *failed)}
-        held_back = (k for k in missing if k not in due and _fits(k, limit, with_padding=False))
-        sizes |= {k: k.workspace + padding(k) for k in held_back if k not in unsafe}
+        held_back = (k for k in missing if k not in due and _fits(k, limit, padding=0))
+        sizes |= {k: k.workspace + _padding(k) for k in held_back if k not in unsafe}
         sizes |= {kernel: _measured[key] for kernel, key in keys.items() if key in _measured}
         exact = {k: k._replace(workspace=n) for k, n in sizes.items() if n != k.workspace}
         kernels = [exact.get(kernel, kernel) for kernel in trace.kernels]
@@ -84,20 +85,19 @@ def cautious_workspace(kernel: Kernel) -> int:
     return max(kernel.workspace, operands + signature.result_bytes) if operands else 0
 
 
-def padding(kernel: Kernel) -> int:
-    """A convolution may pad its operands' channels to whole blocks, and its results' alike."""
+def _padding(kernel: Kernel) -> int:
+    """The bytes that a convolution on a CPU may add to the channels of its operands and results."""
     layouts = kernel.signature.layouts() if kernel.name.startswith("convolution") else ()
     maps = [layout for layout in layouts if len(layout.shape) > 2 and layout.device.type == "cpu"]
-    extra = sum(m.nbytes * (-m.shape[1] % CHANNEL_BLOCK) // max(1, m.shape[1]) for m in maps)
-    outputs = maps[-1].shape[0] if maps else CHANNEL_BLOCK  # the channels that the weight makes
-    return extra + kernel.signature.result_bytes * (-outputs % CHANNEL_BLOCK) // max(1, outputs)
+    outputs = maps[-1].shape[0] if maps else 0  # the channels that the weight makes
+    extra = sum(channel_padding(layout.nbytes, layout.shape[1]) for layout in maps)
+    return extra + channel_padding(kernel.signature.result_bytes, outputs)
 
 
-def _fits(kernel: Kernel, limit: float, with_padding: bool = True) -> bool:
+def _fits(kernel: Kernel, limit: float, padding: int) -> bool:
     signature = kernel.signature
     devices = {layout.device.type for layout in signature.layouts()}
-    size = _operand_bytes(signature) + signature.result_bytes + kernel.workspace
-    size += padding(kernel) * with_padding
+    size = _operand_bytes(signature) + signature.result_bytes + kernel.workspace + padding
     if "cuda" in devices:
         return torch.cuda.is_available() and size <= limit
     is_emulated = _is_light.get() and kernel.is_half and kernel.is_heavy
@@ -109,7 +109,7 @@ def _fits(kernel: Kernel, limit: float, with_padding: bool = True) -> bool:
 def _probe_all(kernels: list[Kernel]) -> None:
     now = situation()
 
-    def probe(signature: Any, gpus: list[torch.device]) -> None:
+    def probe(signature: Signature, gpus: list[torch.device]) -> None:
         key = signature, now
         try:
             _measured[key] = max(_probe(signature, gpus), _measured.get(key, 0))
@@ -122,30 +122,26 @@ def _probe_all(kernels: list[Kernel]) -> None:
         except (RuntimeError, IndexError):  # as from a division of integers by zero
             pass
 
-    on_host = []
-    for kernel in kernels:
-        signature = kernel.signature
-        gpus = [layout.device for layout in signature.layouts() if layout.device.type == "cuda"]
-        if not gpus:
-            on_host.append(signature)
-            continue
-        # cuBLAS and cuDNN keep a workspace and a choice of algorithms for each thread, so use
-        # the threads that the step will use.
-        with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
-            probe(signature, gpus)
-            if kernel.is_heavy:
-                modes.on_autograd_thread(partial(probe, signature, gpus), gpus[0])
-
     def probe_host() -> None:
         for signature in on_host:
             probe(signature, [])
 
-    if private.is_profiling():
-        modes.apart(probe_host)  # or our profiler would blind the caller's
-        return
-    # The C library would never give back what another thread has freed last.
+    on_host = []
     with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
-        probe_host()
+        for kernel in kernels:
+            signature = kernel.signature
+            if gpus := [each.device for each in signature.layouts() if each.device.type == "cuda"]:
+                # cuBLAS and cuDNN keep a workspace and a choice of algorithms for each thread, so
+                # use the threads that the step will use.
+                probe(signature, gpus)
+                if kernel.is_heavy:
+                    modes.on_autograd_thread(partial(probe, signature, gpus), gpus[0])
+            else:
+                on_host.append(signature)
+        if private.is_profiling():
+            modes.apart(probe_host)  # or our profiler would blind the caller's
+        else:  # the C library would never give back what another thread has freed last
+            probe_host()
 
 
 def _operand_bytes(signature: Signature) -> int:
