@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from memsave_fx.capture.proxy import Proxy
 from memsave_fx.compat import private
+from memsave_fx.compat.patching import wrapped
 
 # A trace is redone when any of these changes on a tensor of the model, so it may use the answers.
 _METADATA = {
@@ -79,16 +80,6 @@ def _user_functions(base: type[Function] = Function) -> Iterator[type[Function]]
         yield from _user_functions(kind)
 
 
-@contextlib.contextmanager
-def _shadowed(holder: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(holder).get(name)
-    setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        delattr(holder, name) if own is None else setattr(holder, name, own)
-
-
 @functools.lru_cache(maxsize=256)
 def _applier(kind: type[Function]) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +99,7 @@ def autograd_functions(tracer: Any) -> Iterator[None]:
         def either(*args: Any, **kwargs: Any) -> Any:
             return (traced if tracer.is_on_its_thread() else own)(*args, **kwargs)
 
-        return _shadowed(kind, name, staticmethod(either))
+        return wrapped(kind, name, lambda _: staticmethod(either))
 
     def record(kind: type[Function], takes_ctx: bool, /, *args: Any, **kwargs: Any) -> fx.Proxy:
         return tracer.record_whole(_applier(kind), args[takes_ctx:], kwargs)
@@ -145,5 +136,5 @@ def rank_check(tracer: Any, module: nn.Module) -> Iterator[None]:
     def check(input: Proxy) -> None:
         tracer.create_proxy("call_function", check_rank, (input, ranks), {})
 
-    with _shadowed(module, private.RANK_CHECK, check):
+    with wrapped(module, private.RANK_CHECK, lambda _: check):
         yield

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.frames import package_of
+from memsave_fx.compat.patching import wrapped
 from memsave_fx.ir.source import frames, is_user_file
 
 # What the model's code may call. A call into the standard library or into compiled code has an
@@ -74,8 +75,9 @@ def _effect_of(frame: FrameType, event: str, function: Any) -> str | None:
 class _Stream:
     """Stands for `sys.stdout` or `sys.stderr`, so that muting leaves the real one unchanged."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self.write, self.flush = stream, stream.write, stream.flush
+    def __init__(self, stream: TextIO, mute: Callable[[Any], Any]) -> None:
+        self._stream = stream
+        self.write, self.flush = mute(stream.write), mute(stream.flush)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -86,26 +88,19 @@ def _muted() -> Iterator[None]:
     """Makes printing and logging do nothing on this thread."""
     threads = {threading.get_ident()}
 
-    def replace(holder: Any, name: str, value: Any) -> None:
-        undo.callback(setattr, holder, name, getattr(holder, name))
-        setattr(holder, name, value)
-
-    def mute(holder: Any, name: str) -> None:
+    def mute(function: Callable[..., Any]) -> Callable[..., Any]:
         def output(*args: Any, **kwargs: Any) -> Any:
             return None if threading.get_ident() in threads else function(*args, **kwargs)
 
-        function = getattr(holder, name)
-        replace(holder, name, output)
+        return output
 
-    with contextlib.ExitStack() as undo:
-        undo.callback(threads.clear)  # for code that has kept a muted function
-        mute(builtins, "print")
-        mute(logging.Logger, "isEnabledFor")
+    with contextlib.ExitStack() as stack:
+        stack.callback(threads.clear)  # for code that has kept a muted function
+        stack.enter_context(wrapped(builtins, "print", mute))
+        stack.enter_context(wrapped(logging.Logger, "isEnabledFor", mute))
         for name in ("stdout", "stderr"):
-            if hasattr(stream := getattr(sys, name), "flush"):
-                replace(sys, name, stream := _Stream(stream))
-                mute(stream, "write")
-                mute(stream, "flush")
+            if hasattr(getattr(sys, name), "flush"):
+                stack.enter_context(wrapped(sys, name, lambda stream: _Stream(stream, mute)))
         yield
 
 
