@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 import sys
 import warnings
@@ -13,16 +12,17 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+import psutil
 import torch
 from tabulate import tabulate
 
 from memsave_fx.cli.arguments import parse
-from memsave_fx.cli.batch import largest_batch
 from memsave_fx.cli.models import find_factory
 from memsave_fx.cli.training import Setup, Training
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.explain.depth import Stack
 from memsave_fx.explain.report import Report
+from memsave_fx.explain.run import largest_batch
 from memsave_fx.ir import source
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.units import format_bytes
@@ -104,11 +104,14 @@ def _measure(
 ) -> dict[str, int | None]:
     """Eager's peak is None where this machine could not hold it."""
     held, device = planned.held_bytes(), planned.setup.device
-    room = _memory(device) - held["weights"] - held["inputs"]
+    total = psutil.virtual_memory().total
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    room = total - held["weights"] - held["inputs"]
     if report.peak > room:
         raise MemsaveError(
-            f"--measure needs {format_bytes(_memory(device) - room + report.peak)}, and {device} "
-            f"has {format_bytes(_memory(device))}. Give a lower --budget, or leave it out."
+            f"--measure needs {format_bytes(total - room + report.peak)}, and {device} has "
+            f"{format_bytes(total)}. Give a lower --budget, or leave it out."
         )
     with doing("Measuring a step with memsave"):
         training = Training(planned.setup, is_real=True)
@@ -119,14 +122,6 @@ def _measure(
     with doing("Measuring a step in eager"):
         fits = report.eager_peak < _SAFE_SHARE * room
         return {"eager_peak": training.measure(training.model) if fits else None, "peak": peak}
-
-
-def _memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _as_text(report: Report, found: dict[str, Any]) -> str:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +26,7 @@ _MALLOC_WASTE = 0.3  # of the blocks in its heap: what the C library holds on to
 _SCALE_BITS = {4: 0.5, 8: 0.05}  # for each quantised weight
 _ADAPTERS = 0.01  # of the weights: about what LoRA adds, with its gradients and state
 _EARLY = "update each weight during backward"
+_MOST_SAMPLES = 2**30
 
 
 def optimizer_named(name: Any) -> Optimizer:
@@ -99,21 +99,17 @@ class Run:
         # On a GPU an optimizer works on all the weights at once.
         update = self.gradients if self.is_gpu else 2 * self.largest
         peak = max(cost.peak, self.gradients + update)
-        waste = (
-            memory.fragmentation(peak)
-            if self.is_gpu
-            else int(_MALLOC_WASTE * cost.heap_share * peak)
-        )
-        return Totals(
-            self.weights, self.gradients, self.state, peak - self.gradients, self.baseline + waste
-        )
+        waste = memory.fragmentation(peak) if self.is_gpu else _heap_waste(cost, peak)
+        activations, overhead = peak - self.gradients, self.baseline + waste
+        return Totals(self.weights, self.gradients, self.state, activations, overhead)
 
     def overhead(self, peak: int) -> int:
         allowance = memory.fragmentation(peak) if self.is_gpu else memory.Host().allowance(peak)
         return self.baseline + allowance + STARTUP
 
     def ways(self) -> Iterator[tuple[int, int | None, tuple[str, ...]]]:
-        """The state in memory, the gradients there if they go early, and that in words."""
+        """For each order of updating: the bytes of state in memory; the bytes of gradients, or None
+        if all are kept; and its description."""
         yield self.state, None, ()
         if self.is_separable:
             early = self.largest + self.scratch
@@ -127,9 +123,8 @@ class Run:
             gradients, activations = self.gradients, max(cost.peak, update) - self.gradients
         else:
             gradients, activations = early, cost.activations
-        return Totals(
-            self.weights, gradients, state, activations, self.overhead(gradients + activations)
-        )
+        overhead = self.overhead(gradients + activations)
+        return Totals(self.weights, gradients, state, activations, overhead)
 
     def least(self, step: Step, scale: float = 1) -> Totals:
         """With the activations at `scale` times their size."""
@@ -139,6 +134,10 @@ class Run:
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
+
+
+def _heap_waste(cost: Cost, peak: int) -> int:
+    return int(_MALLOC_WASTE * cost.heap_share * peak)
 
 
 def _scaled(cost: Cost, scale: float, gradients: int) -> Cost:
@@ -167,41 +166,47 @@ def judge(run: Run, step: Step, batch: int, limit: int | None, place: str, is_ab
         totals, cost, means = min(
             fitting, key=lambda way: (len(way[2]) > 1, way[1].time), default=found[-1]
         )
-        means += ("recompute more than the cheap ops",) * (cost != step.default)
+        if cost != step.default:
+            means += ("recompute more than the cheap ops",)
     if not run.is_gpu:  # freed pages are given back only as the limit nears
-        waste = int(_MALLOC_WASTE * cost.heap_share * (totals.gradients + totals.activations))
+        waste = _heap_waste(cost, totals.gradients + totals.activations)
         waste = waste if limit is None else max(0, min(waste, limit - totals.total))
         totals = replace(totals, overhead=totals.overhead + waste)
     largest, remedies = dict[str, int](), tuple[str, ...]()
     if limit is not None:
-        largest = {
-            "eager": _largest(
-                lambda n: run.eager(_scaled(step.eager, n / batch, run.gradients)), limit
-            ),
-            "memsave": _largest(lambda n: run.least(step, n / batch), limit),
+        peaks: dict[str, Callable[[int], int]] = {
+            "eager": lambda n: run.eager(_scaled(step.eager, n / batch, run.gradients)).total,
+            "memsave": lambda n: run.least(step, n / batch).total,
         }
+        largest = {name: largest_batch(peak, limit, batch) for name, peak in peaks.items()}
         remedies = () if largest["memsave"] else (*_remedies(run, step, 1 / batch, limit),)
-    extra = cost.time / max(step.eager.time, 1) - 1
-    return Fit(
-        limit,
-        place,
-        is_absent,
-        batch,
-        run.eager(step.eager),
-        totals,
-        extra,
-        means,
-        largest,
-        remedies,
-    )
+    eager, extra = run.eager(step.eager), cost.time / max(step.eager.time, 1) - 1
+    return Fit(limit, place, is_absent, batch, eager, totals, extra, means, largest, remedies)
 
 
-def _largest(totals_at: Any, limit: int) -> int:
-    return bisect.bisect_right(range(1, 2**24), limit, key=lambda batch: totals_at(batch).total)
+def largest_batch(peak_at: Callable[[int], int], limit: int, start: int) -> int:
+    """A size whose peak is within `limit` while that of the next is not; 0 if none is.
+
+    It takes few trials, as each one may take a whole plan.
+    """
+    fits, fails = 0, _MOST_SAMPLES + 1
+    batch, trials = start, list[tuple[int, int]]()
+    while fails - fits > 1:
+        trials.append((batch, peak := peak_at(batch)))
+        fits, fails = (batch, fails) if peak <= limit else (fits, batch)
+        # The peak is nearly a straight line. Where it is not, every third trial halves the range.
+        other, other_peak = trials[-2] if len(trials) > 1 else (0, 0)
+        slope = (peak - other_peak) / (batch - other)
+        if slope > 0 and (len(trials) < 6 or len(trials) % 3):
+            batch += int((limit - peak) // slope)
+        else:
+            batch = min((fits + fails) // 2, 8 * max(fits, 1))
+        batch = max(fits + 1, min(fails - 1, batch))
+    return fits
 
 
 def _remedies(run: Run, step: Step, scale: float, limit: int) -> Iterator[str]:
-    """Each is for a batch of one."""
+    """Sentences that say what would make a batch of one fit."""
     adapted = replace(run, gradients=0, largest=0, scratch=0, state=int(_ADAPTERS * run.weights))
     others = {
         "Offloading the optimizer's state": replace(run, offloads=True),
@@ -211,7 +216,7 @@ def _remedies(run: Run, step: Step, scale: float, limit: int) -> Iterator[str]:
     for words, other in others.items():
         if (total := other.least(step, scale).total) <= limit:
             yield f"{words}: about {format_bytes(total)}."
-    if share := _largest(lambda percent: run.least(step, scale * percent / 100), limit):
+    if share := largest_batch(lambda part: run.least(step, scale * part / 100).total, limit, 100):
         yield f"Inputs of about {share}% of this size."
     least = run.least(step, scale).total
     card = card_that_holds(least) if run.is_gpu else None

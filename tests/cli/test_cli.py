@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memsave_fx
-from memsave_fx.cli.batch import largest_batch
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.main import main
+from memsave_fx.explain.run import largest_batch
 from memsave_fx.trace import probe
 
 MODELS = """
