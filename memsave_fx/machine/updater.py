@@ -32,13 +32,17 @@ _MOST_NAMES = 20
 _SCALED = "a GradScaler must see all the gradients first"
 
 
+def check_clip(clip: Any) -> None:
+    is_number = isinstance(clip, numbers.Real) and not isinstance(clip, bool)
+    if clip is not None and not (is_number and clip > 0):
+        raise OptionError(f"`clip` must be a positive number or None, not {clip!r}.")
+
+
 def check_arguments(optimizer: Any, accumulate: Any, clip: Any, backward: Any) -> None:
     is_whole = isinstance(accumulate, numbers.Integral) and not isinstance(accumulate, bool)
     if not is_whole or accumulate < 1:
         raise OptionError(f"`accumulate` must be a whole number from 1 up, not {accumulate!r}.")
-    is_number = isinstance(clip, numbers.Real) and not isinstance(clip, bool)
-    if clip is not None and not (is_number and clip > 0):
-        raise OptionError(f"`clip` must be a positive number or None, not {clip!r}.")
+    check_clip(clip)
     if optimizer is None and (accumulate != 1 or clip is not None):
         raise OptionError(
             "`accumulate` and `clip` are part of the update, so give `optimizer` too."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.ops.common import Dropped, Sizes, applies, autocast, autocast_dtype, per_dimension
-from memsave_fx.ops.frozen_weight import cast_again, keep_weight
+from memsave_fx.ops.guard import cast_again, keep_weight
 
 
 class Geometry(NamedTuple):
@@ -66,19 +66,34 @@ def _saves_something(input: Tensor, weight: Tensor, bias: Tensor | None, dims: i
     return not weight.requires_grad or (not input.requires_grad and weight.dtype in dtypes)
 
 
-def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    input, geometry = with_geometry(autocast(input), weight, *settings)
+    bias = None if bias is None else autocast(bias)
     if input.dim() < weight.dim():
-        return _convolve(input.unsqueeze(0), weight, bias, geometry).squeeze(0)
-    return _Convolution.apply(input, weight, None if bias is None else autocast(bias), geometry)
+        return _Convolution.apply(input.unsqueeze(0), weight, bias, geometry).squeeze(0)
+    return _Convolution.apply(input, weight, bias, geometry)
 
 
-def pad_to_same(input: Tensor, weight: Tensor, dilation: list[int]) -> tuple[Tensor, list[int]]:
-    """The input and the symmetric padding that keep the size; an odd total pads the far side."""
-    totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
-    if any(total % 2 for total in totals):
-        far = [amount for total in reversed(totals) for amount in (0, total % 2)]
-        input = torch.constant_pad_nd(input, far)
-    return input, [total // 2 for total in totals]
+def is_valid_padding(padding: Sizes | str, stride: Sizes) -> bool:
+    is_same = padding == "same" and set(per_dimension(stride, 1)) == {1}
+    return is_same or padding == "valid" or not isinstance(padding, str)
+
+
+def with_geometry(
+    input: Tensor, weight: Tensor, sizes: tuple[Any, Any, Any], groups: int, extra: Any = None
+) -> tuple[Tensor, Geometry]:
+    """`sizes` are the stride, padding and dilation. `extra` pads a transposed one's output."""
+    dims = weight.dim() - 2
+    given = (0 if isinstance(size, str) else size for size in sizes)
+    stride, padding, dilation = (per_dimension(size, dims) for size in given)
+    if sizes[1] == "same":  # an odd total pads the far side of the input
+        totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
+        padding = [total // 2 for total in totals]
+        if any(total % 2 for total in totals):
+            far = [amount for total in reversed(totals) for amount in (0, total % 2)]
+            input = torch.constant_pad_nd(input, far)
+    extras = per_dimension(extra or 0, dims)
+    return input, Geometry(stride, padding, dilation, extra is not None, extras, groups)
 
 
 def _conv(dims: int, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -91,17 +106,9 @@ def _conv(dims: int, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Tensor:
-        strides, dilations = per_dimension(stride, dims), per_dimension(dilation, dims)
-        is_same = padding == "same" and set(strides) == {1}
-        is_valid = is_same or padding == "valid" or not isinstance(padding, str)
-        if not is_valid or not _saves_something(input, weight, bias, dims):
+        if not is_valid_padding(padding, stride) or not _saves_something(input, weight, bias, dims):
             return native(input, weight, bias, stride, padding, dilation, groups)
-        input = autocast(input)
-        if is_same:
-            input, padding = pad_to_same(input, weight, dilations)
-        paddings = per_dimension(0 if isinstance(padding, str) else padding, dims)
-        geometry = Geometry(strides, paddings, dilations, False, [0] * dims, groups)
-        return _convolve(input, weight, bias, geometry)
+        return _convolve(input, weight, bias, (stride, padding, dilation), groups)
 
     return conv
 
@@ -117,13 +124,9 @@ def _conv_transpose(dims: int, native: Callable[..., Tensor]) -> Callable[..., T
         groups: int = 1,
         dilation: Sizes = 1,
     ) -> Tensor:
-        if not _saves_something(input, weight, bias, dims):
+        if isinstance(padding, str) or not _saves_something(input, weight, bias, dims):
             return native(input, weight, bias, stride, padding, output_padding, groups, dilation)
-        strides, paddings, dilations, extras = (
-            per_dimension(sizes, dims) for sizes in (stride, padding, dilation, output_padding)
-        )
-        geometry = Geometry(strides, paddings, dilations, True, extras, groups)
-        return _convolve(autocast(input), weight, bias, geometry)
+        return _convolve(input, weight, bias, (stride, padding, dilation), groups, output_padding)
 
     return conv_transpose
 

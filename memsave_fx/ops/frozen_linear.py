@@ -13,7 +13,7 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.ops.common import applies, autocast, autocast_dtype
-from memsave_fx.ops.frozen_weight import cast_again, keep_weight
+from memsave_fx.ops.guard import cast_again, keep_weight
 
 
 class _FrozenLinear(private.Function):

@@ -33,8 +33,7 @@ class GuardPolicy(NamedTuple):
 
 
 class Guard:
-    """Copies the weights and the data among `inputs` that are `small` or foreign, and checks
-    the others."""
+    """Of the weights and data among `inputs`, copies the `small` or foreign and checks the rest."""
 
     def __init__(self, inputs: Sequence[Tensor], small: Iterable[int], subject: str) -> None:
         self.copies: dict[int, Tensor] = {}
@@ -50,9 +49,8 @@ class Guard:
             elif base.requires_grad or isinstance(base, nn.Parameter):
                 self._checks[position] = checks.on_input(tensor, subject)
             else:
-                self._checks[position] = checks.on_result(
-                    tensor, _TOLERANCE, subject, is_whole=True
-                )
+                claim = checks.on_result(tensor, _TOLERANCE, subject, is_whole=True)
+                self._checks[position] = claim
 
     def as_they_were(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call it once in each backward pass, with the saved `inputs`."""
@@ -62,6 +60,22 @@ class Guard:
         if not private.keeps_graph():
             self.copies, self._checks = {}, {}
         return found
+
+
+def keep_weight(weight: Tensor, cast: Tensor, input: Tensor) -> tuple[Tensor, checks.Claim | None]:
+    """What to save for the `cast` of a frozen weight, and a fingerprint if backward casts again.
+
+    A small cast is kept, so that a write to the weight before backward does what it does in eager.
+    """
+    if cast is weight or is_copied(weight.nbytes, input.nbytes, COPIED_SHARE):
+        return cast, None
+    return weight, checks.on_input(weight, f"cast of a weight of {weight.shape}")
+
+
+def cast_again(saved: Tensor, fingerprint: checks.Claim | None, like: Tensor) -> Tensor:
+    if fingerprint is not None:
+        fingerprint.check(saved)
+    return saved.to(like.dtype)
 
 
 def saving_instead(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from memsave_fx.errors import BudgetError, OptionError
-from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.units import format_bytes
+from memsave_fx.machine.updater import check_clip
 from memsave_fx.per_sample.job import Job
 from memsave_fx.per_sample.plan import Plan, plan
 from memsave_fx.per_sample.stats import Stats, Tally
@@ -42,7 +40,7 @@ def per_sample_grads(
     weights = job.weights()
     size = job.batch * sum(weight.nbytes for weight in weights.values())
     try:
-        chosen = plan(job, _budget(budget), size, _fill_rows) if job.batch else Plan(1, True)
+        chosen = plan(job, budget, size, _fill_rows) if job.batch else Plan(1, True)
     except BudgetError as error:
         raise BudgetError(
             f"{error} The result alone is {format_bytes(size)}. If norms, means, variances or a "
@@ -75,15 +73,12 @@ def per_sample_stats(
     Args:
         clip: If given, `.clipped_sum` sums the gradients, each scaled down to at most this norm.
     """
-    is_number = isinstance(clip, numbers.Real) and not isinstance(clip, bool)
-    if clip is not None and not (is_number and 0 < clip <= math.inf):
-        raise OptionError(f"`clip` must be a positive number or None, not {clip!r}.")
+    check_clip(clip)
     job = Job.of(original(model), loss_fn, inputs, targets, algorithm)
     if not job.batch:
         raise OptionError("The batch is empty, so it has no mean. Pass at least one sample.")
     tally = _tally_rows if clip is None else _tally_and_clip_rows
-    chosen = plan(job, _budget(budget), 0, tally)
-    return _tally(job, clip, chosen, job.batch)
+    return _tally(job, clip, plan(job, budget, 0, tally), job.batch)
 
 
 @torch.no_grad()
@@ -101,7 +96,3 @@ def _tally_rows(job: Job, count: int, clip: float | None = None) -> Callable[[bo
 
 def _tally_and_clip_rows(job: Job, count: int) -> Callable[[bool], object]:
     return _tally_rows(job, count, 1.0)
-
-
-def _budget(given: Any) -> Budget | None:
-    return None if given is None else Budget.parse(given)

@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from memsave_fx.compat import modes, private
 from memsave_fx.errors import MemsaveError
 from memsave_fx.ir import source
-from memsave_fx.ops.common import autocast, per_dimension
-from memsave_fx.ops.conv import Geometry, pad_to_same
+from memsave_fx.ops.common import Sizes, autocast
+from memsave_fx.ops.conv import Geometry, is_valid_padding, with_geometry
 from memsave_fx.per_sample.conv import add_weight_grads
 from memsave_fx.per_sample.rows import Rows, add_product
 
@@ -149,11 +149,8 @@ def _affine(
 
 
 def _linear(sink: _Sink, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
-    if (
-        weight.dim() != 2
-        or not input.numel()
-        or (bias is not None and bias.shape != weight.shape[:1])
-    ):
+    has_odd_bias = bias is not None and bias.shape != weight.shape[:1]
+    if weight.dim() != 2 or not input.numel() or has_odd_bias:
         return None
     return _AllSamples.apply(partial(_affine, sink, None), input, weight, bias)
 
@@ -163,23 +160,17 @@ def _conv(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
-    output_padding: Any = None,
+    output_padding: Sizes | None = None,
 ) -> Tensor | None:
-    dims = weight.dim() - 2
-    strides, dilations = per_dimension(stride, dims), per_dimension(dilation, dims)
-    if not input.numel() or input.dim() - dims not in (1, 2):
-        return None
-    if padding == "same" and set(strides) == {1}:
-        input, padding = pad_to_same(input, weight, dilations)
-    elif isinstance(padding, str) and padding != "valid":
+    is_valid = weight.dim() - input.dim() in (0, 1) and is_valid_padding(padding, stride)
+    if not is_valid or not input.numel():
         return None  # torch has the better error
-    paddings = per_dimension(0 if padding == "valid" else padding, dims)
-    extras = per_dimension(output_padding or 0, dims)
-    geometry = Geometry(strides, paddings, dilations, output_padding is not None, extras, groups)
+    sizes = stride, padding, dilation
+    input, geometry = with_geometry(input, weight, sizes, groups, output_padding)
     return _AllSamples.apply(partial(_affine, sink, geometry), input, weight, bias)
 
 
@@ -188,11 +179,11 @@ def _conv_transpose(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
     groups: int = 1,
-    dilation: Any = 1,
+    dilation: Sizes = 1,
 ) -> Tensor | None:
     return _conv(sink, input, weight, bias, stride, padding, dilation, groups, output_padding)
 

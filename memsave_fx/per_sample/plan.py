@@ -41,7 +41,8 @@ class Plan(NamedTuple):
         return (slice(at, min(at + self.size, batch)) for at in range(0, batch, self.size))
 
 
-def plan(job: Job, budget: Budget | None, result_bytes: int, work: Work) -> Plan:
+def plan(job: Job, given: Any, result_bytes: int, work: Work) -> Plan:
+    budget = None if given is None else Budget.parse(given)
     plans = _plans.setdefault(job.model, LRU[Plan](32))
     return plans.get((_kind(job), budget, work), lambda: _plan(job, budget, result_bytes, work))
 
