@@ -57,23 +57,20 @@ def why_not_early(
     if torch.is_anomaly_enabled():
         return "anomaly detection may stop backward halfway"
     has_known_checkpoints = is_captured and private.saved_tensor_hooks() is None
+    captured = (_TRACED_FUNCTION, _CHECKPOINT) if has_known_checkpoints else (_TRACED_FUNCTION,)
     for node in nodes:
         leaf = getattr(node, "variable", None)
-        if _HOOKED in node.metadata or (leaf is not None and private.has_leaf_hooks(leaf)):
-            return HOOK
-        if not all(map(_is_ours, private.homes_of_hooks(node))):
+        is_hooked = _HOOKED in node.metadata or (leaf is not None and private.has_leaf_hooks(leaf))
+        if is_hooked or not all(map(_is_ours, private.homes_of_hooks(node))):
             return HOOK
         if private.sequence_number(node) < first:
             return "the loss depends on a tensor that was computed before the step"
         if is_twice and _RETAINED in node.metadata:
             return "a second backward would add to a gradient that `retain_grad` keeps"
         for home in private.code_of_backward(node):
-            is_captured_code = home == _TRACED_FUNCTION or (
-                home == _CHECKPOINT and has_known_checkpoints
-            )
-            if is_twice and is_captured_code:
+            if is_twice and home in captured:
                 return "a checkpoint or an autograd function may not be run twice"
-            if not (is_captured_code or _is_ours(home)):
+            if not (home in captured or _is_ours(home)):
                 return "a checkpoint or an autograd function may read any weight in backward"
     return None
 
@@ -92,7 +89,7 @@ class Readers:
         """`others` are the model's remaining tensors."""
         tensors = dict.fromkeys((*weights, *others))
         dense = [t for t in tensors if not torch.nn.parameter.is_lazy(t) and is_dense(t)]
-        self._read_to_the_end = set(_overlapping(dense))
+        self.read_to_the_end = set(_overlapping(dense))
         self._sharers = Counter(map(private.storage_id, filter(is_dense, weights)))
 
     def note_saves(self, nodes: Iterable[Any]) -> None:
@@ -102,10 +99,10 @@ class Readers:
             for _, _, saved in private.saved_by(node):
                 leaves = (getattr(edge, "variable", None) for edge, _ in node.next_functions)
                 if saved.requires_grad and saved.is_leaf and all(x is not saved for x in leaves):
-                    self._read_to_the_end.add(saved)
+                    self.read_to_the_end.add(saved)
 
     def is_alone(self, weight: Tensor) -> bool:
-        if weight in self._read_to_the_end:
+        if weight in self.read_to_the_end:
             return False
         return private.tensors_on(weight) <= self._sharers[private.storage_id(weight)]
 

@@ -1,4 +1,4 @@
-"""Gradients that wait on the shelf for their update.
+"""Gradients that are offloaded until their update.
 
 Each stays the `.grad` of its weight. So whatever the user does between two calls, such as
 `zero_grad()`, clipping or another backward pass, acts on it as in eager.
@@ -17,8 +17,8 @@ from memsave_fx.machine.offload import OffloadStore
 
 
 class OffloadedSums:
-    def __init__(self, shelf: OffloadStore) -> None:
-        self._shelf = shelf
+    def __init__(self, store: OffloadStore) -> None:
+        self._store = store
         self._places: dict[Tensor, Tensor] = {}  # by weight
 
     def holds(self, weight: Tensor) -> bool:
@@ -28,17 +28,17 @@ class OffloadedSums:
         return isinstance(grad, _Away) or storage_id(grad) == storage_id(place)
 
     def put(self, weight: Tensor) -> Tensor:
-        """Moves the gradient of `weight` to the shelf, and returns its place."""
+        """Offloads the gradient of `weight`, and returns its place."""
         self.fetch(weight)
         grad: Any = weight.grad
         place = self._places.get(weight)
         if place is not None and self.holds(weight):
-            return self._shelf.put(place, place)
+            return self._store.put(place, place)
         if place is not None and not _can_reuse(place, grad):
             place = None
-        place = self._places[weight] = self._shelf.put(grad, place)
+        place = self._places[weight] = self._store.put(grad, place)
         is_mapped = place.device == weight.device
-        weight.grad = place.detach() if is_mapped else _Away(place, weight.device, self._shelf)
+        weight.grad = place.detach() if is_mapped else _Away(place, weight.device, self._store)
         return place
 
     def fetch(self, weight: Tensor) -> None:
@@ -49,7 +49,7 @@ class OffloadedSums:
     def release(self, weight: Tensor) -> None:
         """Once its gradient has been read, takes the place out of resident memory again."""
         if (place := self._places.get(weight)) is not None:
-            self._shelf.put(place, place)
+            self._store.put(place, place)
 
 
 def _can_reuse(place: Tensor, grad: Tensor) -> bool:
@@ -63,20 +63,19 @@ class _Away(Tensor):
 
     _tensor: Tensor
     _alias: Tensor
-    _shelf: OffloadStore
+    _store: OffloadStore
     __torch_function__ = private.no_torch_function_override  # type: ignore[assignment]
 
-    def __new__(cls, place: Tensor, device: torch.device, shelf: OffloadStore) -> _Away:
-        away = private.new_wrapper(
-            cls, place.shape, place.stride(), dtype=place.dtype, device=device
-        )
-        away._tensor, away._shelf = place, shelf
+    def __new__(cls, place: Tensor, device: torch.device, store: OffloadStore) -> _Away:
+        sizes = place.shape, place.stride()
+        away = private.new_wrapper(cls, *sizes, dtype=place.dtype, device=device)
+        away._tensor, away._store = place, store
         away._alias = place.detach()  # which keeps the place from being used again
         return away
 
     def fetched(self) -> Tensor:
         if self._tensor.device != self.device:
-            self._tensor = self._shelf.fetch(self._tensor, self.device)
+            self._tensor = self._store.fetch(self._tensor, self.device)
             del self._alias
         return self._tensor
 

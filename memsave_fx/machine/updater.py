@@ -7,6 +7,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +30,6 @@ from memsave_fx.trace import saves
 
 _ROOMY = 4  # times the gradients. With that much room, the ordinary order costs no recomputing.
 _MOST_NAMES = 20
-_SCALED = "a GradScaler must see all the gradients first"
 
 
 def check_clip(clip: Any) -> None:
@@ -56,29 +56,25 @@ def check_arguments(optimizer: Any, accumulate: Any, clip: Any, backward: Any) -
         raise OptionError("With backward=False there is nothing to update yet. Drop `optimizer`.")
 
 
+@dataclass(eq=False)
 class Updater:
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        accumulate: int,
-        clip: float | None,
-        shelf: OffloadStore | None,
-        has_limit: bool,
-        has_own_backward: bool,
-    ) -> None:
-        self.optimizer, self.accumulate, self.clip = optimizer, accumulate, clip
-        self.has_limit = has_limit
+    optimizer: Optimizer
+    accumulate: int
+    clip: float | None
+    _store: OffloadStore | None
+    has_limit: bool
+    _has_own_backward: bool
+
+    def __post_init__(self) -> None:
         self.calls = 0  # since the last update
         self.order = Order(Gradients.KEPT)
         self.obstacle: str | None = None  # why this call has only the ordinary order
         self.updated: dict[Tensor, None] = {}  # in this call
         self._in_update: Tensor | None = None
         self.has_changed = False  # whether this call has done what cannot be undone
-        self.updating: Callable[[Any], Any] = contextlib.nullcontext  # takes a way to the state
-        self._shelf = shelf
-        self._sums = OffloadedSums(shelf) if shelf else None
-        self._has_shelved_state = False
-        self._has_own_backward = has_own_backward
+        self.updating: Callable[[Any], Any] = contextlib.nullcontext  # as in `StepScope`
+        self._sums = OffloadedSums(self._store) if self._store else None
+        self._has_offloaded_state = False
         self._has_fallen_back = False  # whether a forward pass has ever shown an obstacle
         self._weights: dict[Tensor, dict[str, Any]] = {}
         self._reached: Sequence[Any] = ()
@@ -101,25 +97,28 @@ class Updater:
 
     def begin(self, reached: Sequence[Any]) -> None:
         """Call it before each step. `reached` is what the step's code can reach."""
-        self._reached, self.has_changed, self._norm = reached, False, None
-        self._in_update = None
+        self._reached = reached
+        self.has_changed = False
+        self._norm = self._in_update = None
         self._states = len(self.optimizer.state)
         for collection in (self.updated, self._norms, self._waiting):
             collection.clear()
-        self._look_at_optimizer()
+        self._inspect()
         if self.order not in self._orders():
-            self.order = self._orders()[-1 if self.order.shelves_state else 0]
+            self.order = self._orders()[-1 if self.order.offloads_state else 0]
 
-    def _look_at_optimizer(self) -> None:
-        """Before the user's function and after it, which may freeze weights or add hooks."""
+    def _inspect(self, loss: Tensor | None = None, is_captured: bool = False) -> None:
+        """Runs before the user's code, and again after it, as that may freeze or hook weights."""
         self._weights = each.weights_of(self.optimizer)
         vars(self).pop("_readers", None)
+        if loss is not None:
+            self._scaler = scalers.scaler_of(loss, self._reached)
         if not self.has_limit:
             return
         inseparable = each.why_inseparable(self.optimizer)
         self._is_separable = not inseparable
         if self._scaler:
-            self.obstacle = _SCALED
+            self.obstacle = "a GradScaler must see all the gradients first"
         elif torch.distributed.is_available() and torch.distributed.is_initialized():
             self.obstacle = "DDP and FSDP finish the gradients after backward has made them"
         elif self._has_own_backward:
@@ -128,10 +127,18 @@ class Updater:
             self.obstacle = obstacles.HOOK
         else:
             self.obstacle = inseparable
+        leanest = self._orders()[-1].gradients
+        is_settled = self.order.gradients is Gradients.KEPT and is_captured  # by a plan that fits
+        if loss is not None and leanest is not Gradients.KEPT and not is_settled:
+            root = torch.autograd.graph.get_gradient_edge(loss).node  # the loss may be a leaf
+            nodes = list(saves.walk([root]))
+            is_twice = leanest is Gradients.MEASURED
+            self.obstacle = obstacles.why_not_early(nodes, self._first_node, is_captured, is_twice)
+            self._readers.note_saves(nodes)
 
     @cached_property
     def _readers(self) -> obstacles.Readers:
-        """Of the weights as they were last looked at. The ordinary order does not need it."""
+        """For the weights as they were last inspected. The ordinary order does not need it."""
         others = (t for m in self._modules for t in (*m.parameters(False), *m.buffers(False)))
         return obstacles.Readers(self._weights, others)
 
@@ -144,7 +151,7 @@ class Updater:
             yield
 
     def why_ordinary(self) -> str | None:
-        if not self.obstacle or not self.has_limit:
+        if not self.obstacle:
             return None
         size = format_bytes(sum(weight.nbytes for weight in self._weights))
         return (
@@ -161,54 +168,57 @@ class Updater:
 
     def _orders(self) -> list[Order]:
         may_go_early = self.has_limit and not self.obstacle
-        may_shelve = bool(self._shelf) and self._is_apart
-        return orders(self.clip is not None, self.accumulate > 1, may_go_early, may_shelve)
+        may_offload = bool(self._store) and self._is_apart
+        return orders(self.clip is not None, self.accumulate > 1, may_go_early, may_offload)
 
     def escalate(self) -> bool:
         """Takes the next order that needs less memory, if there is one."""
         leaner = [order for order in self._orders() if order.is_leaner_than(self.order)]
         if leaner:
             self.order = leaner[0]
-            self._shelve_state()
+            self._offload_state()
         return bool(leaner)
 
-    def _shelve_state(self) -> None:
-        if self._shelf and self.order.shelves_state:
-            self._has_shelved_state = True
+    def _offload_state(self) -> None:
+        if self._store and self.order.offloads_state:
+            self._has_offloaded_state = True
             for weight in self._weights.keys() & self.optimizer.state.keys():
-                each.shelve_state(self._shelf, self.optimizer.state[weight], weight)
+                each.offload_state(self._store, self.optimizer.state[weight], weight)
 
     def fit(self, available: Callable[[Needs], float]) -> int:
         """Skips the orders that the room rules out. Returns the least room that this one needs."""
-        self._shelve_state()  # which `load_state_dict` may have replaced
+        self._offload_state()  # which `load_state_dict` may have replaced
         while True:
             needs, size = self.needs(), self.missing_gradients()
-            largest = max((weight.nbytes for weight in self._weights), default=0)
-            least = size if needs.update is None else largest
+            least = size if needs.update is None else self._largest()
             least += needs.update or each.scratch(self.optimizer, self._weights)
             is_free = (
                 self.order.gradients is Gradients.KEPT
                 and Order(Gradients.USED) in self._orders()
                 and not self._has_fallen_back
             )
-            wanted = max(least, _ROOMY * size * is_free)
+            wanted = max(least, _ROOMY * size) if is_free else least
             if available(needs) >= wanted or not self.escalate():
                 return least
 
+    def _largest(self) -> int:
+        return max((weight.nbytes for weight in self._weights), default=0)
+
     def missing_gradients(self) -> int:
-        """In bytes. One that waits on the shelf counts as missing."""
+        """In bytes. One that is offloaded counts as missing."""
         return sum(weight.nbytes for weight in self._weights if self._lacks_gradient(weight))
 
     def _lacks_gradient(self, weight: Tensor) -> bool:
         return weight.grad is None or bool(self._sums and self._sums.holds(weight))
 
     def needs(self) -> Needs:
-        optimizer, (gradients, shelves_state) = self.optimizer, self.order
+        optimizer = self.optimizer
+        gradients, offloads_state = self.order
         new = [weight for weight in self._weights if weight not in optimizer.state]
         groups = {id(group): group for group in map(self._weights.__getitem__, new)}
         shares = {key: each.state_share(optimizer, group) for key, group in groups.items()}
         state = math.ceil(sum(shares[id(self._weights[w])] * w.nbytes for w in new))
-        coming = 0 if shelves_state else state
+        coming = 0 if offloads_state else state
         if gradients is Gradients.KEPT and self.accumulate == 1:
             return Needs(coming)
         others = {w for module in self._modules for w in module.parameters(recurse=False)}
@@ -217,11 +227,11 @@ class Updater:
         is_kept = gradients is Gradients.KEPT
         staying.update(w for w in self._weights if is_kept or not self._readers.is_alone(w))
         size = sum(weight.nbytes for weight in staying if self._lacks_gradient(weight))
-        # State that is fetched from the shelf is there beside the update's own temporaries.
-        largest = max((weight.nbytes for weight in self._weights), default=0)
-        update = each.scratch(optimizer, self._weights) + 2 * largest * shelves_state
-        if self._shelf and (shelves_state or gradients is Gradients.SHELVED):
-            size += self._shelf.in_flight(largest)
+        update = each.scratch(optimizer, self._weights)
+        if offloads_state:  # which is fetched, and lies beside the update's own temporaries
+            update += 2 * self._largest()
+        if self._store and (offloads_state or gradients is Gradients.OFFLOADED):
+            size += self._store.in_flight(self._largest())
         return Needs(coming, update, gradients is Gradients.MEASURED, size)
 
     # Backward
@@ -229,43 +239,30 @@ class Updater:
     def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, is_captured: bool) -> None:
         """`is_captured` says whether all of the step is one graph."""
         loss = loss / self.accumulate if self.accumulate > 1 else loss
-        self._scaler = scalers.scaler_of(loss, self._reached)
-        self._look_at_optimizer()
-        if (gradients := self._safe_order(loss, is_captured)) is Gradients.KEPT:
+        if self._has_own_backward:  # which always has the ordinary order, and may scale the loss
             backward(loss)
-            if self._has_own_backward:  # which may have scaled the loss
-                self._scaler = scalers.scaler_of(loss, self._reached)
-                self._look_at_optimizer()
+            self._inspect(loss)
             return
-        if gradients is Gradients.MEASURED:
+        self._inspect(loss, is_captured)
+        if self.obstacle and self.order.gradients is not Gradients.KEPT:
+            if not self._has_fallen_back:  # so that later steps are planned for it, if they fit so
+                self.order = self.order._replace(gradients=Gradients.KEPT)
+            self._has_fallen_back = True
+        if self.obstacle or self.order.gradients is Gradients.KEPT:
+            backward(loss)
+            return
+        if self.order.gradients is Gradients.MEASURED:
             self._measure_norm(loss)
         is_used = self._is_last and (self.clip is None or self._norm is not None)
-        with self._hooked(self._use if is_used else self._shelve):
+        with self._hooked(self._use if is_used else self._offload):
             backward(loss)
 
     @property
     def _is_last(self) -> bool:
         return self.calls + 1 == self.accumulate
 
-    def _safe_order(self, loss: Tensor, is_captured: bool) -> Gradients:
-        """What was planned, if the backward pass from `loss` is of a kind that allows it."""
-        planned, leanest = self.order.gradients, self._orders()[-1].gradients
-        is_settled = planned is Gradients.KEPT and is_captured  # by a plan that fits
-        if leanest is not Gradients.KEPT and not is_settled:
-            root = torch.autograd.graph.get_gradient_edge(loss).node  # the loss may be a leaf
-            nodes = list(saves.walk([root]))
-            is_twice = leanest is Gradients.MEASURED
-            self.obstacle = obstacles.why_not_early(nodes, self._first_node, is_captured, is_twice)
-            self._readers.note_saves(nodes)
-        if not self.obstacle or planned is Gradients.KEPT:
-            return planned
-        if not self._has_fallen_back:  # so that later steps are planned for it, if they fit so
-            self._has_fallen_back = True
-            self.order = self.order._replace(gradients=Gradients.KEPT)
-        return Gradients.KEPT
-
     def _measure_norm(self, loss: Tensor) -> None:
-        """By a backward pass of its own, which leaves the gradients as they were."""
+        """Finds the norm by a backward pass of its own, which leaves the gradients as they were."""
         trained = [weight for weight in self._weights if weight.requires_grad]
         earlier = {weight: weight.grad for weight in trained if weight.grad is not None}
         for weight, grad in earlier.items():
@@ -293,10 +290,11 @@ class Updater:
             self._norms[weight], weight.grad = _norm_of(weight.grad), None
 
     @private.never_compiled
-    def _shelve(self, weight: Tensor) -> None:
+    def _offload(self, weight: Tensor) -> None:
         if not self._sums or weight.grad is None or weight.grad.is_sparse:
             return
-        self.has_changed, places = True, list[Tensor]()
+        self.has_changed = True
+        places: list[Tensor] = []
         with self.updating(lambda: places):
             if self.clip is not None and self._is_last:
                 self._sums.fetch(weight)
@@ -310,7 +308,9 @@ class Updater:
                 "A gradient came for a weight that had been updated, so that update was wrong. "
                 "Pass backward=torch.Tensor.backward to update after backward."
             )
-        self._waiting[weight] = None
+        if weight not in self._readers.read_to_the_end:  # which are left to `finish`
+            self._waiting[weight] = None
+        # Nothing tells us when a saved view or a replay lets go of a weight, so look at each again.
         for ready in [*filter(self._readers.is_alone, self._waiting)]:
             del self._waiting[ready]
             self._update(ready)
@@ -323,9 +323,9 @@ class Updater:
         """Of the gradients that have been measured, and of the others that are there."""
         for weight in self._weights:
             if weight.grad is not None and weight not in self._norms:
-                is_shelved = self._sums and self._sums.holds(weight)
+                is_offloaded = self._sums and self._sums.holds(weight)
                 self._norms[weight] = _norm_of(weight.grad)
-                if self._sums and is_shelved:
+                if self._sums and is_offloaded:
                     self._sums.put(weight)
         return nn.utils.get_total_norm([self._norms[w] for w in self._weights if w in self._norms])
 
@@ -333,14 +333,15 @@ class Updater:
         if weight.grad is None:
             return
         self._in_update = weight
-        self.has_changed, optimizer, group = True, self.optimizer, self._weights[weight]
+        self.has_changed = True
+        optimizer, group = self.optimizer, self._weights[weight]
         with self.updating(lambda: tensors_in(optimizer.state.get(weight, ()))):
             if self._sums:
                 self._sums.fetch(weight)
             if self.clip is not None and self._norm is not None:
                 nn.utils.clip_grads_with_norm_(weight, self.clip, self._norm)
-            if self._shelf and self.order.shelves_state:
-                each.update_from_shelf(optimizer, weight, group, self._shelf)
+            if self._store and self.order.offloads_state:
+                each.update_offloaded(optimizer, weight, group, self._store)
             else:
                 each.update(optimizer, weight, group)
         self.updated[weight] = self._in_update = weight.grad = None
@@ -372,11 +373,11 @@ class Updater:
 
     def _finish_as_usual(self) -> None:
         optimizer, scaler = self.optimizer, self._scaler
-        if self._shelf and self._sums:
+        if self._store and self._sums:
             for weight in self._weights:
                 self._sums.fetch(weight)
-                if self._has_shelved_state:
-                    each.fetch_state(self._shelf, optimizer.state.get(weight, {}), weight)
+                if self._has_offloaded_state:
+                    each.fetch_state(self._store, optimizer.state.get(weight, {}), weight)
         self._settle()
         is_wrapped = scaler and getattr(optimizer, "scaler", None) is scaler  # as by Accelerate
         if scaler and self.clip is not None:
@@ -408,8 +409,8 @@ class Updater:
         return results[0]
 
     def _settle(self) -> None:
-        if self._shelf:
-            self._shelf.settle()
+        if self._store:
+            self._store.settle()
 
     @contextlib.contextmanager
     def naming_the_updated(self) -> Iterator[None]:

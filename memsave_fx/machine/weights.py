@@ -22,7 +22,8 @@ from memsave_fx.machine.offload import OffloadStore
 _ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 _SEPARATE = f"{_ELEMENTWISE} Adafactor Muon SparseAdam"
 _TORCHS_PACKAGES = ("torch", "typing_extensions", "warnings")  # the last two for `deprecated`
-_PIECE, _GRAIN, _VECTOR = 2**18, 2**15, 64  # in elements. Torch gives no thread less than a grain.
+_PIECE, _VECTOR = 2**18, 64  # in elements
+_GRAIN = 2**15  # the fewest elements that torch gives a thread
 _TEMPORARIES = {"SGD": 2, "AdamW": 2, "Adam": 3}  # of the size of the weight, in one update
 _MOST_TEMPORARIES = 4
 _UNKNOWN_STATE = 2.0  # as a multiple of the weights
@@ -109,7 +110,8 @@ def update(optimizer: Optimizer, weight: Tensor, group: dict[str, Any]) -> None:
     if 2 * size >= weight.numel() - 1 or not is_plain_run or group.get("fused") or grad is None:
         _update_whole(optimizer, weight, group, state)
         return
-    starts, before, whole = range(0, weight.numel() - size + 1, size), dict(own), dict(own)
+    starts = range(0, weight.numel() - size + 1, size)
+    before, whole = dict(own), dict(own)
     for start, stop in pairwise((*starts, weight.numel())):  # the last takes what is left over
 
         def part(value: Any, start: int = start, stop: int = stop) -> Any:
@@ -153,9 +155,7 @@ def state_share(optimizer: Optimizer, group: dict[str, Any]) -> float:
         _update_whole(optimizer, weight, group | plain, state)
     except (RuntimeError, KeyError):  # it wants a sparse gradient, or makes its state beforehand
         return _UNKNOWN_STATE
-    return (
-        sum(tensor.nbytes for tensor in tensors_in(state[weight]) if tensor.dim()) / weight.nbytes
-    )
+    return sum(t.nbytes for t in tensors_in(state[weight]) if t.dim()) / weight.nbytes
 
 
 def _large(state: dict[str, Any]) -> dict[str, Tensor]:
@@ -163,26 +163,24 @@ def _large(state: dict[str, Any]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if tensor.nbytes > _SMALL}
 
 
-def shelve_state(shelf: OffloadStore, state: dict[str, Any], weight: Tensor) -> None:
-    """It stays among the optimizer's own, so `state_dict()` needs no help."""
+def offload_state(store: OffloadStore, state: dict[str, Any], weight: Tensor) -> None:
+    """The offloaded tensors stay in the optimizer's `state`, so `state_dict()` works as usual."""
     for name, tensor in _large(state).items():
-        state[name] = shelf.put(tensor, tensor if shelf.holds(tensor, weight.device) else None)
+        state[name] = store.put(tensor, tensor if store.holds(tensor, weight.device) else None)
 
 
-def fetch_state(shelf: OffloadStore, state: dict[str, Any], weight: Tensor) -> None:
+def fetch_state(store: OffloadStore, state: dict[str, Any], weight: Tensor) -> None:
     """To the device of `weight`. State in a mapped file can be used where it is."""
     away = {name: t for name, t in _large(state).items() if t.device != weight.device}
-    state.update({name: shelf.fetch(place, weight.device) for name, place in away.items()})
+    state.update({name: store.fetch(place, weight.device) for name, place in away.items()})
 
 
-def update_from_shelf(
-    optimizer: Optimizer, weight: Tensor, group: Any, shelf: OffloadStore
-) -> None:
+def update_offloaded(optimizer: Optimizer, weight: Tensor, group: Any, store: OffloadStore) -> None:
     state = optimizer.state[weight]
-    places = {name: t for name, t in _large(state).items() if shelf.holds(t, weight.device)}
-    fetch_state(shelf, state, weight)
+    places = {name: t for name, t in _large(state).items() if store.holds(t, weight.device)}
+    fetch_state(store, state, weight)
     update(optimizer, weight, group)
     for name, tensor in _large(state).items():
-        state[name] = shelf.put(tensor, places.get(name))
+        state[name] = store.put(tensor, places.get(name))
     if not state:
         del optimizer.state[weight]

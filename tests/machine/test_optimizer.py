@@ -117,7 +117,7 @@ def test_clipping_runs_backward_twice(is_captured):
 def test_sums_of_gradients_wait_on_the_shelf(accumulate, clip, tmp_path, device):
     place, model = "cpu" if device == "cuda" else tmp_path, network(device=device)
     train = check(model, accumulate=accumulate, clip=clip, offload=place, **TIGHT)
-    assert train._updater.order == Order(Gradients.SHELVED)
+    assert train._updater.order == Order(Gradients.OFFLOADED)
     x = batches(1, device)[0]
     assert peak_bytes(lambda: [train(x) for _ in range(accumulate)], device) <= TIGHT["budget"]
     assert not [*tmp_path.iterdir()]
@@ -133,7 +133,7 @@ def test_state_on_the_shelf_is_saved_and_resumed(tmp_path, device):
             optimizer.load_state_dict(torch.load(tmp_path / "state"))
         loss = torch.compiler.disable(lambda x: model(x).square().sum())
         train = memsave_fx.step(loss, optimizer=optimizer, offload=place, **TIGHT)
-        train._updater.order = Order(Gradients.USED, shelves_state=True)
+        train._updater.order = Order(Gradients.USED, offloads_state=True)
         for x in part:
             train(x)
         torch.save(optimizer.state_dict(), tmp_path / "state")
