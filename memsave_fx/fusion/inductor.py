@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -70,7 +69,8 @@ def compile_function(
 
 class Compiled:
     def __init__(self, module: fx.GraphModule, layouts: tuple[Layout, ...], mode: str | None):
-        self._module, self._layouts, self._mode = module, layouts, mode
+        self._module, self._layouts = module, layouts
+        self._compile = partial(private.inductor, module, layouts, mode)
         self._results = results_of(module.graph)
         self._made = {node: Layout.of(node.meta["val"]) for node in self._results if node}
         self._function: Callable[..., Any] | None = None
@@ -81,9 +81,8 @@ class Compiled:
         if any(map(private.is_fake, args)):
             return self._pretend(args[0])
         if self._function is None:
-            compile = partial(private.inductor, self._module, self._layouts, self._mode)
             with private.compile_lock():
-                self._function = modes.apart(compile)
+                self._function = modes.apart(self._compile)
         with torch.no_grad(), modes.no_autocast():
             found = self._function(*args)
         results = zip(self._results, found, strict=True)
@@ -105,14 +104,11 @@ class Compiled:
         result_bytes = sum(layout.nbytes for layout in self._made.values())
         # A tile may be a view with gaps, of which a kernel reads only the elements.
         moved = result_bytes + sum(i.shape.numel() * i.dtype.itemsize for i in self._layouts)
-        heavy, largest, workspace = list[Kernel](), 0, 0
-        for node in self._module.graph.nodes:
-            if node.op != "call_function" or node.target is operator.getitem:
-                continue
+        heavy: list[Kernel] = []
+        largest = workspace = 0
+        for node in (node for node in self._module.graph.nodes if private.is_aten(node.target)):
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda given: given.meta["val"])
             own = sum(tensor.nbytes for tensor in tensors_in((args, node.meta["val"])))
-            if not private.is_aten(node.target):
-                continue
             kernel = describe_kernel(node.target, args, kwargs, node.meta["val"])
             if kernel.is_heavy:  # which reads and writes whole tensors between Inductor's own
                 heavy.append(kernel)

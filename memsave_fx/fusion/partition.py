@@ -65,7 +65,8 @@ def partition(joint: fx.Graph, inputs: int, outputs: int, saved: Sequence[int]) 
 
 def _through_bytes(mask: fx.Node) -> fx.Node:
     """Hands `mask` on as bytes, which a CPU's kernels store far faster than bools."""
-    users, like, chain = list(mask.users), mask.meta["val"], [mask]
+    users, like = list(mask.users), mask.meta["val"]
+    chain = [mask]
     convert = torch.ops.prims.convert_element_type.default
     for op, arguments, dtype in (
         (torch.ops.aten.where.Scalar, (1.0, 0.0), torch.float32),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.compat.private import pytree
@@ -17,36 +17,31 @@ from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ops import bits
 from memsave_fx.ops.guard import Guard, GuardPolicy, saving_instead
 from memsave_fx.tiling.calls import TracedCall
-from memsave_fx.tiling.region import TracedGraph
+from memsave_fx.tiling.region import Way
 from memsave_fx.tiling.tiles import run_whole
 from memsave_fx.trace.dataflow import Operand
 
 
-class FusedGraph(TracedGraph):
-    """Some nodes of a graph, as one compiled function for forward and one for backward."""
-
-    def __init__(self, graph: fx.Graph, care: GuardPolicy, mode: str | None) -> None:
-        super().__init__(graph, care)
-        self._mode = mode
-
-    def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
-        leaves = pytree.tree_leaves(trace.output)
-        outputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Operand)))
-        # Compiled outputs are new tensors, so in eager none may share memory or lie with gaps.
-        are_new = all(v.root.op and v.numel and v.stride == v.packed_stride for v in outputs)
-        if not are_new or not 0 < len(outputs) == len({value.root for value in outputs}):
-            return None
-        return _Fusion(trace, outputs, self.care, self._mode)
+def fused(mode: str | None, policy: GuardPolicy, trace: TracedCall) -> Way:
+    """The kernels of `trace`, as one compiled function for forward and one for backward."""
+    leaves = pytree.tree_leaves(trace.output)
+    outputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Operand)))
+    # Compiled outputs are new tensors, so in eager none may share memory or lie with gaps.
+    are_new = all(v.root.op and v.numel and v.stride == v.packed_stride for v in outputs)
+    if not are_new or not 0 < len(outputs) == len({value.root for value in outputs}):
+        return None
+    return _Fusion(trace, outputs, policy, mode)
 
 
 class _Fusion:
     def __init__(
-        self, trace: TracedCall, outputs: list[Operand], care: GuardPolicy, mode: str | None
+        self, trace: TracedCall, outputs: list[Operand], policy: GuardPolicy, mode: str | None
     ) -> None:
-        self.trace, self.outputs, self.inputs = trace, outputs, [*trace.inputs, *trace.others]
+        self.trace, self.policy = trace, policy
+        self.inputs, self.outputs = [*trace.inputs, *trace.others], outputs
         self.differentiable = [value for value in outputs if value.requires_grad]
-        self.largest = largest = max(value.nbytes for op in trace.ops for value in op.results)
-        self.care, self.small = care, care.small((v.nbytes for v in self.inputs), largest)
+        largest = max(value.nbytes for op in trace.ops for value in op.results)
+        self.small = policy.small((value.nbytes for value in self.inputs), largest)
         # Backward also gets the small inputs as they are by then, and the outputs' gradients.
         given = *self.inputs, *(self.inputs[i] for i in self.small), *self.differentiable
         layouts = [value.layout for value in given]
@@ -101,7 +96,7 @@ class _Fused(private.Function):
         ctx.save_for_backward(*(inputs[index] for index in fusion.saved_inputs), *kept)
         small = (i for i, position in enumerate(fusion.kept_inputs) if position in fusion.small)
         kept_inputs = [inputs[position] for position in fusion.kept_inputs]
-        ctx.guard = Guard(kept_inputs, small, fusion.care.subject)
+        ctx.guard = Guard(kept_inputs, small, fusion.policy.subject)
         ctx.fusion = fusion
         return tuple(outputs)
 

@@ -25,9 +25,8 @@ class Faster(NamedTuple):
 
 def faster_way(op: Op, is_compiled: bool = False) -> Callable[..., Tensor] | None:
     rule = _RULES.get(op.func)
-    return (
-        rule.run if rule and rule.applies(op) and (rule.is_compilable or not is_compiled) else None
-    )
+    is_allowed = rule and (rule.is_compilable or not is_compiled)
+    return rule.run if rule and is_allowed and rule.applies(op) else None
 
 
 class _Instead(private.ThreadMode):
@@ -44,7 +43,7 @@ class _Instead(private.ThreadMode):
 
 
 def hollow(op: Op, shape: list[int]) -> _Instead:
-    """For a call whose result nobody reads, and which so needs no kernel."""
+    """A mode in which `op` runs no kernel and gives an unset result, for when nobody reads that."""
     dtype, device = op.results[0].dtype, op.results[0].device
     return _Instead(op.func, lambda x, *_, **__: x.new_empty(shape, dtype=dtype, device=device))
 
@@ -58,9 +57,8 @@ def _convolve(op: Op, is_unread: bool, input: Tensor, weight: Tensor, bias: Any,
     count = len(input)
     channels = _pinned(input).transpose(0, 1).contiguous(memory_format=torch.channels_last)
     weights, biases = weight.expand(count, -1, -1, -1), None if bias is None else bias.expand(count)
-    with (
-        hollow(op, [1, count, *op.results[0].shape[2:]]) if is_unread else contextlib.nullcontext()
-    ):
+    shape = [1, count, *op.results[0].shape[2:]]
+    with hollow(op, shape) if is_unread else contextlib.nullcontext():
         output = op.func(channels, weights, biases, *rest[:-1], count)
     return _pinned(output.transpose(0, 1))
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from memsave_fx.trace.cost import wastes_lanes
 from memsave_fx.trace.dataflow import Op, Operand
-from memsave_fx.trace.lowering import ELEMENTWISE_LOSSES, is_elementwise
+from memsave_fx.trace.lowering import ELEMENTWISE_LOSSES
+from memsave_fx.trace.traits import Trait, traits_of
 
 aten = torch.ops.aten
 
@@ -104,7 +105,7 @@ def flow_through(op: Op, value: Operand, axis: Axis) -> Flow | None:
 
 
 def _links(op: Op) -> Iterable[_Link]:
-    if is_elementwise(op.func):
+    if Trait.ELEMENTWISE in traits_of(op.func):
         return _broadcast(op)
     rule = _RULES.get(op.func.overloadpacket)
     return rule(op) if rule else ()
@@ -202,7 +203,8 @@ def _convolution(op: Op) -> Iterator[_Link]:
     same = (d for d, size in enumerate(sizes) if (size, steps[d], pads[d]) == (1, 1, 0))
     is_usual = not op.argument("transposed") and not wastes_lanes(op.inputs[1])
     yield from _of_first(op, (0, *(dim + 2 for dim in same if is_usual)))
-    (input, *weights), result, groups = op.inputs, op.results[0], op.argument("groups")
+    input, *weights = op.inputs
+    result, groups = op.results[0], op.argument("groups")
     if is_usual and groups == input.shape[1] == result.shape[1]:
         yield _Link([1] + [0] * len(weights), [1])
     elif is_usual and groups == 1 and 2 * input.numel <= result.numel:

@@ -30,9 +30,8 @@ class Early(NamedTuple):
         shape = unit.shape
         if self.input_rows is not None:
             own = self.input_rows[position]
-            ends = [
-                (a.start - b.start, b.stop - a.stop) for a, b in zip(self.rows, own, strict=True)
-            ]
+            pairs = zip(self.rows, own, strict=True)
+            ends = [(a.start - b.start, b.stop - a.stop) for a, b in pairs]
             grad = grad.reshape([*map(len, self.rows)])
             grad = F.pad(grad, [size for pair in reversed(ends) for size in pair]).unsqueeze(-1)
             unit = unit.reshape(*map(len, own), -1)

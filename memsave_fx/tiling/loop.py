@@ -182,13 +182,14 @@ def _grow(ops: Sequence[Op], end: int, seed: Operand, axis: Axis) -> Loop | None
     if any(takes_statistics(op) and op.inputs[0].op not in body for op in body):
         return None
 
-    before, after, late = [], [], set[Operand]()
-    for op in ops:
-        if op in body or not late.isdisjoint(op.inputs):
-            late.update(op.results)
-            after += [op] * (op not in body)
-        else:
+    before, after = [], []
+    late = {value for op in body for value in op.results}
+    for op in (op for op in ops if op not in body):
+        if late.isdisjoint(op.inputs):
             before.append(op)
+        else:
+            after.append(op)
+            late.update(op.results)
     loop = Loop(before, {op: body[op] for op in ops if op in body}, after, end)
     # Outputs are put together one by one, so they can share memory neither with each other nor
     # within themselves.

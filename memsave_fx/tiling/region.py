@@ -23,19 +23,18 @@ from memsave_fx.tiling.forward_grads import find_early
 from memsave_fx.tiling.loop import Tiling, find_loop, largest_size
 from memsave_fx.tiling.tiles import Compiler, TileLoop
 
+Way = Callable[[Any], Any] | None
+"""A function of the tuple of inputs; or None, to run the nodes as they are."""
+
 
 class TracedGraph(nn.Module):
-    """Some nodes of a graph, which run in a way that is prepared from their kernels."""
+    """Some nodes of a graph, which run in a way that `prepare` makes from their kernels."""
 
-    def __init__(self, graph: fx.Graph, care: GuardPolicy) -> None:
+    def __init__(self, graph: fx.Graph, prepare: Callable[[TracedCall], Way]) -> None:
         super().__init__()
-        self.care = care
         self._whole = _Code(graph)
-        self._ways = LRU[Callable[[Any], Any] | None](16)
-
-    def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
-        """A function of the tuple of inputs; or None, to run the nodes as they are."""
-        raise NotImplementedError
+        self._prepare = prepare
+        self._ways = LRU[Way](16)
 
     def __call__(self, *inputs: Any) -> Any:
         leaves, spec = (inputs, None) if all(map(_is_leaf, inputs)) else pytree.tree_flatten(inputs)
@@ -45,33 +44,20 @@ class TracedGraph(nn.Module):
                 return run(inputs)
         return self._whole(*inputs)
 
-    def _way_for(self, inputs: Sequence[Any]) -> Callable[[Any], Any] | None:
+    def _way_for(self, inputs: Sequence[Any]) -> Way:
         trace = trace_function(self._whole, inputs)
-        return None if trace is None else self.prepare(trace)
+        return None if trace is None else self._prepare(trace)
 
     def extra_repr(self) -> str:
         return self._whole.module.code.strip()
 
 
-class TiledGraph(TracedGraph):
-    def __init__(
-        self, graph: fx.Graph, care: GuardPolicy, tiling: Tiling, compiler: Compiler | None
-    ) -> None:
-        super().__init__(graph, care)
-        self.tiling, self._compiler = tiling, compiler
-
-    def prepare(self, trace: TracedCall) -> Callable[[Any], Any] | None:
-        return _in_tiles(trace, self.tiling, self._compiler, self.care)
-
-
-def _in_tiles(
-    trace: TracedCall, tiling: Tiling, compiler: Compiler | None, care: GuardPolicy
-) -> Callable[[Any], Any] | None:
+def tiled(tiling: Tiling, compiler: Compiler | None, policy: GuardPolicy, trace: TracedCall) -> Way:
     size = tiling.of(largest_size(trace.ops))
     if not (loop := find_loop(trace.ops, 0, size)):
         return None
     early = find_early(loop) if tiling.is_early else None
-    return partial(trace.run, TileLoop(loop, size, compiler, care, early).run)
+    return partial(trace.run, TileLoop(loop, size, compiler, policy, early).run)
 
 
 class _Code:
@@ -91,13 +77,13 @@ def _is_leaf(value: Any) -> bool:
 class TiledModule(nn.Module):
     """An opaque module, in tiles. It is traced at each call, as it may branch on its weights."""
 
-    def __init__(self, care: GuardPolicy, tiling: Tiling) -> None:
+    def __init__(self, policy: GuardPolicy, tiling: Tiling) -> None:
         super().__init__()
-        self.care, self.tiling = care, tiling
+        self.policy, self.tiling = policy, tiling
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         trace = trace_module(module, args, kwargs) if torch.is_grad_enabled() else None
-        if run := trace and _in_tiles(trace, self.tiling, None, self.care):
+        if run := trace and tiled(self.tiling, None, self.policy, trace):
             return run((args, kwargs))
         return module(*args, **kwargs)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from memsave_fx.ir.device import Device
@@ -25,11 +26,12 @@ _EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forw
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
+@dataclass(eq=False)
 class Tiler:
-    def __init__(self, survey: Survey, device: Device, has_budget: bool, is_last: bool) -> None:
-        """`is_last` says whether backward is expected to follow this graph at once."""
-        self.survey, self._device = survey, device
-        self._has_budget, self._is_last = has_budget, is_last
+    survey: Survey
+    device: Device
+    has_budget: bool
+    is_last: bool  # whether backward is expected to follow this graph at once
 
     @cached_property
     def _modules(self) -> dict[int, TracedCall]:
@@ -47,7 +49,7 @@ class Tiler:
 
     def offer(self, tightness: int) -> Form:
         """The regions that cost little time; with `tightness`, also the largest tensors'."""
-        search = _Search(self.survey, self._device, tightness, self._has_budget, self._is_last)
+        search = _Search(self, tightness)
         for position, call in self._modules.items():
             values = [value for op in call.ops for value in op.results]
             if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
@@ -58,9 +60,8 @@ class Tiler:
         if tightness and (seeds := search.seeds(SMALLEST)):
             floor = max(SMALLEST, seeds[0].numel >> tightness)
             search.least = floor // 8  # beside whole tensors of `floor`, less would gain little
-            search.try_seeds(
-                search.seeds(floor) + search.narrowed(floor), partial(search.costly, floor)
-            )
+            seeds = search.seeds(floor) + search.narrowed(floor)
+            search.try_seeds(seeds, partial(search.costly, floor))
         return tuple(search.regions)
 
 
@@ -87,17 +88,16 @@ def _is_slow_to_rerun(op: Op) -> bool:
 
 
 class _Search:
-    def __init__(
-        self, survey: Survey, device: Device, tightness: int, has_budget: bool, is_last: bool
-    ) -> None:
+    def __init__(self, tiler: Tiler, tightness: int) -> None:
         self.regions: list[Candidate] = []
         self.least = 0  # elements in the tile of a convolution, whose every call is dear
-        self._has_budget, self._has_room = has_budget, is_last  # for early gradients of weights
-        self._survey, self._device, self._tightness = survey, device, tightness
-        self._free = dict(survey.ops)
+        self._survey, self._device = tiler.survey, tiler.device
+        self._tightness = tightness
+        self._has_budget = tiler.has_budget
+        self._has_room = tiler.is_last  # for early gradients of weights
+        self._free = dict(tiler.survey.ops)
         # Each seed may look at the whole graph, so the search gives up where it finds nothing.
-        self._patience = _MIN_WORK + _PASSES * sum(_size(ops) for ops in survey.ops.values())
-        self._work = self._patience
+        self._work = self._patience = _MIN_WORK + _PASSES * sum(map(_size, self._free.values()))
         self._largest = next((seed.numel for seed in self.seeds(0)), 0)
 
     def _sizes(self, weights: int) -> Tiling:
@@ -105,7 +105,8 @@ class _Search:
         return Tiling(max(self._device.tile, weights // 4), self._device.tile // 32)
 
     def tile_size(self, largest: Operand, weights: int, ops: Iterable[Op]) -> int:
-        sizes, least = self._sizes(weights), self.least * any(op.func is CONVOLUTION for op in ops)
+        sizes = self._sizes(weights)
+        least = self.least if any(op.func is CONVOLUTION for op in ops) else 0
         return max(sizes.least, least, sizes.of(largest.numel) // 4**self._tightness)
 
     def _time(self, ops: Iterable[Op]) -> int:
@@ -212,16 +213,16 @@ class _Search:
             loop = find_loop(ops, window[-1], self.tile_size(seed, 0, ops), seed)
             if loop is None:
                 return
-            first, *_, last = (op.position for op in (*loop.body, [*loop.body][-1]))
-            if window == (window := range(first, last + 1)):
+            positions = [op.position for op in loop.body]
+            searched, window = window, range(positions[0], positions[-1] + 1)
+            if window == searched:
                 yield window, loop
                 return
 
     def _goes_early(self, loop: Loop) -> bool:
-        """That spares a head its second run, but the gradients wait for backward in memory."""
-        if self._tightness > _EARLY_TIGHTNESS or not any(
-            is_head(op, loop.size) for op in loop.body
-        ):
+        """Whether to take the gradients in forward. A head then runs once, but they take memory."""
+        has_head = any(is_head(op, loop.size) for op in loop.body)
+        if self._tightness > _EARLY_TIGHTNESS or not has_head:
             return False
         if loop.head and not self._has_budget:  # its tiles would add to the whole logits
             return False
@@ -257,9 +258,8 @@ class _Search:
         window = range(window.start, self._end_of_results(window[-1]))
         nodes = (self._survey.nodes[position] for position in window)
         names = tuple(node.name for node in nodes if not stays_outside(node))
-        self.regions.append(
-            Candidate(Kind.TILE, names, (*sizes,), sum(v.nbytes for v in loop.inner))
-        )
+        never_whole = sum(value.nbytes for value in loop.inner)
+        self.regions.append(Candidate(Kind.TILE, names, (*sizes,), never_whole))
         for position in window:
             self._free.pop(position, None)
         return True

@@ -71,11 +71,9 @@ def _may_move(survey: Survey, moved: list[int]) -> bool:
     own = {storage for position in moved for storage in survey.records[position].made}
     for position in moved:
         record = survey.records[position]
-        if position not in survey.ops or any(
-            survey.last_writes.get(storage, -1) >= position
-            for storage, _ in record.reads
-            if storage not in own
-        ):
+        outside = (storage for storage, _ in record.reads if storage not in own)
+        is_changed = any(survey.last_writes.get(storage, -1) >= position for storage in outside)
+        if position not in survey.ops or is_changed:
             return False
     names = (str(node.target) for node in survey.nodes[: moved[-1]] if node.op == "call_function")
     return not any(word in name for name in names for word in _UNSEEN_MODES)

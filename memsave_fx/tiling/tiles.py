@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ aten = torch.ops.aten
 _READ_INPUTS = {aten.convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mul, aten.div}
 _READ_NO_NUMBERS = {aten.add, aten.sub, aten.neg, aten.where}
 
+Values = dict[Operand, Tensor]
 Sums = dict[int, Any]
 """By position among the ports, what the tiles so far add up to; at first None."""
 
@@ -51,23 +53,23 @@ class _Instruction(NamedTuple):
     weight: int | None  # among the inputs, if it is a product that can add to that one's gradient
 
 
+@dataclass(eq=False, repr=False)
 class TileLoop:
     """A loop with its tiles."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        size: int,
-        compiler: Compiler | None = None,
-        care: GuardPolicy | None = None,
-        early: Early | None = None,
-    ) -> None:
-        self.loop, self.tiles, self._instructions = loop, loop.tiles(size), list[_Instruction]()
-        self._size, self._compiler = size, compiler
-        self.care, self.early = care or GuardPolicy(), early
-        self.largest = largest = max((value.nbytes for value in loop.made), default=0)
-        self.small = self.care.small((value.nbytes for value, _ in loop.inputs), largest)
-        self._compiled = dict[Hashable, tuple[Callable[..., Any], list[int]]]()
+    loop: Loop
+    _size: int  # of a tile, in elements
+    _compiler: Compiler | None = None
+    policy: GuardPolicy = field(default_factory=GuardPolicy)
+    early: Early | None = None
+
+    def __post_init__(self) -> None:
+        loop = self.loop
+        self.tiles = loop.tiles(self._size)
+        largest = max((value.nbytes for value in loop.made), default=0)
+        self.small = self.policy.small((value.nbytes for value, _ in loop.inputs), largest)
+        self._instructions: list[_Instruction] = []
+        self._compiled: dict[Hashable, tuple[Callable[..., Any], list[int]]] = {}
         read: set[Hashable] = {value for value, _ in loop.outputs}
         wanted: set[Operand] = set()  # by backward, or for the making of what it wants
         leading = {value for value, _ in loop.outputs if value.requires_grad}  # to a gradient
@@ -82,7 +84,8 @@ class TileLoop:
             if not is_unread or packet in _READ_INPUTS:
                 wanted.update(op.inputs)
             wanted.update(value for value in op.inputs if value.dtype == torch.bool)
-            done, faster = [*{*operands, *op.results} - read], faster_way(op, bool(compiler))
+            done = [*{*operands, *op.results} - read]
+            faster = faster_way(op, bool(self._compiler))
             weight = _weight_of(loop, op, flow)
             instruction = _Instruction(op, flow, operands, done, is_unread, is_idle, faster, weight)
             self._instructions.insert(0, instruction)
@@ -90,13 +93,11 @@ class TileLoop:
 
     @cached_property
     def _after_head(self) -> TileLoop:
-        """With no weight to read for each tile, they can be smaller."""
+        """The rest of the loop. Its tiles can be smaller, as they have no weight to read."""
         body = {op: flow for op, flow in self.loop.body.items() if op not in self.loop.head}
         return TileLoop(Loop((), body, (), self.loop.end), self._size // 8, self._compiler)
 
-    def results(
-        self, tensors: dict[Operand, Tensor], may_split: bool = True
-    ) -> dict[Operand, Tensor]:
+    def results(self, tensors: Values, may_split: bool = True) -> Values:
         """The outputs of the loop, without autograd."""
         if may_split and self.loop.head:
             for op in self.loop.head:
@@ -130,9 +131,8 @@ class TileLoop:
         results: Sums = dict.fromkeys(range(len(loop.outputs)))
         sums: Sums = dict.fromkeys(range(len(inputs)))
         for tile in self.each_tile(inputs):
-            found = self._call(
-                (*needs, "early"), partial(both, tile), self.pieces(inputs, tile), tile, sums
-            )
+            kind = *needs, "early"
+            found = self._call(kind, partial(both, tile), self.pieces(inputs, tile), tile, sums)
             _gather_all(results, found, loop.outputs, tile)
             _gather_all(sums, found, loop.inputs, tile)
         return {value: results[i] for i, (value, _) in enumerate(loop.outputs)}, [*sums.values()]
@@ -324,7 +324,7 @@ def _piece(whole: Tensor, axis: Axis | None, tile: range) -> Tensor:
     return view if axis.outer == 1 else view.flatten(axis.dim, axis.dim + 2)
 
 
-def _gather(whole: Tensor | None, piece: Tensor, port: Any, tile: range) -> Tensor:
+def _gather(whole: Tensor | None, piece: Tensor, port: Port, tile: range) -> Tensor:
     """Adds the share of one tile to `whole`, which is None at first."""
     value, axis = port
     if axis is None:
@@ -347,7 +347,7 @@ def _gather_all(sums: Sums, pieces: list[Any], ports: Sequence[Port], tile: rang
 
 
 def _weight_of(loop: Loop, op: Op, flow: Flow) -> int | None:
-    """Half precision is left out, as its sums are kept in float32."""
+    """The position of a product's weight among the inputs. Half precision is summed apart."""
     if op.func not in (aten.mm.default, aten.addmm.default) or op.kwargs or flow.inputs[-1]:
         return None
     weight = op.inputs[-1]
@@ -385,12 +385,13 @@ class _Tiled(private.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
         ctx.tiled, ctx.context = tiled, Context(inputs)
-        ctx.guard = Guard(inputs, tiled.small, tiled.care.subject)
+        ctx.guard = Guard(inputs, tiled.small, tiled.policy.subject)
         return tuple(found[value] for value in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        tiled, inputs, needs = ctx.tiled, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        tiled = ctx.tiled
+        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         copied, old = list(ctx.guard.copies), ctx.guard.as_they_were(inputs)
         is_batched = any(grad is not None and private.is_batched(grad) for grad in grads)
         units, ctx.units = ctx.units, None
@@ -404,11 +405,8 @@ class _Tiled(private.Function):
             return None, *_differentiate(roots, aliases, needs, grads, create_graph)
 
         reached = [position for position, grad in enumerate(grads) if grad is not None]
-        if (
-            units
-            and reached == [tiled.early.output]
-            and all(_is_same(old[i], inputs[i]) for i in copied)
-        ):
+        is_early = units and reached == [tiled.early.output]
+        if is_early and all(_is_same(old[i], inputs[i]) for i in copied):
             scale = partial(tiled.early.scaled, grad=grads[tiled.early.output])
             return None, *(None if unit is None else scale(i, unit) for i, unit in enumerate(units))
 

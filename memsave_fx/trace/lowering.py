@@ -28,10 +28,6 @@ ELEMENTWISE_LOSSES = {
 }
 
 
-def is_elementwise(func: Any) -> bool:
-    return Trait.ELEMENTWISE in traits_of(func)
-
-
 @functools.cache
 def out_of_place(func: Any) -> Any:
     """The op that gives what `func` writes over its first argument, if there is one."""
@@ -40,7 +36,7 @@ def out_of_place(func: Any) -> Any:
         return None
     twin = getattr(getattr(aten, name[:-1], None), overload, None)
     is_scatter = name in ("scatter_", "scatter_add_", "index_add_", "index_put_")
-    return twin if twin is not None and (is_scatter or is_elementwise(twin)) else None
+    return twin if twin and (is_scatter or Trait.ELEMENTWISE in traits_of(twin)) else None
 
 
 def lower(emit: Emit, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -127,12 +123,8 @@ def _pick_from_rows(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
         return None
     rows, columns = indices
     is_each_row = rows.op and rows.op.func is aten.arange.default and rows.dtype == torch.int64
-    is_alike = (columns.shape, columns.dtype, columns.device) == (
-        rows.shape,
-        rows.dtype,
-        source.device,
-    )
-    if not (is_each_row and is_alike and rows.shape == source.shape[:1]):
+    is_alike = columns.dtype == rows.dtype and columns.device == source.device
+    if not (is_each_row and is_alike and columns.shape == rows.shape == source.shape[:1]):
         return None
     is_from_end = emit(aten.lt.Scalar, columns, 0)
     columns = emit(aten.add.Tensor, columns, emit(aten.mul.Scalar, is_from_end, source.shape[1]))

@@ -13,7 +13,7 @@ from itertools import takewhile
 from torch import fx, nn
 
 from memsave_fx.fusion.inductor import compile_function
-from memsave_fx.fusion.region import FusedGraph
+from memsave_fx.fusion.region import fused
 from memsave_fx.ir.calls import describe
 from memsave_fx.ir.graph import COMMENT, NUMBER, Graph
 from memsave_fx.ir.guards import copied_share
@@ -23,7 +23,7 @@ from memsave_fx.ir.units import format_bytes
 from memsave_fx.ops.guard import GuardPolicy
 from memsave_fx.options import Options
 from memsave_fx.tiling.loop import Tiling
-from memsave_fx.tiling.region import TiledGraph, TiledModule
+from memsave_fx.tiling.region import TiledModule, TracedGraph, tiled
 
 
 def outline(graph: Graph, regions: Sequence[Candidate], options: Options) -> None:
@@ -35,15 +35,15 @@ def outline(graph: Graph, regions: Sequence[Candidate], options: Options) -> Non
         name, fate = ("tiled", "exist whole") if region.kind is Kind.TILE else ("fused", "exist")
         comment = f"{format_bytes(region.nbytes)} never {fate}"
         share = copied_share(bool(options.budget))
-        care = GuardPolicy(f"region from {describe(inside[0])}", share)
+        policy = GuardPolicy(f"region from {describe(inside[0])}", share)
         if last.op == "call_module":
             with body.inserting_before(last):
                 last.args = body.create_node("get_attr", last.target), *last.args
-            last.target = graph.add(TiledModule(care, _tiling(region)), name, path)
+            last.target = graph.add(TiledModule(policy, Tiling._make(region.numbers)), name, path)
             last.meta[COMMENT] = comment
             continue
         inner, inputs, outputs = _extract(inside)
-        target = graph.add(_callable(inner, inputs, care, region, options), name, path)
+        target = graph.add(_callable(inner, inputs, policy, region, options), name, path)
         with body.inserting_before(last.next):
             call = body.create_node("call_module", target, tuple(inputs))
             call.meta = {ORIGIN: origin(inside[0])._replace(module=path), COMMENT: comment}
@@ -58,19 +58,14 @@ def outline(graph: Graph, regions: Sequence[Candidate], options: Options) -> Non
 
 
 def _callable(
-    inner: fx.Graph, inputs: list[fx.Node], care: GuardPolicy, region: Candidate, options: Options
+    inner: fx.Graph, inputs: list[fx.Node], policy: GuardPolicy, region: Candidate, options: Options
 ) -> nn.Module:
     if region.kind is Kind.FUSE:
-        return FusedGraph(inner, care, options.inductor_mode)
+        return TracedGraph(inner, partial(fused, options.inductor_mode, policy))
     # A compiled kernel holds its numbers, so one that varies would be compiled at every step.
     is_compiled = options.compiler == "inductor" and not any(n.meta.get(NUMBER) for n in inputs)
     compiler = partial(compile_function, mode=options.inductor_mode) if is_compiled else None
-    return TiledGraph(inner, care, _tiling(region), compiler)
-
-
-def _tiling(region: Candidate) -> Tiling:
-    most, least, is_early = region.numbers
-    return Tiling(most, least, bool(is_early))
+    return TracedGraph(inner, partial(tiled, Tiling._make(region.numbers), compiler, policy))
 
 
 def _move_readers(inside: Sequence[fx.Node], anchor: fx.Node) -> None:

@@ -19,7 +19,9 @@ _READ_STRIDES = ("stride", "contiguous", "as_strided", "view_as_complex")
 
 
 def offer(traced: Traced, options: Options, trace_of: Callable[[Form], Traced]) -> Form:
-    form, moved, eager = list[Candidate](), set[fx.Node](), traced.trace
+    eager = traced.trace
+    form: list[Candidate] = []
+    moved: set[fx.Node] = set()  # whose results may have another layout
     for node in traced.graph.body.nodes:
         call = canonical(node)
         if call and call.op == "conv2d" and not options.excludes(origin(node).module):

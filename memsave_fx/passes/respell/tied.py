@@ -1,18 +1,21 @@
 """Routes the second use of a large embedding's weight through the embedding.
 
-Once a budget has shrunk the rest, the sum of the two gradients would set the peak.
+Autograd may hold the gradient from each use and their sum, which is the weight three times over.
+Once a budget has shrunk the rest, that would set the peak.
 """
 
 import operator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 
+from memsave_fx.compat import private
 from memsave_fx.ir.calls import embedding_arguments
 from memsave_fx.ir.graph import COMMENT
 from memsave_fx.ir.plan import Candidate, Form, Kind
-from memsave_fx.ops.tied import tied_embedding
+from memsave_fx.ops.common import applies, is_plain_backward
 from memsave_fx.options import Options
 from memsave_fx.passes.respell import call_beside, nodes_of, retarget
 from memsave_fx.tiling.search import SMALLEST
@@ -45,3 +48,31 @@ def emit(node: fx.Node, _: Candidate) -> None:
     both.meta[COMMENT] = "adds the weight's two gradients in place"
     other.replace_input_with(given[1], call_beside(node, operator.getitem, both, 1))
     retarget(node, operator.getitem, both, 0)
+
+
+class _TiedEmbedding(private.Function):
+    @staticmethod
+    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(indices)
+        ctx.rows, ctx.padding = len(weight), -1 if padding is None else padding % len(weight)
+        return F.embedding(indices, weight, padding), weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, other: Tensor | None) -> Any:
+        if grad is None:
+            return None, other, None
+        own = torch.ops.aten.embedding_dense_backward(
+            grad, ctx.saved_tensors[0], ctx.rows, ctx.padding, False
+        )
+        if other is None:
+            return None, own, None
+        is_plain = is_plain_backward(own) and is_plain_backward(other)
+        return None, own.add_(other) if is_plain else own + other, None
+
+
+def tied_embedding(indices: Tensor, weight: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
+    """The rows, and the weight for its other use. Backward adds the two gradients in place."""
+    if applies(weight):
+        return _TiedEmbedding.apply(indices, weight, padding)
+    return F.embedding(indices, weight, padding), weight
