@@ -42,12 +42,11 @@ def _introduce() -> None:
 
 
 def replace_input_hooks(modules: Iterable[nn.Module]) -> None:
-    """It also drops repeats. Transformers adds the hook each time that checkpointing is switched
-    on, which TRL does at every step, and each new one would make Dynamo trace again."""
+    """Puts one of ours in place of all of theirs. Transformers adds one whenever checkpointing is
+    switched on, which TRL does at every step, and each new one would make Dynamo trace again."""
     for hooks in filter(None, map(private.forward_hooks, modules)):
-        keys = [
-            k for k, h in hooks.items() if h is _hook or getattr(h, "__qualname__", 0) == _THEIRS
-        ]
+        names = {key: getattr(hook, "__qualname__", None) for key, hook in hooks.items()}
+        keys = [key for key, name in names.items() if name == _THEIRS or hooks[key] is _hook]
         for key in keys[1:]:
             del hooks[key]
         if keys:

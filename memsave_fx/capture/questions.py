@@ -13,6 +13,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dis import Instruction
 from itertools import islice
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -65,7 +66,7 @@ class _Question(NamedTuple):
     is_direct: bool  # whether the operands are those variables, and not something inside them
 
 
-def _operands(before: Sequence[dis.Instruction], count: int) -> Sequence[dis.Instruction]:
+def _operands(before: Sequence[Instruction], count: int) -> Sequence[Instruction]:
     """The last instructions of `before`, which put `count` values on the stack."""
     for start in reversed(range(len(before))):
         count -= dis.stack_effect(before[start].opcode, before[start].arg, jump=False)
@@ -74,9 +75,7 @@ def _operands(before: Sequence[dis.Instruction], count: int) -> Sequence[dis.Ins
     return before
 
 
-def _question(
-    subject: _Subject, operands: Sequence[dis.Instruction], test: dis.Instruction
-) -> _Question:
+def _question(subject: _Subject, operands: Sequence[Instruction], test: Instruction) -> _Question:
     has_branches = any(i.is_jump_target for i in (*operands[1:], test))
     if has_branches or operands[0].opname in ("COPY", "SWAP"):
         return _Question(subject, 0, None, False)
@@ -109,10 +108,8 @@ def _questions(code: CodeType) -> dict[int, _Question]:
         elif test.opname in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
             subject, operands = _TYPE, _operands(before, 1)
         elif pending and test.opname in ("CALL", "CALL_KW"):
-            subject, operands = (
-                _TYPE,
-                _operands(before, 1 - dis.stack_effect(test.opcode, test.arg)),
-            )
+            count = 1 - dis.stack_effect(test.opcode, test.arg)
+            subject, operands = _TYPE, _operands(before, count)
             if max(pending) < operands[0].offset:
                 continue
             pending -= {i.offset for i in operands}

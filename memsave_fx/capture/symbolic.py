@@ -33,15 +33,13 @@ class Arguments:
         self.inputs = [leaf for leaf in self._leaves if type(leaf) not in SCALARS]
         # A model may ask `query is key`, so a trace also depends on which inputs are one object.
         firsts: dict[int, int] = {}
-        self.form = (
-            self._spec,
-            *(
-                (type(leaf), leaf)
-                if type(leaf) in SCALARS
-                else (isinstance(leaf, Tensor), firsts.setdefault(id(leaf), len(firsts)))
-                for leaf in self._leaves
-            ),
+        kinds = (
+            (type(leaf), leaf)
+            if type(leaf) in SCALARS
+            else (isinstance(leaf, Tensor), firsts.setdefault(id(leaf), len(firsts)))
+            for leaf in self._leaves
         )
+        self.form = self._spec, *kinds
 
     @classmethod
     def required_by(cls, model: nn.Module) -> Arguments:
@@ -133,9 +131,8 @@ def capture(model: nn.Module, arguments: Arguments, options: Options) -> Capture
         _tidy(graph)
         _mark_numbers(graph)
         runs_user_code = bool(opaque or tracer.constants)
-        return Capture(
-            Graph(model, graph, tracer.constants), readers, Snapshot(model), runs_user_code
-        )
+        traced = Graph(model, graph, tracer.constants)
+        return Capture(traced, readers, Snapshot(model), runs_user_code)
     raise CaptureError(f"Cannot trace {type(model).__name__}: it {opaque['']}. {_ADVICE}")
 
 

@@ -88,7 +88,8 @@ class Tracer(fx.Tracer):
             for place in reversed(state.places)
             for key, value in place.saved.items()
         }
-        self._scope, self._thread = [""], threading.get_ident()
+        self._scope = [""]  # the paths of the running modules
+        self._thread = threading.get_ident()
         self._refusal: str | None = None
         # For each running module, the variables of the functions that it has put in the graph.
         self._cells: list[list[tuple[CellType, Any]]] = [[]]
@@ -160,9 +161,8 @@ class Tracer(fx.Tracer):
             yield
         except Exception as error:
             where = source.at(source.line_of_error(error))
-            self.opaque[path] = (
-                self._refusal or f"cannot be traced{where} ({source.summary(error)})"
-            )
+            failure = f"cannot be traced{where} ({source.summary(error)})"
+            self.opaque[path] = self._refusal or failure
             self.changes += self._state.changes()
             self._state.restore()
             self._streams.restore()

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from memsave_fx.cli.freeze import KINDS
 from memsave_fx.cli.inputs import Input, parse_dtype
 from memsave_fx.cli.models import SPELLINGS
+from memsave_fx.cli.trained import KINDS
 from memsave_fx.devices.speeds import gpu_named
 from memsave_fx.errors import OptionError
 from memsave_fx.explain.plot import check_path
@@ -75,7 +75,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", type=_told(_floating), help="of the weights and floating-point inputs")
     add("--autocast", type=_told(_floating), metavar="DTYPE", help="run under autocast")
     add("--device", type=_told(_device), default="auto", help="cpu or cuda (default: a GPU if any)")
-
     add("--lora", type=int, metavar="RANK", help="train only adapters on the linear layers")
 
     add = explain.add_argument_group("the whole run, for a verdict").add_argument

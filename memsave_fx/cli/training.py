@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from memsave_fx.cli.adapters import add_adapters
-from memsave_fx.cli.freeze import set_trained
 from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.models import Factory
+from memsave_fx.cli.trained import add_adapters, set_trained
 from memsave_fx.errors import OptionError
 from memsave_fx.explain.rehearsal import rehearse_eager
 from memsave_fx.explain.report import Report
@@ -63,10 +62,8 @@ class Training:
     def at(self, batch: int) -> Training:
         """The same model, with `batch` as the first size of the inputs that share one."""
         inputs = [
-            replace(given, shape=(batch, *given.shape[1:]))
-            if given.shape[0] == self.batch
-            else given
-            for given in self.setup.inputs
+            replace(each, shape=(batch, *each.shape[1:])) if each.shape[0] == self.batch else each
+            for each in self.setup.inputs
         ]
         twin = copy.copy(self)
         twin.setup = replace(self.setup, inputs=inputs)
@@ -110,18 +107,16 @@ class Training:
         dtypes = (weight.dtype for weight in self.model.parameters() if weight.is_floating_point())
         return self.setup.dtype or next(dtypes, torch.get_default_dtype())
 
-    @contextlib.contextmanager
-    def _autocast(self) -> Iterator[None]:
+    def _autocast(self) -> torch.autocast:
         dtype = self.setup.autocast
-        with torch.autocast(self.setup.device.type, dtype, enabled=dtype is not None):
-            yield
+        return torch.autocast(self.setup.device.type, dtype, enabled=dtype is not None)
 
     def explain(self, **options: Any) -> Report:
         with self._autocast():
             return explain(self.model, *self.call(), **options)
 
     def eager_step(self) -> Trace:
-        """A prediction. Inputs that the model cannot take are an error."""
+        """Eager's trace, on fake tensors. It raises if the model cannot take the inputs."""
         with self._autocast():
             step, _ = rehearse_eager(self.model, *self.call(), own_loss)
         if step.has_failed:

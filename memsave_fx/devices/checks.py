@@ -36,7 +36,18 @@ class Claim(NamedTuple):
     is_input: bool  # of a replay, as opposed to its result
 
     def check(self, tensor: Tensor) -> None:
-        _expect(self, self.summarize(tensor))
+        """Compares at once on a CPU, and elsewhere at the end of any backward pass in progress."""
+        found = self.summarize(tensor)
+        if type(found) is not Tensor or found.is_meta:  # the analysis has no values to compare
+            return
+        if found.is_cpu or (task := private.backward_pass_id()) < 0:
+            if _differ(self.expected, found, self):
+                raise MemsaveError(_complaint(self))
+            return
+        if (pending := _pending.get(task)) is None:
+            pending = _pending[task] = _Pending()
+            private.after_backward(pending.compare)
+        pending.pairs.append((self, found))
 
 
 def is_deterministic(tensor: Tensor) -> bool:
@@ -45,7 +56,7 @@ def is_deterministic(tensor: Tensor) -> bool:
 
 
 def on_result(tensor: Tensor, tolerance: float, subject: str, is_whole: bool = False) -> Claim:
-    """Of a sample. With `is_whole`, of every element if they can be compared exactly."""
+    """A claim on a sample; with `is_whole`, on every element if they can be compared exactly."""
     is_exact = is_deterministic(tensor)
     summarize = fingerprint if is_whole and is_exact else sample
     return Claim(summarize, summarize(tensor), 0.0 if is_exact else tolerance, subject, False)
@@ -93,10 +104,9 @@ def fingerprint(tensor: Tensor) -> Tensor:
     if _is_packed(tensor.shape, tensor.stride()):
         tensor = tensor.as_strided((tensor.numel(),), (1,))
     size = tensor.element_size()
-    is_in_words = (
-        tensor.stride() == (1,) and not (tensor.nbytes | tensor.storage_offset() * size) % 8
-    )
-    bits = tensor.view(_INTEGERS[8 if is_in_words and tensor.numel() else size])
+    is_aligned = not (tensor.nbytes | tensor.storage_offset() * size) % 8
+    is_in_words = is_aligned and tensor.stride() == (1,) and tensor.numel()
+    bits = tensor.view(_INTEGERS[8 if is_in_words else size])
     some = sample(tensor).view(_INTEGERS[min(size, 4)])
     if bits.stride() == (1,):
         body, rest = bits.tensor_split([len(bits) - len(bits) % _COLUMNS])
@@ -104,20 +114,6 @@ def fingerprint(tensor: Tensor) -> Tensor:
     else:
         sums = bits.sum(dtype=bits.dtype).view(1)
     return torch.cat([sums, some]).cumsum(0).sum().view(1)
-
-
-def _expect(claim: Claim, found: Tensor) -> None:
-    """Compares at once on a CPU, and elsewhere at the end of the backward pass, if there is one."""
-    if type(found) is not Tensor or found.is_meta:  # the analysis has no values to compare
-        return
-    if found.is_cpu or (task := private.backward_pass_id()) < 0:
-        if _differ(claim.expected, found, claim):
-            raise MemsaveError(_complaint(claim))
-        return
-    if (pending := _pending.get(task)) is None:
-        pending = _pending[task] = _Pending()
-        private.after_backward(pending.compare)
-    pending.pairs.append((claim, found))
 
 
 class _Pending:

@@ -15,7 +15,7 @@ _MOST_IN_FLIGHT = 2**27  # bytes on their way to the host, and as many on their 
 
 
 class Copy:
-    """From a GPU or to one it runs on a side stream, after the kernels that are queued by now.
+    """A copy. From or to a GPU, it runs on a side stream, after the kernels that are queued by now.
 
     It holds both tensors, so that the allocator lends neither to another kernel meanwhile.
     """
@@ -54,16 +54,16 @@ class Courier:
         return 2 * min(largest, self._most)
 
     def send(self, tensor: Tensor, place: Tensor) -> None:
-        self._land()
+        self._finish_sending()
         if self._ahead and self._ahead.source is place:
             self._take_ahead()
         self._leaving = Copy(tensor, place)
         if tensor.nbytes > self._most:
-            self._land()
+            self._finish_sending()
 
     def fetch(self, place: Tensor, device: torch.device) -> Tensor:
         """Every step fetches in the same order, so the next copy can start now."""
-        self._land_on(place)
+        self._finish_sending_to(place)
         ahead = self._take_ahead()
         is_there = ahead and ahead.source is place and ahead.target.device == device
         found = ahead.target if ahead and is_there else place.to(device, copy=True)
@@ -72,23 +72,23 @@ class Courier:
             self._follower[self._last] = weakref.ref(place)
         self._last, follower = place, self._follower.get(place, lambda: None)()
         if follower is not None and follower.nbytes <= self._most:
-            self._land_on(follower)
+            self._finish_sending_to(follower)
             self._ahead = Copy(follower, torch.empty_like(follower, device=device))
         return found
 
     def settle(self) -> None:
-        self._land()
+        self._finish_sending()
         self._take_ahead()
         self._last = None
 
-    def _land(self) -> None:
+    def _finish_sending(self) -> None:
         if self._leaving:
             self._leaving.wait()
         self._leaving = None
 
-    def _land_on(self, place: Tensor) -> None:
+    def _finish_sending_to(self, place: Tensor) -> None:
         if self._leaving and self._leaving.target is place:
-            self._land()
+            self._finish_sending()
 
     def _take_ahead(self) -> Copy | None:
         ahead, self._ahead = self._ahead, None

@@ -44,7 +44,8 @@ class Draws(private.ThreadMode):
         kwargs = kwargs or {}
         if not _is_random(func) or private.active_fake_mode():
             return func(*args, **kwargs)
-        kernel, self._count = _Kernel(func, args, kwargs), self._count + 1
+        kernel = _Kernel(func, args, kwargs)
+        self._count += 1
         if self._count <= len(self._starts):
             return kernel.draw_from(self._starts[self._count - 1])
         result, start = kernel.draw()
@@ -134,7 +135,7 @@ def _default(device: torch.device) -> torch.Generator:
 
 
 def _contents(state: Tensor) -> bytes:
-    """Without giving up the interpreter's lock, as a tensor op would, to a thread that draws."""
+    """Its bytes. A tensor op would give up the interpreter's lock, and let another thread draw."""
     return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 

@@ -43,7 +43,7 @@ class Host:
         return min(psutil.virtual_memory().available, *_left_in_cgroups(), 2**62) // _local_ranks()
 
     def allowance(self, room: int) -> int:
-        """For what is resident but is no tensor, and for the time that it takes to give back."""
+        """The margin for resident memory that is no tensor, or that is not yet given back."""
         return 16 * 2**20 + room // 50
 
     @contextlib.contextmanager
@@ -57,7 +57,8 @@ class Host:
         yield
 
     def _watch(self) -> None:
-        trimmed, last, changed = 0, 0, time.monotonic()
+        trimmed = last = 0
+        changed = time.monotonic()
         while time.monotonic() - changed < _IDLE_SECONDS:
             if (held := self.held()) != last:
                 last, changed = held, time.monotonic()
@@ -86,14 +87,15 @@ class Gpu:
         """The allocator does so by itself, before it would cross the limit."""
 
     def free(self) -> int:
-        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(
-            self._device
-        )
+        device = self._device
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         sharers = math.ceil(_local_ranks() / torch.cuda.device_count())
-        return cached + torch.cuda.mem_get_info(self._device)[0] // sharers
+        return cached + torch.cuda.mem_get_info(device)[0] // sharers
 
-    def allowance(self, room: int) -> int:
-        return fragmentation(room)
+    @staticmethod
+    def allowance(room: int) -> int:
+        """What the allocator may lose to fragmentation, of the `room` for a step."""
+        return 64 * 2**20 + room // 10
 
     @contextlib.contextmanager
     def bounded(self, limit: int) -> Iterator[None]:
@@ -107,11 +109,6 @@ class Gpu:
             yield
         finally:
             torch.cuda.set_per_process_memory_fraction(usual, device)
-
-
-def fragmentation(room: int) -> int:
-    """What a GPU's allocator is allowed to waste of the `room` for a step."""
-    return 64 * 2**20 + room // 10
 
 
 @cache

@@ -64,9 +64,8 @@ def memory_of_card(name: str) -> int:
 
 
 def card_that_holds(size: int) -> str | None:
-    return min(
-        (n for n in _SIZES if _SIZES[n] * 2**30 >= size), key=_SIZES.__getitem__, default=None
-    )
+    names = (name for name, gibibytes in _SIZES.items() if gibibytes * 2**30 >= size)
+    return min(names, key=_SIZES.__getitem__, default=None)
 
 
 def is_present(name: str) -> bool:

@@ -31,7 +31,8 @@ class Planned:
     """From plans for the whole model."""
 
     def __init__(self, explain: Explain) -> None:
-        self._explain, self.report = explain, explain(None)
+        self._explain = explain
+        self.report = explain(None)
         self.eager, self.default = map(_cost, self.report.curves)
 
     @cached_property
@@ -63,22 +64,17 @@ class Extrapolated:
         kept, gradients = more.kept - fewer.kept, more.gradients - fewer.gradients
         time, forward = more.times[-1] - fewer.times[-1], more.forward - fewer.forward
         shares = {"kept": 0.0, "compressed": 1 - _COMPRESSED}
-        spared = sum(
-            row.bytes * shares.get(row.action, 1) for row in stack.typical(report.storages)
-        )
+        rows = stack.typical(report.storages)
+        spared = sum(row.bytes * shares.get(row.action, 1) for row in rows)
         cheaply, hidden = max(0, int(kept - spared)), max(passed, default=kept)
 
         def whole(curve: Curve, each: int, time: float) -> Cost:
             peak = max(curve.levels) + later * max(each, gradients)
-            return Cost(
-                peak,
-                curve.activations + later * each,
-                curve.times[-1] + later * time,
-                curve.heap_share,
-            )
+            activations = curve.activations + later * each
+            return Cost(peak, activations, curve.times[-1] + later * time, curve.heap_share)
 
         self.eager = whole(more, kept, time)
-        self.default = whole(ours, cheaply, time * (1 + _CHEAP_REPLAYS * bool(spared)))
+        self.default = whole(ours, cheaply, time * (1 + _CHEAP_REPLAYS) if spared else time)
         self.leanest = whole(ours, min(hidden, cheaply), time + forward)
         self.report = replace(
             report,
@@ -89,15 +85,13 @@ class Extrapolated:
         )
 
     def within(self, activations: int, peak: int) -> Cost:
-        """Some of the layers keep only their input."""
+        """The cost if just enough of the layers keep only their input."""
         high, low = self.default, self.leanest
         excesses = (high.activations - activations, high.peak - peak)
         ranges = (high.activations - low.activations, high.peak - low.peak)
         share = min(1, max(0, *(a / max(b, 1) for a, b in zip(excesses, ranges, strict=True))))
-        sizes = (int(a + share * (b - a)) for a, b in zip(high[:2], low[:2], strict=True))
-        return Cost(
-            next(sizes), next(sizes), high.time + share * (low.time - high.time), high.heap_share
-        )
+        most, rest, time = (a + share * (b - a) for a, b in zip(high[:3], low[:3], strict=True))
+        return Cost(int(most), int(rest), time, high.heap_share)
 
 
 def _cost(curve: Curve) -> Cost:

@@ -70,7 +70,8 @@ class Stack:
         """The rows of a layer in the middle, with paths from that layer down.
 
         The first layer may keep less, as when its input needs no gradient. The last may recompute
-        less, since backward needs its tensors at once. So each tells a half.
+        less, since backward needs its tensors at once. So the rows are the last's, and what that
+        one keeps has the fate that it has in the first.
         """
         fates = {(row.module, row.source, row.op): row for row in self._rows_of(0, rows)}
         last = self._rows_of(SHOWN - 1, rows)

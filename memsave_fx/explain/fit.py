@@ -51,24 +51,21 @@ class Fit:
 
     def _verdict(self) -> str:
         ours, theirs = format_bytes(self.memsave.total), format_bytes(self.eager.total)
-        label = " (an estimate, as that card is not here)" * self.is_estimate
+        label = " (an estimate, as that card is not here)" if self.is_estimate else ""
         if self.memory is None:
             return f"It needs {ours} with memsave, and {theirs} in eager."
         if not self.fits:
             return f"No: it needs {ours} even with memsave, and does not fit {self.place}{label}."
         if self.eager.total <= self.memory:
             return f"Yes: it fits {self.place} as it is, in {theirs}{label}."
-        return (
-            f"Yes, with memsave: it fits {self.place} in {ours}, where eager needs {theirs}{label}."
-        )
+        sizes = f"in {ours}, where eager needs {theirs}"
+        return f"Yes, with memsave: it fits {self.place} {sizes}{label}."
 
     def __str__(self) -> str:
-        columns = ((*astuple(totals), totals.total) for totals in (self.eager, self.memsave))
-        rows = [
-            (name, *map(format_bytes, sizes)) for name, *sizes in zip(_ROWS, *columns, strict=True)
-        ]
+        columns = (map(format_bytes, (*astuple(t), t.total)) for t in (self.eager, self.memsave))
+        rows = list(zip(_ROWS, *columns, strict=True))
         headers = "estimated" if self.is_estimate else "predicted", "eager", "memsave"
-        means = f" It would {' and '.join(self.means)}." * bool(self.means)
+        means = f" It would {' and '.join(self.means)}." if self.means else ""
         lines = [f"Predicted extra time with memsave: {max(0, self.extra_time):.0%}.{means}"]
         if self.largest_batch.get("memsave"):
             lines.append(

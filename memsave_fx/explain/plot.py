@@ -26,21 +26,16 @@ class Curve(NamedTuple):
 
     @classmethod
     def of(cls, trace: Trace, device: Device) -> Curve:
-        times, levels = [0, *accumulate(map(device.time, trace.kernels))], [0, *trace.timeline]
-        turn, own = (
-            min(trace.forward_end, trace.now),
-            [s for s in trace.storages if not s.is_external],
-        )
-        lasting = [
-            (s.born + 1, FOREVER, s.nbytes) for s in own if turn < s.born and s.freed == FOREVER
-        ]
-        gradients = totals(lasting, len(levels))
+        times = [0, *accumulate(map(device.time, trace.kernels))]
+        levels = [0, *trace.timeline]
+        turn = min(trace.forward_end, trace.now)
+        own = [s for s in trace.storages if not s.is_external]
+        lasting = (s for s in own if turn < s.born and s.freed == FOREVER)
+        gradients = totals(((s.born + 1, FOREVER, s.nbytes) for s in lasting), len(levels))
         kept = sum(s.nbytes for s in own if s.born <= turn < s.freed)
         activations = max(map(int.__sub__, levels, gradients))
-        small = totals(
-            ((s.born, s.freed, s.nbytes) for s in own if s.nbytes < _MAPPED), len(levels)
-        )
-        share = max(small) / max(*levels, 1)
+        small = ((s.born, s.freed, s.nbytes) for s in own if s.nbytes < _MAPPED)
+        share = max(totals(small, len(levels))) / max(*levels, 1)
         return cls(times, levels, times[turn + 1], kept, gradients[-1], activations, share)
 
 

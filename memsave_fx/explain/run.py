@@ -99,12 +99,12 @@ class Run:
         # On a GPU an optimizer works on all the weights at once.
         update = self.gradients if self.is_gpu else 2 * self.largest
         peak = max(cost.peak, self.gradients + update)
-        waste = memory.fragmentation(peak) if self.is_gpu else _heap_waste(cost, peak)
+        waste = memory.Gpu.allowance(peak) if self.is_gpu else _heap_waste(cost, peak)
         activations, overhead = peak - self.gradients, self.baseline + waste
         return Totals(self.weights, self.gradients, self.state, activations, overhead)
 
     def overhead(self, peak: int) -> int:
-        allowance = memory.fragmentation(peak) if self.is_gpu else memory.Host().allowance(peak)
+        allowance = memory.Gpu.allowance(peak) if self.is_gpu else memory.Host().allowance(peak)
         return self.baseline + allowance + STARTUP
 
     def ways(self) -> Iterator[tuple[int, int | None, tuple[str, ...]]]:

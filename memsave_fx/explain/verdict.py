@@ -16,6 +16,7 @@ from memsave_fx.explain.depth import Stack
 from memsave_fx.explain.plot import Curve
 from memsave_fx.explain.report import Report
 from memsave_fx.explain.run import Run, frozen_products, judge, optimizer_named
+from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.machine.limit import MemoryLimit
 from memsave_fx.options import Options
@@ -36,9 +37,8 @@ def explain_run(
     if frozen_bits not in (None, 4, 8):
         raise OptionError(f"`frozen_bits` must be 4 or 8, not {frozen_bits!r}.")
     if options.budget:
-        raise OptionError(
-            "`budget` bounds one step. For a whole run, give `memory` or `gpu` alone."
-        )
+        advice = "For a whole run, give `memory` or `gpu` alone."
+        raise OptionError(f"`budget` bounds one step. {advice}")
     optimizer = optimizer_named("adamw" if optimizer is None else optimizer)
     modules = Snapshot(model).modules()
     members = (t for m in modules for t in (*m.parameters(False), *m.buffers(False)))
@@ -51,7 +51,7 @@ def explain_run(
     run = Run.of(tensors, quantised, frozen_bits, optimizer, is_gpu, bool(options.offload))
     limit, place = _limit(options, gpu, device)
 
-    def explain_within(budget: Any) -> Report:
+    def explain_within(budget: Budget | None) -> Report:
         report = explain(replace(options, budget=budget, memory=None, offload=None))
         if report.stopped:
             raise MemsaveError(f"A verdict needs the whole step. {report.stopped}")

@@ -60,16 +60,13 @@ def _corners_and_offsets(
     return corners, _grid(window.size, window.dilation, [0] * dims, plane, device).flatten()
 
 
-def _flat(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,))
-
-
 class _MaxPool(private.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, window: _Window) -> Tensor:
         ctx.set_materialize_grads(False)
         dims = len(window.size)
-        ctx.input, ctx.window, ctx.plane = Dropped(input), window, input.shape[-dims:]
+        ctx.input = Dropped(input)
+        ctx.window, ctx.plane = window, input.shape[-dims:]
         ctx.shape, ctx.memory_format = input.shape, private.suggest_memory_format(input)
         output, indices = _KERNELS[dims][0](input, *window)
         corners, offsets = _corners_and_offsets(output, window, ctx.plane)
@@ -79,7 +76,7 @@ class _MaxPool(private.Function):
         dtype = torch.uint8 if len(offsets) <= 256 else torch.int16
         places = torch.arange(len(offsets), dtype=dtype, device=input.device)
         place_of_offset = places.new_zeros(last + 1).scatter_(0, offsets, places)
-        winners = _flat(indices.sub_(corners).clamp_(0, last))
+        winners = indices.sub_(corners).clamp_(0, last).as_strided((indices.numel(),), (1,))
         ctx.save_for_backward(place_of_offset.index_select(0, winners))
         ctx.layout = indices.shape, indices.stride()
         return output

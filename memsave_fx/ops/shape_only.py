@@ -23,7 +23,8 @@ class _ShapeOnly(private.Function):
         ctx.set_materialize_grads(False)
         output = output_of(input)
         # Autocast runs some of these ops in float32. Autograd casts the gradient back.
-        ctx.input, ctx.kernel, ctx.args = Dropped(input, output.dtype), kernel, args
+        ctx.input = Dropped(input, output.dtype)
+        ctx.kernel, ctx.args = kernel, args
         return output
 
     @staticmethod
@@ -65,9 +66,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    size, step, pad = (
-        per_dimension(sizes, 1) for sizes in (kernel_size, stride or kernel_size, padding)
-    )
+    size, step, pad = (per_dimension(n, 1) for n in (kernel_size, stride or kernel_size, padding))
     if not applies(input) or input.dim() not in (2, 3):
         return F.avg_pool1d(input, size, step, pad, ceil_mode, count_include_pad)
     row = input.unsqueeze(-2)

@@ -32,10 +32,9 @@ def batch_norm_again(
 
 
 def _is_packed(input: Tensor) -> bool:
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(input.dim())
-    return input.is_contiguous() or (
-        layout is not None and input.is_contiguous(memory_format=layout)
-    )
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    layout = layouts.get(input.dim(), torch.contiguous_format)
+    return input.is_contiguous() or input.is_contiguous(memory_format=layout)
 
 
 def dropout_again(saved: Sequence[Tensor], input: Tensor, p: float = 0.5, **_: Any) -> Tensor:

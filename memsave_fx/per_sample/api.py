@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,5 +95,4 @@ def _tally_rows(job: Job, count: int, clip: float | None = None) -> Callable[[bo
     return lambda is_vectorised: _tally(job, clip, Plan(count, is_vectorised), count)
 
 
-def _tally_and_clip_rows(job: Job, count: int) -> Callable[[bool], object]:
-    return _tally_rows(job, count, 1.0)
+_tally_and_clip_rows = partial(_tally_rows, clip=1.0)  # one object, as plans are found by it

@@ -36,9 +36,8 @@ class Job:
             valid = ", ".join(ALGORITHMS)
             raise OptionError(f"Unknown `algorithm`: {algorithm!r}. The valid ones are: {valid}.")
         if not callable(loss_fn):
-            raise OptionError(
-                f"`loss_fn` must be a function of output and target, not {loss_fn!r}."
-            )
+            wanted = "a function of output and target"
+            raise OptionError(f"`loss_fn` must be {wanted}, not {loss_fn!r}.")
         if not isinstance(inputs, Tensor | tuple | list | Mapping):
             kind = type(inputs).__name__
             raise OptionError(f"`inputs` must be a tensor, a tuple or a dict, not {kind}.")
@@ -105,9 +104,7 @@ def _batch_size(inputs: Any, targets: Any) -> int:
     if not any(name.startswith("inputs") for name in sizes):
         raise OptionError("`inputs` holds no tensor, so there is no batch to split.")
     if len(set(sizes.values())) > 1 or not all(sizes.values()):
-        found = ", ".join(
-            f"{name} has {size[0] if size else 'none'}" for name, size in sizes.items()
-        )
+        found = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in sizes.items())
         raise OptionError(
             f"Every tensor must have the batch size as its first dimension, but {found}. "
             "Expand one that all samples share."

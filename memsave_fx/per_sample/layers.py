@@ -31,7 +31,8 @@ class Layers(TorchFunctionMode):
         self, model: nn.Module, weights: dict[str, Tensor], rows: Rows | None, algorithm: str
     ) -> None:
         super().__init__()
-        self._model, self._rows, self._algorithm = model, rows, algorithm
+        self._model = model
+        self._rows, self._algorithm = rows, algorithm
         self._names = {id(weight): name for name, weight in weights.items()}
         self._level = private.transform_level()
 

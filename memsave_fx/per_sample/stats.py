@@ -30,11 +30,12 @@ class Tally:
         self._norms = widest.real.new_empty(batch)
 
     def rows(self, tile: slice) -> dict[str, Tensor]:
-        """MemoryLimit for the gradients of `tile`. Tiles must come in order."""
+        """Where to write the gradients of `tile`. Tiles must come in order."""
         return {name: rows[: tile.stop - tile.start] for name, rows in self._rows.items()}
 
     def add(self, tile: slice) -> None:
-        seen, count, norms = tile.start, tile.stop - tile.start, self._norms[tile]
+        seen, count = tile.start, tile.stop - tile.start
+        norms = self._norms[tile]
         flat = {name: rows.view(count, -1) for name, rows in self.rows(tile).items()}
         parts = [torch.linalg.vector_norm(rows, dim=1).to(norms) for rows in flat.values()]
         torch.linalg.vector_norm(torch.stack(parts), dim=0, out=norms)

@@ -101,11 +101,12 @@ def _fill(args: Sequence[Any], operands: Iterator[Tensor]) -> list[Any]:
 
 
 class Dataflow:
-    """What the recorder notes if it is asked to. It keeps no tensor alive."""
+    """Collects the kernels that the recorder sees, as ops. It keeps no tensor alive."""
 
     def __init__(self, storage_of: Callable[[Tensor], Storage | None]) -> None:
         self.position = 0
-        self._storage_of, self._ops = storage_of, list[Op]()
+        self._storage_of = storage_of
+        self._ops: list[Op] = []
         self._bound: dict[int, tuple[weakref.ref[Tensor], Operand, Storage | None]] = {}
         self._roots: dict[Storage | None, Operand] = {}
         self._overwritten: dict[Operand, Op] = {}  # by root

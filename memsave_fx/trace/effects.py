@@ -56,11 +56,6 @@ def is_known_code(node: fx.Node) -> bool:
     return home.partition(".")[0] in _PURE_PACKAGES or home.startswith(_OUR_OPS)
 
 
-def hazard_of(node: fx.Node) -> str | None:
-    is_unknown = node.op.startswith("call") and not is_known_code(node)
-    return "runs code whose effects are unknown" if is_unknown else None
-
-
 @contextlib.contextmanager
 def watching(module: nn.Module, record: Node) -> Iterator[bool]:
     """Sets `record.hazard` if `module`, which runs in the block, is not safe to run again.

@@ -74,10 +74,6 @@ def fill_with_fakes(holder: Any, device: torch.device) -> None:
     Snapshot(holder).replace_tensors(lambda tensor: fakes(tensor) if tensor.is_meta else tensor)
 
 
-def _silent(*args: Any) -> None:
-    """A hook that does nothing."""
-
-
 @contextlib.contextmanager
 def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
     """Yields `inputs` with fake tensors, and fills `model` with them too until the block ends.
@@ -93,7 +89,7 @@ def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
             for table in private.hook_tables(module):
                 for key, hook in list(table.items()):
                     if not type(hook).__module__.startswith("torch.nn.utils"):
-                        table[key] = _silent
+                        table[key] = lambda *_: None
         with fakes.mode, warnings.catch_warnings(), torch.autograd.set_detect_anomaly(False):
             warnings.simplefilter("ignore")
             yield fake_inputs

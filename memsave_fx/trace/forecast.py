@@ -69,7 +69,7 @@ def _more_copies(tensor: Tensor) -> int:
 
 
 def _guess(func: Any, arguments: Any, is_plain: bool) -> Forecast:
-    """Its results are taken to be no larger than its operands."""
+    """For a kernel that cannot run on fakes. Its results may be as large as its operands."""
     tensors = tensors_in(arguments)
     kernel = Kernel(str(func), sum(t.numel() * t.element_size() for t in tensors if storage_id(t)))
     return Forecast(kernel, 0, kernel.moved, device_of(tensors).time(kernel), is_plain)

@@ -59,7 +59,7 @@ def _build(item: Any, make: Callable[[Layout], Any]) -> Any:
 
 
 def _describe(values: Sequence[Any], tensors: list[Any] | None) -> tuple[Any, ...]:
-    """As in `Signature`. With a list for them, the tensors among `values` must be fake."""
+    """`values` as `Signature.args` has them. Fake tensors go to `tensors`; None takes real ones."""
     described: list[Any] = []
     for value in values:
         kind = type(value)
@@ -88,7 +88,8 @@ def signature_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Si
 
 def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Kernel]:
     """Asks torch once for each kernel and layout, and repeats the answer many times faster."""
-    traits, tensors = traits_of(func), list[Any]()
+    traits = traits_of(func)
+    tensors: list[FakeTensor] = []
     try:
         if Trait.KNOWN not in traits:
             raise _Unusual

@@ -95,7 +95,7 @@ def observe(
 
 
 class _Unseen(private.Function):
-    """A module that cannot run on fake tensors, at its most likely and its least helpful."""
+    """Stands for a module that cannot run on fakes: a result like its input, and all saved."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
@@ -108,13 +108,14 @@ class _Unseen(private.Function):
         return tuple(map(torch.empty_like, ctx.saved_tensors[1:]))
 
 
+@dataclass(eq=False, repr=False)
 class _Saved:
     """Stands in autograd's place for a saved tensor, and notes when it is read and let go."""
 
-    def __init__(self, tensor: Tensor, storage: Storage | None, save: Save, trace: Trace) -> None:
-        # An output that held its own node would never be freed.
-        self._tensor = tensor if tensor.is_leaf else tensor.detach()
-        self._storage, self._save, self._trace = storage, save, trace
+    _tensor: Tensor
+    _storage: Storage | None
+    _save: Save
+    _trace: Trace
 
     def read(self) -> Tensor:
         save = self._save
@@ -133,8 +134,9 @@ class _Saved:
 class _Observer:
     def __init__(self, graph: Graph, recorder: Recorder, options: Options) -> None:
         self.calls: dict[str, Call] = {}
-        self._graph, self._recorder, self._trace = graph, recorder, recorder.step
-        self._options, self._values = options, dict[fx.Node, Any]()
+        self._graph, self._options = graph, options
+        self._recorder, self._trace = recorder, recorder.step
+        self._values: dict[fx.Node, Any] = {}
         self._cast_users: defaultdict[int, set[str]] = defaultdict(set)
         self._saves: list[tuple[Storage | None, Save]] = []
         self._has_odd_save = False
@@ -173,22 +175,23 @@ class _Observer:
                 storage.last_use = self._trace.now
 
     def _on_save(self, tensor: Tensor) -> _Saved:
-        recorder, now = self._recorder, self._trace.now
-        storage, dataflow = recorder.storage_of(tensor), recorder.dataflow
-        version = storage.version if storage else 0
-        save = Save(
-            recorder.node or "", version, now + 1, len(self._saves), private.version(tensor)
-        )
+        recorder = self._recorder
+        storage = recorder.storage_of(tensor)
+        version, counter = storage.version if storage else 0, private.version(tensor)
+        save = Save(recorder.node or "", version, self._trace.now + 1, len(self._saves), counter)
         self._saves.append((storage, save))
         self._has_odd_save |= not is_plain(tensor)
-        if dataflow:
-            dataflow.note_saved(tensor)
-        return _Saved(tensor, storage, save, self._trace)
+        if recorder.dataflow:
+            recorder.dataflow.note_saved(tensor)
+        # An output that held its own node would never be freed.
+        return _Saved(tensor if tensor.is_leaf else tensor.detach(), storage, save, self._trace)
 
     def _observe(self, node: fx.Node) -> Any:
-        trace, recorder, first = self._trace, self._recorder, len(self._trace.storages)
+        trace, recorder = self._trace, self._recorder
+        first = len(trace.storages)
         recorder.begin(node.name)
-        record, self._saves = Node(node.name, describe(node), trace.now + 1), []
+        record = Node(node.name, describe(node), trace.now + 1)
+        self._saves = []
         self._has_odd_save = False
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
         tensors = list(tensors_in((args, kwargs)))
@@ -198,7 +201,9 @@ class _Observer:
         is_rebuilt = effects.has_plain_arguments(args, kwargs)
 
         if module is None:
-            value, record.hazard = self._run(node, args, kwargs), effects.hazard_of(node)
+            value = self._run(node, args, kwargs)
+            if node.op.startswith("call") and not effects.is_known_code(node):
+                record.hazard = "runs code whose effects are unknown"
         else:
             with effects.watching(module, record) as may_run:
                 value = self._call_module(node, module if may_run else None, args, kwargs)
@@ -225,10 +230,10 @@ class _Observer:
         target: Any = node.target
         if node.op == "call_function":
             return target(*args, **kwargs)
+        if node.op == "call_method" and target == "register_hook":
+            return None
         if node.op == "call_method":
-            return (
-                None if target == "register_hook" else getattr(args[0], target)(*args[1:], **kwargs)
-            )
+            return getattr(args[0], target)(*args[1:], **kwargs)
         if node.op == "get_attr":
             return self._graph.fetch(target)
         return next(self._inputs) if node.op == "placeholder" else args[0]

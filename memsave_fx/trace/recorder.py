@@ -36,7 +36,7 @@ class NeedsValue(RuntimeError):
 
 
 class Recorder(private.QuickMode):
-    """Enter it under fake tensors."""
+    """A dispatch mode that writes a `Trace` of the code that it runs on fake tensors."""
 
     def __init__(self, device: Device = CPU) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class Recorder(private.QuickMode):
         self._sequence_nodes.append(node)
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
-        """One that no kernel here has made was there before. None if `tensor` is not strided."""
+        """None if `tensor` is not strided. A storage that no kernel has made counts as external."""
         key = storage_id(tensor)
         if (storage := self._live.records.get(key)) or key is None:
             return storage
@@ -96,7 +96,7 @@ class Recorder(private.QuickMode):
             self._overwrites[old] = new
 
     def on_allocation(self, storage: Storage) -> None:
-        """For subclasses."""
+        """Called for each storage that a kernel makes."""
 
     def run_kernel(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Kernel]:
         try:

@@ -21,6 +21,7 @@ import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -50,17 +51,14 @@ class Change(NamedTuple):
     only_swaps_tensor: bool
 
 
+@dataclass(eq=False)
 class _Variables:
     """Some of the variables of a namespace, as a live collection of their values."""
 
-    def __init__(
-        self,
-        names: list[str],
-        get: Callable[[str], Any],
-        put: Callable[[str, Any], None],
-        delete: Callable[[str], None],
-    ) -> None:
-        self.names, self._get, self._put, self._delete = names, get, put, delete
+    names: list[str]
+    _get: Callable[[str], Any]
+    _put: Callable[[str, Any], None]
+    _delete: Callable[[str], None]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -451,7 +449,8 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 def methods_run(kind: type, ignore: Collection[Any] = ()) -> list[FunctionType]:
     """`forward`, and the methods and properties that it names, directly or not."""
-    methods, pending, seen = [], ["forward"], {"forward", "__init__"}
+    methods = []
+    pending, seen = ["forward"], {"forward", "__init__"}
     while pending:
         name = pending.pop()
         for base in kind.__mro__:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memsave_fx.compat import private
+from memsave_fx.ir.tensors import Layout
 from memsave_fx.trace.traits import named_arguments
 
 aten = torch.ops.aten
@@ -36,15 +37,13 @@ def with_real_strides(func: Any, args: tuple[Any, ...], result: Any) -> Any:
         return (*result[:2], *(private.fake_empty(first.fake_mode, *scalar) for _ in range(2)))
     if func in _FOLLOWS and first.fake_device.type == "cpu":
         index = _FOLLOWS[func]
-        form = (
-            torch.contiguous_format if index is None else private.suggest_memory_format(args[index])
-        )
+        form = torch.contiguous_format
+        if index is not None:
+            form = private.suggest_memory_format(args[index])
         with private.no_dispatch_modes():
             stride = torch.empty(first.shape, device="meta", memory_format=form).stride()
         if stride != first.stride():
-            first = private.fake_empty(
-                first.fake_mode, first.shape, stride, first.dtype, first.device
-            )
+            first = private.fake_empty(first.fake_mode, *Layout.of(first)._replace(stride=stride))
             return (first, *result[1:]) if type(result) is tuple else first
     return result
 
