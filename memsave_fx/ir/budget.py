@@ -70,7 +70,7 @@ class Budget:
         return self.nbytes if self.share is None else int(self.share * eager_peak)
 
 
-def doubt(limit: int) -> str:
+def unit_hint(limit: int) -> str:
     """What to add to the refusal of a budget of `limit` bytes."""
     is_slip = limit < 1024
     return f" A budget of so few bytes may lack its unit or its % sign. {SPELLINGS}" * is_slip
@@ -85,6 +85,6 @@ def refusal(
     return BudgetError(
         f"The step does not fit in {format_bytes(limit)}. The smallest budget that it fits is "
         f"{least} bytes ({format_bytes(least)}), which is reached {where}: {held}.{note} "
-        f'Raise the budget, pass budget="min", or use a smaller batch.{doubt(limit)}',
+        f'Raise the budget, pass budget="min", or use a smaller batch.{unit_hint(limit)}',
         least,
     )

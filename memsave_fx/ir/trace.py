@@ -130,6 +130,7 @@ class Trace:
     stopped: str | None = None  # where and why the step could not be followed further
     has_failed: bool = False  # whether it stopped at an error, and not for want of a value
     is_provisional: bool = False  # whether a probe that was due could not run
+    workspace_margin: int = 0  # how much more a kernel might take that was too large to probe
 
     @property
     def now(self) -> int:

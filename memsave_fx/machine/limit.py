@@ -15,7 +15,7 @@ from torch import Tensor
 from memsave_fx.compat import private
 from memsave_fx.devices.memory import Gpu, Host, memory_of
 from memsave_fx.errors import BudgetError
-from memsave_fx.ir.budget import Budget, doubt
+from memsave_fx.ir.budget import Budget, unit_hint
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
 
@@ -157,7 +157,7 @@ class MemoryLimit:
             f"The step does not fit in {format_bytes(self.limit)} of memory. It needs "
             f"{'at least ' * is_bound}{least} bytes ({format_bytes(least)}): {parts}. "
             "Raise `memory`, use a smaller batch, or give "
-            f"memsave_fx.step the `optimizer` and a place to `offload` to.{doubt(self.limit)}",
+            f"memsave_fx.step the `optimizer` and a place to `offload` to.{unit_hint(self.limit)}",
             least,
         )
 

@@ -16,7 +16,7 @@ from memsave_fx.compat.private import pytree
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import BudgetError, MemsaveError
 from memsave_fx.ir import source
-from memsave_fx.ir.budget import SLACK, Budget, doubt
+from memsave_fx.ir.budget import SLACK, Budget, unit_hint
 from memsave_fx.ir.lru import LRU
 from memsave_fx.ir.trace import Trace
 from memsave_fx.ir.units import format_bytes
@@ -102,7 +102,7 @@ def _plan(job: Job, budget: Budget | None, result_bytes: int, work: Work) -> Pla
             raise BudgetError(
                 f"The work does not fit in {format_bytes(limit)}. The smallest budget that it "
                 f"fits is {least} bytes ({format_bytes(least)}), one sample at a time."
-                + doubt(limit),
+                + unit_hint(limit),
                 least,
             )
     if obstacle:

@@ -146,7 +146,10 @@ class _Planner:
         # Eager takes at least this, whatever its loss is. What it may meet is not refused.
         leanest, eager = levels.leanest(), self.trace_of((), probed).peak - unknown
         if limit < eager:
-            raise _refusal(leanest, int(limit), eager, self.search.effort.is_spent)
+            least = min(leanest.peak, eager)
+            if budget.is_resident:  # with more room, probes may find more workspace
+                least += leanest.problem.trace.workspace_margin
+            raise _refusal(leanest, int(limit), least, self.search.effort.is_spent)
         warning = unknown and UNSURE.format(format_bytes(leanest.peak - int(limit)))
         return self._plan(leanest, budget=int(limit), warning=warning or None)
 
@@ -191,7 +194,7 @@ def _best(schedules: list[Schedule]) -> list[Schedule]:
     return [*best[:: math.ceil(len(best) / _MOST_CHOICES)], *least]
 
 
-def _refusal(leanest: Schedule, limit: int, eager: int, is_cut_short: bool) -> BudgetError:
+def _refusal(leanest: Schedule, limit: int, least: int, is_cut_short: bool) -> BudgetError:
     problem, time = leanest.problem, leanest.peak_time
     way, node = "forward" if time < problem.turn else "backward", problem.node_at(time)
     where = f"in the {way} of {node.subject}" if node else "between forward and backward"
@@ -202,4 +205,4 @@ def _refusal(leanest: Schedule, limit: int, eager: int, is_cut_short: bool) -> B
     }
     shares["saved and recomputed tensors"] = leanest.peak - SLACK - sum(shares.values())
     note = f" {_CUT_SHORT}" if is_cut_short else ""
-    return refusal(limit, min(leanest.peak, eager), where, shares, note)
+    return refusal(limit, least, where, shares, note)

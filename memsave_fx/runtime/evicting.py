@@ -231,7 +231,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             # From here on the ledger sees what the graph makes, but not when it frees what it kept.
             visit.footprint = None
             self._make_room_for_graph(footprint.backward - footprint.kept)
-            self.ledger.add_unseen(-footprint.kept_inside)
+            self.ledger.add_bytes(-footprint.kept_inside)
 
     def _make_room_for_graph(self, need: int) -> None:
         self._free(need)
@@ -268,7 +268,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if footprint:
             self._forget_lineage(results)
             self.has_planned_graphs = True
-            ledger.add_unseen(footprint.kept_inside)
+            ledger.add_bytes(footprint.kept_inside)
             results = [t for t, size in zip(results, footprint.outputs, strict=False) if size]
         for tensor in filter(is_plain, results):
             if footprint or ledger.is_new(tensor):

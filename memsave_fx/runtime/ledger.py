@@ -14,6 +14,7 @@ from memsave_fx.devices.speeds import granule_of
 from memsave_fx.ir.tensors import is_foreign, is_weight, storage_id
 from memsave_fx.runtime.lineage import LiveValue
 from memsave_fx.runtime.replay import placement
+from memsave_fx.trace.tracker import StorageTracker
 
 SMALL = 2**16  # bytes. What is no larger, and cannot be made again, is kept or copied for replays.
 
@@ -26,44 +27,38 @@ class Ledger:
         self.held = 0  # above what was there before the step
         self.between = 0  # of the values that lie between graphs, those that are evicted included
         self.keeps_copies = True  # of small tensors that are overwritten
-        self.values: dict[int, LiveValue] = {}  # by storage
-        self._watches: dict[int, tuple[weakref.ref[Any], int, int]] = {}  # with the bytes counted
+        self._tracker = StorageTracker(self._uncount)
+        self.values = self._tracker.records  # by storage
         self._overwritten: dict[int, tuple[Tensor, Tensor] | None] = {}  # from before the step
 
     def add(
         self, tensor: Tensor, value: LiveValue | None = None, is_external: bool = False
     ) -> LiveValue:
         """Makes `value`, or a new one, that of the storage of `tensor`."""
-        raw, key = tensor.untyped_storage(), private.storage_id(tensor)
+        raw = tensor.untyped_storage()
         value = value or LiveValue(raw.nbytes(), tensor.device, is_external)
-
-        def on_free(_: object) -> None:
-            _, held, between = self._watches.pop(key)
-            self.held -= held
-            self.between -= between
-            self.values.pop(key, None)
-
-        watch, held, between = self._watches.get(key) or (weakref.ref(raw, on_free), 0, 0)
+        if old := self.values.get(private.storage_id(tensor)):
+            self._uncount(old)
         granule = granule_of(value.device)
-        size = 0 if value.is_external else -(-raw.nbytes() // granule) * granule
-        size_between = size if value.is_between else 0
-        self.held += size - held
-        self.between += size_between - between
-        self._watches[key] = watch, size, size_between
-        self.values[key] = value
+        value.counted = 0 if value.is_external else -(-raw.nbytes() // granule) * granule
         value.raw = weakref.ref(raw)
+        self.add_bytes(value.counted, value.is_between)
+        self._tracker.track(tensor, value)
         return value
+
+    def _uncount(self, value: LiveValue) -> None:
+        self.add_bytes(-value.counted, value.is_between)
 
     def add_between(self, tensor: Tensor) -> LiveValue:
         """For a tensor that the step has made, and that is not inside a graph."""
-        value = self.values.get(private.storage_id(tensor)) or LiveValue(
-            tensor.untyped_storage().nbytes(), tensor.device, is_external=False
-        )
-        value.is_between = True
-        return self.add(tensor, value)
+        value = self.values.get(private.storage_id(tensor)) or self.add(tensor)
+        if not value.is_between:
+            value.is_between = True
+            self.between += value.counted
+        return value
 
-    def add_unseen(self, size: int, is_between: bool = False) -> None:
-        """For bytes that are in no storage of the ledger's. A size below zero takes them off."""
+    def add_bytes(self, size: int, is_between: bool = False) -> None:
+        """Also for bytes that are in no storage of the ledger's. Below zero, it takes them off."""
         self.held += size
         if is_between:
             self.between += size
@@ -181,8 +176,7 @@ class Ledger:
         return is_whole
 
     def close(self) -> None:
-        self._watches.clear()
-        self.values.clear()
+        self._tracker.clear()
         self._overwritten.clear()
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from memsave_fx.compat import private
 from memsave_fx.devices import checks
@@ -25,31 +26,30 @@ from memsave_fx.runtime.replay import Call, Placement, Replay, Slot
 _MAX_MISSING = 500  # kernels that one eviction may add to the replays
 
 
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class LiveValue:
     """One version of a storage."""
 
-    __slots__ = (
-        *("__weakref__", "device", "fingerprint", "holds", "is_checked", "is_external"),
-        *("is_spared", "is_written", "kept", "maker", "nbytes", "port", "raw", "touched", "unset"),
-        *("audit", "is_between", "is_foreign", "is_weight", "snapshot"),
-    )
-
-    def __init__(self, nbytes: int, device: torch.device, is_external: bool) -> None:
-        self.nbytes, self.device, self.is_external = nbytes, device, is_external
-        self.raw: weakref.ref[Any] | None = None  # to the storage, while that has this version
-        self.kept: Any = None  # the storage itself, if it is an origin that replays can rely on
-        self.maker: KernelCall | None = None
-        self.holds: list[weakref.ref[Hold]] = []
-        self.port = self.touched = 0
-        self.unset = 0  # the bytes that no kernel was seen to write
-        self.is_checked, self.is_written = True, False
-        self.is_spared = False  # whether it is gone, though eager would still have it
-        self.fingerprint: checks.Claim | None = None
-        self.is_weight = False
-        self.is_between = False  # whether it is no graph's own, such as a result or a gradient
-        self.is_foreign = False  # whether code outside torch may write to it at any time
-        self.snapshot: LiveValue | None = None  # the latest copy that was taken for that reason
-        self.audit: int | None = None  # its fingerprint, if it is watched for such writes
+    nbytes: int
+    device: torch.device
+    is_external: bool
+    counted: int = 0  # the bytes that the ledger has charged for it
+    raw: weakref.ref[UntypedStorage] | None = None  # to the storage, while that has this version
+    kept: UntypedStorage | None = None  # if it is an origin that replays can rely on
+    maker: KernelCall | None = None
+    port: int = 0  # among the results of its maker
+    holds: list[weakref.ref[Hold]] = field(default_factory=list)
+    touched: int = 0  # when it was last made or read
+    unset: int = 0  # the bytes that no kernel was seen to write
+    is_checked: bool = True
+    is_written: bool = False
+    is_spared: bool = False  # whether it is gone, though eager would still have it
+    is_weight: bool = False
+    is_between: bool = False  # whether it is no graph's own, such as a result or a gradient
+    is_foreign: bool = False  # whether code outside torch may write to it at any time
+    snapshot: LiveValue | None = None  # the latest copy that was taken for that reason
+    audit: int | None = None  # its fingerprint, if it is watched for such writes
+    fingerprint: checks.Claim | None = None  # from when the caller's own code began to run
 
     def storage(self) -> Any:
         """None once it has been freed, overwritten, or shrunk as FSDP shrinks its weights."""

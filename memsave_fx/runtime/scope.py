@@ -314,7 +314,7 @@ class Scope:
             self._undo.note_weights(model.parameters())
         more = max(0, gathered_bytes(model) - self._gathered)
         self._gathered += more
-        tape.ledger.add_unseen(more, is_between=True)
+        tape.ledger.add_bytes(more, is_between=True)
 
     def _fork_at(self, tape: EvictingTape, visit: Visit) -> paths.Fork | None:
         """None once the step has left the known paths."""

@@ -64,7 +64,13 @@ def measure_workspaces(traces: Iterable[Trace], limit: float) -> list[Trace]:
         sizes |= {kernel: _measured[key] for kernel, key in keys.items() if key in _measured}
         exact = {k: k._replace(workspace=n) for k, n in sizes.items() if n != k.workspace}
         kernels = [exact.get(kernel, kernel) for kernel in trace.kernels]
-        measured.append(replace(trace, kernels=kernels, is_provisional=bool(failed)))
+        guessed = (k for k in missing if k not in sizes)
+        margin = max(
+            (cautious_workspace(k) + _padding(k) - k.workspace for k in guessed), default=0
+        )
+        measured.append(
+            replace(trace, kernels=kernels, is_provisional=bool(failed), workspace_margin=margin)
+        )
     return measured
 
 
@@ -89,8 +95,10 @@ def _padding(kernel: Kernel) -> int:
     """The bytes that a convolution on a CPU may add to the channels of its operands and results."""
     layouts = kernel.signature.layouts() if kernel.name.startswith("convolution") else ()
     maps = [layout for layout in layouts if len(layout.shape) > 2 and layout.device.type == "cpu"]
-    outputs = maps[-1].shape[0] if maps else 0  # the channels that the weight makes
     extra = sum(channel_padding(layout.nbytes, layout.shape[1]) for layout in maps)
+    if not maps or "backward" in kernel.name:  # whose results are laid out like its operands
+        return extra
+    outputs = maps[-1].shape[0]  # the channels that the weight makes
     return extra + channel_padding(kernel.signature.result_bytes, outputs)
 
 

@@ -218,7 +218,9 @@ def test_sums_and_state_go_to_the_host_and_are_fetched_ahead(accumulate, clip, l
     loss = torch.compiler.disable(lambda x: model(x).square().sum())
     settings = {"accumulate": accumulate, "clip": clip, "offload": "cpu", "budget": "1MB"}
     train = memsave_fx.step(loss, optimizer=ours, **settings)
-    train._fitter.updater.order = Order(Gradients.OFFLOADED if accumulate > 1 else Gradients.USED, True)
+    train._fitter.updater.order = Order(
+        Gradients.OFFLOADED if accumulate > 1 else Gradients.USED, True
+    )
     for x in data:
         train(x)
     assert_same(*(updates.state_of(m.cpu(), o) for m, o in ((model, ours), (eager, theirs))))
