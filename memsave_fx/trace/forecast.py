@@ -23,7 +23,7 @@ _MAX_KNOWN = 50_000
 class Forecast:
     kernel: Kernel
     need: int  # the bytes of its results and its workspace
-    doubt: int  # how many more it might take, until a probe has run
+    workspace_margin: int  # how many more it might take, until a probe has run
     time: int
     is_plain: bool  # whether its arguments are plain tensors and constants
 
@@ -55,10 +55,10 @@ def _ask(signature: Signature) -> Forecast:
         given, results = tensors_in((args, kwargs)), tensors_in(result)
         device, old = device_of((*given, *results)), set(map(storage_id, given))
         made = sum(device.rounded(Layout.of(t).nbytes) for t in results if storage_id(t) not in old)
-    doubt = cautious_workspace(kernel) - kernel.workspace if kernel.signature else 0
+    margin = cautious_workspace(kernel) - kernel.workspace if kernel.signature else 0
     if kernel.name.startswith("convolution"):
-        doubt += sum(map(_more_copies, (*given, *results)))
-    return Forecast(kernel, made + kernel.workspace, max(doubt, 0), device.time(kernel), True)
+        margin += sum(map(_more_copies, (*given, *results)))
+    return Forecast(kernel, made + kernel.workspace, max(margin, 0), device.time(kernel), True)
 
 
 def _more_copies(tensor: Tensor) -> int:
@@ -76,9 +76,9 @@ def _guess(func: Any, arguments: Any, is_plain: bool) -> Forecast:
 
 
 def settle(forecasts: Collection[Forecast], limit: float) -> None:
-    """Puts probes of up to `limit` bytes in the place of doubt."""
-    doubted = [forecast for forecast in forecasts if forecast.kernel.signature]
-    (trace,) = measure_workspaces([Trace(kernels=[f.kernel for f in doubted])], limit)
-    for forecast, kernel in zip(doubted, trace.kernels, strict=True):
+    """Replaces the margins by what probes of up to `limit` bytes measure."""
+    probed = [forecast for forecast in forecasts if forecast.kernel.signature]
+    (trace,) = measure_workspaces([Trace(kernels=[f.kernel for f in probed])], limit)
+    for forecast, kernel in zip(probed, trace.kernels, strict=True):
         forecast.need += kernel.workspace - forecast.kernel.workspace
-        forecast.kernel, forecast.doubt = kernel, 0
+        forecast.kernel, forecast.workspace_margin = kernel, 0
