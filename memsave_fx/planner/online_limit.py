@@ -34,6 +34,7 @@ class OnlineLimit:
         self.eager = learned.eager  # an estimate of eager's peak
         self.spared = 0  # the bytes that eager would hold now, beyond those that are held
         self._spared_by_graphs = 0
+        self.largest_evicted = 0
         self.work = 0  # the time of the kernels, without replays
         self._least = 0 if budget.is_limit else learned.least
         self._replayed = self._forgiven = 0.0
@@ -55,8 +56,11 @@ class OnlineLimit:
 
     @property
     def minimum(self) -> int:
-        """A budget that this step has shown to be enough. Eager's peak needs no margin."""
-        with_margin = math.ceil(_MARGIN * max(self.peak, self._least)) + SLACK
+        """A budget that this step has shown to be enough. Eager's peak needs no margin.
+
+        Under another limit the tape evicts in another order, and may have one more value in use.
+        """
+        with_margin = math.ceil(_MARGIN * self.peak) + self.largest_evicted + SLACK
         return max(self.peak, min(with_margin, self.eager))
 
     def note(self, level: int, kernel: str = "") -> None:

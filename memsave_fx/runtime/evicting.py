@@ -81,7 +81,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self.record = Record()
         self.kernels = 0  # of the step, without its replays
         self.held_by_results = 0  # of the latest graph
-        self.has_evicted = self.has_planned_graphs = False
+        self.has_planned_graphs = False
         self.is_higher_order = False  # whether the forward pass has differentiated something
         self.roots: list[Any] = []  # nodes, and weak references to tensors, not yet walked from
         self.on_evict: Callable[[Any, str], None] | None = None  # a tensor, and its kernel
@@ -220,10 +220,14 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
 
     # The stages of the step
 
+    @property
+    def has_evicted(self) -> bool:
+        return self.limit.largest_evicted > 0
+
     def _note_stage(self, func: Any, forecast: Forecast) -> None:
         record = self.record
         between = self.ledger.between + self._reserved
-        need = forecast.need + forecast.doubt
+        need = forecast.need + forecast.workspace_margin
         if self._is_forward:
             if not record.is_in_graph:
                 record.note_code(func, between + need)
@@ -334,7 +338,11 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         """After the step, as only then is there room to probe the kernels that were new."""
         limit = self.limit
         # Probes take time, so only for those that could have set the peak, with a wide margin.
-        due = [f for f, at in self._unmeasured.items() if at + 2 * (f.need + f.doubt) > limit.peak]
+        due = [
+            f
+            for f, at in self._unmeasured.items()
+            if at + 2 * (f.need + f.workspace_margin) > limit.peak
+        ]
         settle(due, max(1, limit.target - self.ledger.held))
         for forecast in due:
             limit.note(self._unmeasured[forecast] + forecast.need, forecast.kernel.name)
@@ -347,8 +355,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
 
     def _make_room(self, forecast: Forecast) -> None:
         ledger = self.ledger
-        self._free(forecast.need + forecast.doubt)
-        if forecast.doubt:
+        self._free(forecast.need + forecast.workspace_margin)
+        if forecast.workspace_margin:
             self._unmeasured[forecast] = max(ledger.held, self._unmeasured.get(forecast, 0))
         self.limit.note(ledger.held + forecast.need, forecast.kernel.name)
 
@@ -421,7 +429,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
                 self.on_evict(eviction.holds[0].tensor, value.maker.forecast.kernel.name)
         self.ledger.held += self.limit.device.rounded(8 * sample_size(value.nbytes // 4))
         self._evicted_since_ranking += value.nbytes
-        self.has_evicted = True
+        self.limit.largest_evicted = max(self.limit.largest_evicted, value.nbytes)
         eviction.carry_out(self._read, lambda m: partial(self._rerun, m), self._tolerance)
         return True
 

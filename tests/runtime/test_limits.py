@@ -107,6 +107,7 @@ def test_a_limit_holds_on_every_call_path_and_size(seed):
 @pytest.mark.parametrize("seed", seeds(2))
 def test_a_minimum_works_and_min_is_no_worse_than_no_budget(seed):
     _, way, model, (batch, *_), ((most, expected, _), *_) = draw(seed)
+    model.zero_grad()
     with pytest.raises(memsave_fx.BudgetError) as refusal:
         trainer(way, model, budget="20KiB")(*batch)
     least = refusal.value.minimum
