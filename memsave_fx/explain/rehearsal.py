@@ -30,7 +30,8 @@ from memsave_fx.planner.choose import Goal, Role
 from memsave_fx.runtime.graph import CompiledGraph
 from memsave_fx.runtime.module import BoundModule, emit, readable
 from memsave_fx.runtime.runner import Runner
-from memsave_fx.runtime.scope import Limits, Scope
+from memsave_fx.runtime.scope import Scope
+from memsave_fx.runtime.state import Limits
 from memsave_fx.runtime.trace_filter import TraceFilter
 from memsave_fx.trace.fake import pretend
 from memsave_fx.trace.observe import call_opaque
@@ -220,8 +221,8 @@ def explain_compiled(stage: Stage, limits: Limits) -> Report:
 
     def call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scope = Scope(limits, (args, kwargs))
-        if scope.tape:
-            scope.tape.on_evict = stage.rehearsal.on_evict
+        if scope.follower:
+            scope.follower.tape.on_evict = stage.rehearsal.on_evict
         result = scope.forward(compiled, args, kwargs)
         scope.leave_backward(result)
         return result

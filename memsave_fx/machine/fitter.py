@@ -20,8 +20,8 @@ from memsave_fx.machine.updater import Updater
 from memsave_fx.machine.weights import listed_weights
 from memsave_fx.options import Options
 from memsave_fx.runtime.runner import records_gradients
-from memsave_fx.runtime.scope import Limits, Scope
-from memsave_fx.runtime.state import StepState
+from memsave_fx.runtime.scope import Scope
+from memsave_fx.runtime.state import Limits, StepState
 from memsave_fx.trace.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Fitter(Limits):
 
         if records_gradients() or self.state.enables_gradients:
             return self.run((args, kwargs), step)
-        return step(Scope(Limits(self.state), ()))
+        return step(Scope(Limits(self.state)))
 
     def run(
         self, arguments: object, step: Callable[[Scope], T], loss_of: Callable[[T], Any] = id
@@ -62,7 +62,7 @@ class Fitter(Limits):
         """`step` runs the user's function, and any backward, in the scope that it is given."""
         options, updater = self.state.options, self.updater
         if not updater and options.memory is None and not options.offload:
-            return step(self.open(arguments))
+            return step(Scope.open(self, arguments))
         self._begin(arguments)
         fitted = partial(self._fitted, arguments, step)
         if not updater:
@@ -81,13 +81,19 @@ class Fitter(Limits):
         """Runs the backward pass of a step that has an optimizer."""
         updater, budget = self.updater, self.state.options.budget
         assert updater
-        tape = scope.tape if scope.is_followed else None
-        if tape and budget and (share := budget.share) is not None:
+        follower = scope.follower
+        if (
+            follower
+            and follower.follows_backward
+            and budget
+            and (share := budget.share) is not None
+        ):
             # Only now is there an idea of eager's peak, and so of the budget in bytes.
-            updater.fit(lambda _: share * max(tape.limit.eager, updater.missing_gradients()))
+            eager = follower.tape.limit.eager
+            updater.fit(lambda _: share * max(eager, updater.missing_gradients()))
         updater.backward(backward, loss, scope.is_one_graph)
 
-    def options(self, held: int) -> Options:
+    def _given_options(self, held: int) -> Options:
         return self.memory.options(self._needs, held)
 
     def find_room(self) -> bool:
@@ -150,9 +156,9 @@ class Fitter(Limits):
         if least is not None and is_resident and self.memory.left(self._needs.coming) < least:
             self._say_why_ordinary()
             raise self.memory.refusal(least, is_bound=True)
-        scope = self.open(arguments)
+        scope = Scope.open(self, arguments)
         if updater:
-            updater.updating = scope.updating
+            updater.updating = scope.follower.updating if scope.follower else contextlib.nullcontext
         try:
             with (
                 self.memory.bounding(),

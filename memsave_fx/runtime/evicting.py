@@ -12,21 +12,19 @@ import heapq
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from memsave_fx.compat import modes, private
+from memsave_fx.compat import private
 from memsave_fx.compat.patching import wrapped
-from memsave_fx.devices import checks
 from memsave_fx.devices.context import Context
 from memsave_fx.ir import source
 from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
-from memsave_fx.ir.plan import Footprint
 from memsave_fx.ir.tensors import (
     is_dense,
     is_plain,
@@ -40,20 +38,15 @@ from memsave_fx.ir.trace import Kernel
 from memsave_fx.planner.online_limit import OnlineLimit
 from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.lineage import Eviction, Hold, KernelCall, LiveValue
-from memsave_fx.runtime.record import Record, Visit
 from memsave_fx.runtime.replay import placement
-from memsave_fx.runtime.runner import Plans
 from memsave_fx.trace import saves
 from memsave_fx.trace.forecast import Forecast, Forecasts, settle
 from memsave_fx.trace.traits import Trait, traits_of, written_tensors
-
-T = TypeVar("T")
 
 aten = torch.ops.aten
 _FETCH = "fetch from the offload store"
 _TINY = 2048  # bytes. To evict a storage of this size would save little more than its check.
 _CHAIN_WEIGHT = 0.5  # how much it counts to join a long chain of replays
-_WHOLE = 2**20  # bytes. A larger origin is only sampled, as what is made from it is checked too.
 _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of bytes is evicted
 
 
@@ -78,10 +71,6 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         super().__init__()
         self.limit = limit
         self.ledger = Ledger(is_audited)
-        self.record = Record()
-        self.kernels = 0  # of the step, without its replays
-        self.held_by_results = 0  # of the latest graph
-        self.has_planned_graphs = False
         self.is_higher_order = False  # whether the forward pass has differentiated something
         self.roots: list[Any] = []  # nodes, and weak references to tensors, not yet walked from
         self.on_evict: Callable[[Any, str], None] | None = None  # a tensor, and its kernel
@@ -135,9 +124,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             call = self._noted(func, arguments, tensors, written, forecast)
         changed = {key: t for t in written if (key := storage_id(t)) is not None}
         versions = [(tensor, ledger.before_write(tensor)) for tensor in changed.values()]
-        self._note_stage(func, forecast)
+        self._before_kernel(func, forecast)
         self._make_room(forecast)
-        self.kernels += 1
         self.limit.work += forecast.time
         if call and (draws := call.context.draws):
             result = draws.noting(func)(*args, **kwargs)
@@ -150,9 +138,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             if (key := storage_id(tensor)) is None or key in ledger.values:
                 continue
             if call or func is aten.lift_fresh.default or key not in map(storage_id, tensors):
-                is_inside = self._is_forward and self.record.is_in_graph
-                value = ledger.add(tensor) if is_inside else ledger.add_between(tensor)
-                made.append((port, tensor, value))
+                made.append((port, tensor, self._add_result(tensor)))
         for port, (tensor, value) in enumerate(versions, len(results)):
             is_resized = value.nbytes != (nbytes := tensor.untyped_storage().nbytes())
             value.nbytes = nbytes
@@ -218,121 +204,15 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             if is_suspect and not value.unset:
                 self.ledger.audit(value)
 
-    # The stages of the step
-
     @property
     def has_evicted(self) -> bool:
         return self.limit.largest_evicted > 0
 
-    def _note_stage(self, func: Any, forecast: Forecast) -> None:
-        record = self.record
-        between = self.ledger.between + self._reserved
-        need = forecast.need + forecast.workspace_margin
-        if self._is_forward:
-            if not record.is_in_graph:
-                record.note_code(func, between + need)
-        elif (visit := record.note_backward(between, need)) and (footprint := visit.footprint):
-            # From here on the ledger sees what the graph makes, but not when it frees what it kept.
-            visit.footprint = None
-            self._make_room_for_graph(footprint.backward - footprint.kept)
-            self.ledger.add_bytes(-footprint.kept_inside)
+    def _before_kernel(self, func: Any, forecast: Forecast) -> None:
+        """For a subclass."""
 
-    def _make_room_for_graph(self, need: int) -> None:
-        self._free(need)
-        self.limit.note(self.ledger.held + need, "a graph that ran under a plan")
-
-    def visit(self, graph: Plans | None) -> Visit:
-        """The stage that the step is in, as it reaches `graph` or else the end of forward."""
-        visit = self.record.visits[-1]
-        visit.graph = graph
-        visit.forward = visit.forward._replace(at_graph=self.ledger.between + self._reserved)
-        return visit
-
-    def run_graph(
-        self, footprint: Footprint | None, inputs: Sequence[Any], run: Callable[[], T]
-    ) -> T:
-        """With a `footprint` the graph has a plan of its own, and counts as one large kernel."""
-        ledger, record = self.ledger, self.record
-        visit = record.visits[-1]
-        visit.footprint = footprint
-        activations = (t for t in inputs if isinstance(t, Tensor) and t.grad_fn and is_plain(t))
-        visit.inputs = sum(tensor.nbytes for tensor in activations)
-        first = private.next_sequence_number()
-        if footprint and visit.graph:
-            self._make_room_for_graph(footprint.forward)
-        record.is_in_graph = True
-        try:
-            with private.no_mode(self if footprint else None):
-                output = run()
-        finally:
-            record.is_in_graph = False
-        visit.nodes = range(first, private.next_sequence_number())
-        record.visits.append(Visit())
-        results = tensors_in(output)
-        if footprint:
-            self._forget_lineage(results)
-            self.has_planned_graphs = True
-            ledger.add_bytes(footprint.kept_inside)
-            results = [t for t, size in zip(results, footprint.outputs, strict=False) if size]
-        for tensor in filter(is_plain, results):
-            if footprint or ledger.is_new(tensor):
-                ledger.add_between(tensor)
-        self.held_by_results = ledger.between
-        return output
-
-    def _forget_lineage(self, results: list[Tensor]) -> None:
-        """After a graph that ran unseen, and may have changed whatever a replay would read."""
-        if self._has_lineage:
-            self._has_lineage = False
-            for value in list(self.ledger.values.values()):
-                if not (value.maker and value.maker.replay()):
-                    value.maker = None
-                value.audit = value.snapshot = None
-        if not self.has_evicted:
-            self.roots.clear()
-            for tensor in results:
-                self.stop_at(tensor.grad_fn)
-
-    def stop_at(self, node: Node | None, *marks: object) -> None:
-        """No walk of the tape's, or with one of `marks`, will go past `node`."""
-        if node is not None:
-            node.metadata.update(dict.fromkeys((self._mark, *marks)))  # type: ignore[attr-defined]
-
-    def reserve(self, size: int) -> int:
-        """Leaves room for a loss that the caller computes. Returns the bytes that do not fit."""
-        self._reserved += size
-        if size <= 0:
-            return 0
-        self._free(0)
-        held, asked = self.ledger.held, self.limit.asked
-        return max(0, held + self._reserved - asked) if asked and held <= asked else 0
-
-    def pause(self, nodes: Iterable[Node]) -> None:
-        """For when the caller's code runs before backward, and may write to what a replay reads."""
-        self.record.note_code(None, 0)
-        if not (self._has_lineage or self.has_evicted):
-            self.roots.clear()
-            return
-        self.roots += nodes
-        self._take_over_saves()
-        with modes.no_autocast(), torch.no_grad():
-            for value in list(self.ledger.values.values()):
-                is_there = value.storage() is not None and not value.fingerprint
-                if is_there and not value.is_idle(value.full_holds()):
-                    is_whole = value.nbytes <= _WHOLE
-                    value.fingerprint = checks.on_input(value.tensor(), "step", is_whole)
-                    if not value.is_weight:  # for a further call, which may find it changed
-                        self.ledger.audit(value)
-
-    def begin_backward(self) -> None:
-        self._is_forward = False
-        self.limit.end_forward()
-
-    def note_gradients(self, gradients: Iterable[Tensor | None]) -> None:
-        """Those that the caller's loss has made."""
-        for gradient in gradients:
-            if gradient is not None and is_plain(gradient):
-                self.ledger.add_between(gradient)
+    def _add_result(self, tensor: Tensor) -> LiveValue:
+        return self.ledger.add(tensor)
 
     def measure_workspaces(self) -> None:
         """After the step, as only then is there room to probe the kernels that were new."""

@@ -1,13 +1,16 @@
-"""What the steps of one model or function have in common."""
+"""What the steps of one model or function have in common, and the limits that they are under."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable
+from dataclasses import replace
 
+from memsave_fx.errors import BudgetError
 from memsave_fx.ir.lru import LRU
 from memsave_fx.options import Options
 from memsave_fx.planner.online_limit import Learned
+from memsave_fx.runtime.evicting import Store
 from memsave_fx.runtime.paths import Paths
 from memsave_fx.trace.forecast import Forecasts
 
@@ -47,3 +50,33 @@ class StepState:
         """At each new high over the budget."""
         self._most_excess = max(excess, self._most_excess)
         self.warn(("excess", self._most_excess), message)
+
+
+class Limits:
+    """What a scope asks of the way in that opened it. This one has a budget and nothing else."""
+
+    store: Store | None = None  # for activations
+
+    def __init__(self, state: StepState) -> None:
+        self.state = state
+
+    def options(self, held: int) -> Options:
+        """With the budget as it is by now, when the step holds so many bytes."""
+        options = self._given_options(held)
+        if self.state.is_retained and options.budget:
+            return replace(options, budget=replace(options.budget, is_retained=True))
+        return options
+
+    def _given_options(self, held: int) -> Options:
+        return self.state.options
+
+    def find_room(self) -> bool:
+        """Frees what it can of the room that the update takes, and says whether there was any."""
+        return False
+
+    def may_undo(self) -> bool:
+        return True
+
+    def reworded(self, error: BudgetError) -> BudgetError:
+        """A refusal of the budget, in the terms of the limit that the user gave."""
+        return error

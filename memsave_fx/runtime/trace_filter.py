@@ -111,7 +111,7 @@ class TraceFilter:
         note = f"`{code.co_name}`{source.at(line)} runs as in eager. {source.summary(cause)}"
         self.failures[note] = None
         _log.info("%s", note)
-        is_followed = (scope := running.get()) and scope.tape
+        is_followed = (scope := running.get()) and scope.follower
         if self._waits[code] and not is_followed:
             self.state.warn(_COVER, f"cannot see into a function: {note} {_COVER}")
 

@@ -49,6 +49,9 @@ class Undo:
         torch.cuda.set_rng_state_all(self._gpu_streams)
         return True
 
+    def clear(self) -> None:
+        self._lacked_gradient.clear()
+
 
 def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]

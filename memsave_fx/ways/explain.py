@@ -23,8 +23,7 @@ from memsave_fx.explain.verdict import explain_run
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.options import Options
-from memsave_fx.runtime.scope import Limits
-from memsave_fx.runtime.state import StepState
+from memsave_fx.runtime.state import Limits, StepState
 from memsave_fx.ways.rewrite import example_call, original
 from memsave_fx.ways.step import Step, check_exclude, find_loss
 

@@ -65,7 +65,6 @@ class Rewriter:
             if found := scope.plans_as_whole(call):
                 runner, plans = found
                 self.latest = runner.module(plans.plans[0])
-                scope.state.limit = plans.plans[0].budget
 
         self._fitter.run(arguments.inputs, plan)
 

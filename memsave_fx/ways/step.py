@@ -22,8 +22,8 @@ from memsave_fx.machine.fitter import Fitter
 from memsave_fx.machine.updater import Updater, check_arguments
 from memsave_fx.options import Options
 from memsave_fx.runtime.graph import CompiledGraph
-from memsave_fx.runtime.scope import Limits, Scope
-from memsave_fx.runtime.state import StepState
+from memsave_fx.runtime.scope import Scope
+from memsave_fx.runtime.state import Limits, StepState
 from memsave_fx.runtime.trace_filter import TraceFilter
 from memsave_fx.trace.snapshot import Snapshot
 
@@ -76,7 +76,7 @@ class Step:
             self._has_checked_exclude = True
         if not torch.is_grad_enabled():
             if self._filter.would_overflow((args, kwargs), self.function):
-                return Scope(Limits(self.state), ()).forward(self._compiled, args, kwargs)
+                return Scope(Limits(self.state)).forward(self._compiled, args, kwargs)
             return self.function(*args, **kwargs)
         return self._fitter.run(
             (args, kwargs), functools.partial(self._call, args, kwargs), find_loss
@@ -85,7 +85,7 @@ class Step:
     def _call(self, args: Any, kwargs: Any, scope: Scope) -> Any:
         arguments = replace_tensors((args, kwargs), self._stand_in)
         result = self._finish(scope, scope.forward(self._compiled, args, kwargs))
-        self._latest = arguments, scope.options, scope.peak, scope.limit
+        self._latest = arguments, scope.options, scope.peak, self.state.limit
         self._report = None
         return result
 

@@ -84,8 +84,8 @@ class _InBlocks:
         given = dict(zip(self._names, args, strict=False))
         if given.keys() >= {"hidden", "chunk_size"} and len(given) == len(args):
             size, step = device_of([given["hidden"]]).tile, running.get()
-            if step and step.tape:
-                size = min(size, (step.tape.limit.asked or 0) // _BUDGET_PER_ELEMENT)
+            if step and step.follower:
+                size = min(size, (step.follower.tape.limit.asked or 0) // _BUDGET_PER_ELEMENT)
             words = size // max(1, len(given["hidden"]))
             given["chunk_size"] = min(given["chunk_size"], _WORDS * max(1, words // _WORDS))
             args = (*given.values(),)

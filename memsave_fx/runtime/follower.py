@@ -1,0 +1,382 @@
+"""Holding the budget of a step that may be more than one graph.
+
+Such a step is in one of two states:
+
+- On a known path, each graph runs under the plan that `paths.py` chose for it, and the evicting
+  tape follows only the code between the graphs. That shows whether the step keeps to the path.
+  If it does so to the end of forward, backward is not followed at all.
+- On a new path the tape follows every kernel, which holds the budget at once. The record of that
+  step makes the path known.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from memsave_fx.capture.dynamo import find_caller
+from memsave_fx.capture.sharding import gathered_bytes
+from memsave_fx.compat import private
+from memsave_fx.devices.speeds import device_of
+from memsave_fx.errors import BudgetError
+from memsave_fx.ir.budget import SLACK, refusal
+from memsave_fx.ir.plan import Plan
+from memsave_fx.ir.tensors import is_plain, tensors_in
+from memsave_fx.ir.units import format_bytes
+from memsave_fx.options import Options
+from memsave_fx.planner.choose import UNSURE
+from memsave_fx.planner.online_limit import Learned, OnlineLimit
+from memsave_fx.planner.simulate import LOSS_TENSORS
+from memsave_fx.runtime import keys, paths
+from memsave_fx.runtime.evicting import is_followed, noting_exposure
+from memsave_fx.runtime.module import running_origin
+from memsave_fx.runtime.record import Visit
+from memsave_fx.runtime.runner import Plans
+from memsave_fx.runtime.staged_tape import StagedTape
+from memsave_fx.runtime.state import Limits
+from memsave_fx.runtime.undo import Undo, leaves_of
+from memsave_fx.trace import probe, saves
+from memsave_fx.trace.forecast import Forecasts
+from memsave_fx.trace.loss import loss_input_bytes, roots_of
+
+T = TypeVar("T")
+
+_UNSEEN = (
+    "cannot hold the budget for {} that backward keeps. They were computed before the step, or on "
+    "another thread, as under `nn.DataParallel`. Compute them in the step's own thread, and use "
+    "`DistributedDataParallel` for several devices."
+)
+_RETAINED = (
+    "may go over the budget by {} in this step. Backward retains the graph (retain_graph=True or "
+    "create_graph=True), so it frees nothing that was kept. Later steps leave room for that."
+)
+_NO_INDUCTOR = (
+    "runs this step without Inductor. No plans for its graphs fit the budget together, so every "
+    "kernel is followed, and Inductor's cannot be."
+)
+
+
+class Follower:
+    """For one step."""
+
+    def __init__(self, limits: Limits, options: Options, arguments: list[Tensor]) -> None:
+        assert options.budget
+        state = limits.state
+        sizes = keys.sizes_of(arguments)
+        learned = state.learned.get(sizes, Learned)
+        self.tape = StagedTape(
+            OnlineLimit(options.budget, device_of(arguments), learned),
+            state.forecasts.get(probe.situation(), Forecasts),
+            _pinning(options),
+            limits.store,
+            state.needs_audit,
+        )
+        self.calls = 0  # of the user's code
+        self.awaits_backward = False
+        self.follows_backward: bool | None = None  # until forward is over
+        self.path: paths.Path | None = None  # if forward has kept to a known one to its end
+        self._limits = limits
+        self._state = state
+        self._undo = Undo(self.tape.ledger)
+        self._kind = sizes if options.budget.share is not None else None  # of its paths
+        self._whole: Plan | None = None  # while one graph is all of the step
+        self._fork: paths.Fork | None = None  # that the step has reached, while its path is known
+        self._mark = object()  # of the nodes whose backward is followed, or is not this step's
+        self._calls_reached = 0  # by backward
+        self._gathered = 0  # the bytes that are counted for FSDP's weights
+        self._is_recorded = True  # whether the record will do for planning
+        self._is_retained = False
+        self._may_go_on = False  # whether the latest graph ended before the model did
+        self._is_closed = False
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the step holds nothing yet, so that one graph could be all of it."""
+        return self.tape.ledger.held <= SLACK // 2
+
+    def settle(self) -> Options:
+        """The options with the budget as it is by now, which the tape then holds."""
+        options = self._limits.options(self.tape.ledger.held)
+        assert options.budget
+        self.tape.limit.budget = options.budget
+        return options
+
+    def close(self) -> None:
+        self.awaits_backward = False
+        self._is_closed = True
+        self._undo.clear()
+        self.tape.close()
+
+    # Forward
+
+    @contextlib.contextmanager
+    def following(self, arguments: object) -> Iterator[None]:
+        """For one call of the user's code."""
+        self.awaits_backward = False
+        self.calls += 1
+        if not self._state.sees_loss:  # what made the arguments is no part of the step
+            for tensor in tensors_in(arguments):
+                self.tape.stop_at(tensor.grad_fn, self._mark)
+        with self.tape, noting_exposure():
+            yield
+
+    def run_whole(self, plan: Plan, run: Callable[[], T], inputs: Sequence[Any]) -> T:
+        self._whole = plan
+        self._is_recorded = False  # if more should follow, this graph has not run as a part
+        self._undo.is_possible = False
+        return self.tape.run_graph(plan.footprint, inputs, run)
+
+    def run_part(
+        self,
+        plans: Plans,
+        run: Callable[[Plan], T],
+        inputs: Sequence[Any],
+        sharded: nn.Module | None,
+        ends_model: bool,
+    ) -> T:
+        tape, followed = self.tape, plans.plans[0]
+        self._whole = None
+        self._may_go_on = not ends_model
+        if sharded is not None:
+            self._note_sharding(sharded, inputs)
+        with private.no_mode(tape):
+            self._fork = self._fork_at(tape.visit(plans))
+            if self._fork:
+                plan = self._fork.plan
+            else:  # FSDP frees a layer's weights after its forward, so only a plan can replay it
+                plan = followed if sharded is None else plans.choices()[0]
+        assert followed.eager and plan.footprint
+        tape.limit.note_graph(tape.ledger.held, followed.eager, plan.footprint)
+        if plan is followed:
+            return tape.run_graph(None, inputs, partial(run, plan))
+        if plan.footprint.writes_outside:
+            self._undo.is_possible = False
+        return tape.run_graph(plan.footprint, inputs, partial(run, plan))
+
+    def _note_sharding(self, model: nn.Module, inputs: Sequence[Any]) -> None:
+        """FSDP gathers weights by resizing their storages, which no kernel shows."""
+        ledger = self.tape.ledger
+        for tensor in inputs:
+            if isinstance(tensor, nn.Parameter) and is_plain(tensor):
+                ledger.add(tensor, is_external=True)
+        if not self._gathered:
+            self._undo.note_weights(model.parameters())
+        more = max(0, gathered_bytes(model) - self._gathered)
+        self._gathered += more
+        ledger.add_bytes(more, is_between=True)
+
+    def _fork_at(self, visit: Visit) -> paths.Fork | None:
+        """None once the step has left the known paths."""
+        tape = self.tape
+        if tape.has_evicted or not self._is_recorded:
+            return None
+        if visit is tape.record.visits[0]:
+            fork = self._state.paths.first(self._kind, visit)
+        else:
+            fork = paths.within(self._fork and self._fork.next.get(visit.key), visit)
+        if fork:
+            tape.limit.allow(fork.peak)
+        return fork
+
+    def _end_forward(self, roots: list[Node | None]) -> bool:
+        """Says whether backward has to be followed."""
+        tape, state = self.tape, self._state
+        self.awaits_backward = False
+        if self.follows_backward is not None:
+            return self.follows_backward
+        last = tape.visit(None)
+        if self._whole and last.forward.in_code <= tape.held_by_results + SLACK:
+            self.follows_backward = False
+            return False
+        self._whole = None
+        self._is_recorded &= not tape.is_higher_order
+        with private.no_mode(tape):
+            fork = self._fork_at(last)
+        self.path = fork.path if fork else None
+        self.follows_backward = self.path is None
+        if self.path:
+            state.limit = tape.limit.asked or self.path.peak
+            return False
+        state.is_higher_order |= tape.is_higher_order
+        state.needs_audit = True  # unless backward gets through all its checks
+        tape.begin_backward()
+        is_checked = state.sees_loss and tape.ledger.is_audited and not tape.has_planned_graphs
+        if is_checked and (unseen := tape.unseen_bytes(roots)) > SLACK:
+            state.warn(_UNSEEN, _UNSEEN.format(format_bytes(unseen)))
+        return True
+
+    # A backward pass that the step runs itself
+
+    def begin_backward(self, loss: Tensor) -> bool:
+        """Says whether it has to be followed."""
+        if loss.grad_fn:
+            loss.grad_fn.register_prehook(self._note_pass)
+        if is_followed := self._end_forward([loss.grad_fn]):
+            self._add_nodes([loss.grad_fn])
+        return is_followed
+
+    def follow_backward(self, backward: Callable[[], object]) -> int:
+        """Returns the peak of the step."""
+        with self.tape:
+            backward()
+        self._judge(may_refuse=lambda: True)
+        return self.tape.limit.peak
+
+    @contextlib.contextmanager
+    def updating(self, state: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
+        """What the block overwrites is gone for good, and its `state` is outside the budget."""
+        ledger = self.tape.ledger
+        ledger.keeps_copies = False
+        try:
+            yield
+        finally:
+            ledger.keeps_copies = True
+        for tensor in filter(ledger.is_new, filter(is_plain, state())):
+            ledger.add(tensor, is_external=True)
+
+    # A backward pass that the caller runs
+
+    def leave_backward(self, result: object, keepsake: object) -> None:
+        """After each call. `keepsake` stays alive for as long as the graph of `result` does."""
+        tape, state = self.tape, self._state
+        nodes = {tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn}
+        if not nodes and self.calls == 1:
+            self.close()
+            return
+        reserves = [0]  # for this call's loss, until backward has been through that
+        if not state.sees_loss and not self._whole:
+            reserves[0] = LOSS_TENSORS * loss_input_bytes(roots_of(result))
+            if (excess := tape.reserve(reserves[0])) and not tape.has_planned_graphs:
+                state.warn(UNSURE, UNSURE.format(format_bytes(excess)))
+        tape.pause(nodes)
+        self.awaits_backward = True
+        for node in nodes:
+            node.register_prehook(partial(self._reach_result, reserves, keepsake))
+
+    @private.never_compiled
+    def _reach_result(
+        self, reserves: list[int], keepsake: object, gradients: Sequence[Tensor | None]
+    ) -> None:
+        """No block holds the tape round the caller's backward, so each node enters it by itself."""
+        tape = self.tape
+        roots: list[Node | None] = [private.running_node()]
+        if self._is_closed or not self._end_forward(roots):
+            self._note_pass(gradients)
+            self.close()
+            return
+        if tape.record.task != private.backward_pass_id():
+            private.after_backward(self._end_pass)
+        self._note_pass(gradients)
+        if reserves:
+            self._calls_reached += 1
+            tape.reserve(-reserves.pop())
+        tape.note_gradients(gradients)
+        for node in self._add_nodes(roots):
+            if node.next_functions and node is not roots[0]:  # a leaf's node outlives the step
+                node.register_prehook(self._enter_tape)
+        self._enter_tape(gradients)
+
+    @private.never_compiled
+    def _enter_tape(self, _: object) -> None:
+        if not self._is_closed and not is_followed():
+            self.tape.__enter__()  # autograd puts the modes back after each node
+
+    @private.never_compiled
+    def _end_pass(self) -> None:
+        self._is_recorded &= self._calls_reached == self.calls
+        try:
+            # One of several calls may never get a backward, so none is refused.
+            self._judge(may_refuse=lambda: self.calls == 1 and self._undo.covers_backward())
+        except BudgetError as error:
+            self.close()
+            raise self._limits.reworded(error) from None
+        if not private.keeps_graph():
+            self.close()
+
+    # Either kind
+
+    def _add_nodes(self, roots: list[Node | None]) -> list[Node]:
+        """Returns the nodes of the step that `roots` lead to, and that no earlier roots did."""
+        nodes = list(saves.walk(roots, self._mark))
+        self.tape.roots += roots
+        self.tape.record.note_old_gradients(nodes)
+        self._undo.note_weights(leaves_of(nodes))
+        return nodes
+
+    @private.never_compiled
+    def _note_pass(self, _: object) -> None:
+        """Call it as a backward pass reaches the step. Only then does `retain_graph` show."""
+        state, budget = self._state, self.tape.limit.budget
+        self.tape.record.task = private.backward_pass_id()
+        if not private.keeps_graph():
+            return
+        self._is_retained = True
+        planned = self._whole.footprint if self._whole else self.path
+        excess = planned.retained_peak - (state.limit or 0) if planned else 0
+        if excess > 0 and budget.is_limit and not budget.is_retained:
+            state.is_retained = True
+            state.warn(_RETAINED, _RETAINED.format(format_bytes(excess)))
+
+    def _judge(self, may_refuse: Callable[[], bool]) -> None:
+        """After a backward pass that was followed: records the path, and refuses or warns."""
+        state, tape, limit = self._state, self.tape, self.tape.limit
+        tape.measure_workspaces()
+        limit.remember()
+        state.has_foreign_writes |= tape.ledger.has_seen_foreign_write
+        state.needs_audit = state.has_foreign_writes
+        state.limit = limit.asked or limit.minimum
+        if self._is_recorded:
+            self._record_path()
+        if limit.asked is None or limit.peak <= limit.asked:
+            return
+        excess = limit.peak - limit.asked
+        advice = f"It fits in {limit.minimum} bytes ({format_bytes(limit.minimum)})."
+        if self._limits.find_room():
+            self.settle()
+            if limit.peak <= limit.asked:
+                return
+            advice = "Later steps have more room, as less is set aside for the update."
+        elif tape.has_planned_graphs and not self._gathered:
+            advice = "Its first graphs were planned for another path. Later steps allow for both."
+        elif self._limits.may_undo() and may_refuse() and self._undo.run():
+            shares = {"tensors that are in use, or that cannot be made again": limit.peak}
+            raise refusal(limit.asked, limit.minimum, f"in {limit.peak_kernel}", shares)
+        state.warn_of_excess(
+            excess,
+            f"went over the budget by {format_bytes(excess)}, in {limit.peak_kernel}. "
+            f"The step's results are right. {advice}",
+        )
+
+    def _record_path(self) -> None:
+        tape, limit, visits = self.tape, self.tape.limit, self.tape.record.visits
+        path = paths.Path(
+            backward=tape.record.backward_levels(limit.budget.update),
+            limit=limit.usable if limit.budget.is_limit else None,
+            followed_peak=limit.peak,
+            is_retained=self._is_retained,
+            may_go_on=self._may_go_on or self.calls > 1,
+            kernels=tape.kernels,
+            measured_peak=limit.peak if len(visits) == 1 else None,
+        )
+        self._state.paths.add(self._kind, visits, path)
+        is_for_good = not path.is_first_record and not tape.has_planned_graphs
+        if is_for_good and len(visits) > 1 and self._state.options.compiler == "inductor":
+            self._state.warn(_NO_INDUCTOR, _NO_INDUCTOR)
+
+
+def _pinning(options: Options) -> Callable[[], bool] | None:
+    """What tells the tape whether the code that is running may not be replayed."""
+
+    def is_excluded() -> bool:
+        path = f"{find_caller().path()}.{running_origin(sys._getframe()).module}"
+        return options.excludes(path.strip("."))
+
+    if "recompute" not in options.enabled:
+        return lambda: True
+    return is_excluded if options.exclude else None
