@@ -14,7 +14,7 @@ from typing import Any, Literal
 import psutil
 from torch import nn
 
-from memsave_fx.compat import private
+from memsave_fx.compat import features, private
 from memsave_fx.errors import OptionError
 from memsave_fx.ir.budget import Budget
 
@@ -53,11 +53,14 @@ class Options:
         budget, memory = _limits(given.get("budget"), given.get("memory"))
         compiler, mode = given.get("compiler") or "eager", given.get("inductor_mode")
         _check_known("compiler", [compiler], ("eager", "inductor"))
+        off = features.check(budget is not None or memory is not None, compiler == "inductor")
+        if "inductor" in off:
+            compiler, mode = "eager", None
         if mode is not None:
             _check_known("`inductor_mode`", [mode], private.inductor_modes())
             if compiler != "inductor":
                 raise OptionError('`inductor_mode` has no effect without compiler="inductor".')
-        enabled = frozenset(only) - frozenset(skip)
+        enabled = frozenset(() if "all" in off else only).difference(skip, off)
         return cls(
             enabled,
             exclude,

@@ -15,14 +15,24 @@ from types import GeneratorType
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import config, guards, side_effects, source, symbolic_convert, variables
-from torch._dynamo.variables import base, builder, functions, higher_order_ops, misc, user_defined
-from torch._subclasses import fake_tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from memsave_fx.compat import autograd, branches, frames, private
 from memsave_fx.compat.frames import break_graph, callers
 from memsave_fx.compat.patching import wrapped
+from memsave_fx.compat.private.missing import TRACING, features_off, found
+
+with contextlib.suppress(ImportError):  # which `features.check` reports
+    from torch._dynamo import config, guards, side_effects, source, symbolic_convert, variables
+    from torch._dynamo.variables import (
+        base,
+        builder,
+        functions,
+        higher_order_ops,
+        misc,
+        user_defined,
+    )
+    from torch._subclasses import fake_tensor
 
 _LOGS = ("warning", "warning_once", "info_once")  # Transformers adds the last two to every logger
 _SETTINGS = {
@@ -35,8 +45,8 @@ _NEWER_SETTINGS = ("enable_dynamo_decompositions",)  # which round otherwise
 _ASK_IF_TRACED = (
     torch.compiler.is_compiling,
     torch.compiler.is_dynamo_compiling,
-    torch._dynamo.is_compiling,
-    torch._utils.is_compiling,
+    found(lambda: torch._dynamo.is_compiling),
+    found(lambda: torch._utils.is_compiling),
 )
 # Told that they are traced, these packages take a path with the same results and the same memory.
 _MAY_KNOW = ("torch", "torchao", "transformers", "kernels", "bitsandbytes")
@@ -51,6 +61,8 @@ _changed: list[Any] = []
 @contextlib.contextmanager
 def tracing(more_recompiles: int) -> Iterator[None]:
     """For the trace of one frame. The lock keeps the rules from the traces of other threads."""
+    if TRACING in features_off:
+        raise frames.NotYet
     # A logged warning comes after the graph, so that it does not part a head from its loss.
     logs = config.reorderable_logging_functions | _logs()
     settings: dict[str, Any] = _SETTINGS | {n: False for n in _NEWER_SETTINGS if hasattr(config, n)}

@@ -13,10 +13,12 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
-from torch._dynamo import variables
-from torch._dynamo.variables import misc
 
 from memsave_fx.compat.frames import break_graph, callers, package_of
+
+with contextlib.suppress(ImportError):  # which `features.check` reports
+    from torch._dynamo import variables
+    from torch._dynamo.variables import misc
 
 _TELL_GRAD_MODE = frozenset(
     ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled", "is_grad_enabled")

@@ -8,15 +8,18 @@ a guard works it out again at each call. If the answer changes, Dynamo traces th
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import guards, variables
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from memsave_fx.compat import private
+
+with contextlib.suppress(ImportError):  # which `features.check` reports
+    from torch._dynamo import guards, variables
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 _MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 _ASK_IF_TRACED = ("is_tracing", "is_torchdynamo_compiling")

@@ -72,9 +72,18 @@ class _Step(Attached):
         with contextlib.ExitStack() as stack:
             stack.enter_context(wrapped(module, "log", _Log))
             stack.callback(module.log.flush)
-            for name in _METRICS if (trainer := module._trainer) else ():
-                stack.enter_context(wrapped(type(trainer), name, _flushing))
+            kind = _kind_of_trainer(module)
+            for name in _METRICS:
+                if hasattr(kind, name):  # Fabric's stand-in for a trainer has none
+                    stack.enter_context(wrapped(kind, name, _flushing))
             return self.step(*args, **kwargs)
+
+
+def _kind_of_trainer(module: Any) -> type | None:
+    try:
+        return type(module.trainer)
+    except RuntimeError:  # it has none
+        return None
 
 
 @cache  # so that Dynamo finds the same property in every step

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from memsave_fx.capture.input_hook import replace_input_hooks
+from memsave_fx.compat import private
 from memsave_fx.compat.patching import wrapped
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.options import Options
@@ -66,10 +66,10 @@ class _PredictionStep(Attached):
 def _smaller_blocks() -> contextlib.AbstractContextManager[Any]:
     """TRL has a fused head and loss of its own, on blocks of 4,096 tokens by 32,768 words. Without
     Triton it holds six such blocks at once, which for most batches is more than the logits."""
-    home, name = sys.modules.get("trl.trainer.utils"), "_ChunkedLogProbFunction"
-    if not isinstance(getattr(home, name, None), type | _InBlocks):
+    place = private.trl_fused_head()
+    if place is None or not isinstance(getattr(*place), type | _InBlocks):
         return contextlib.nullcontext()
-    return wrapped(home, name, _in_blocks)
+    return wrapped(*place, _in_blocks)
 
 
 class _InBlocks:

@@ -1,0 +1,23 @@
+"""Other libraries. None is imported unless the user has imported it."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from types import ModuleType
+
+
+def trl_fused_head() -> tuple[ModuleType, str] | None:
+    """Where TRL's trainers look up the autograd function of their fused head and loss."""
+    home = sys.modules.get("trl.trainer.utils")
+    name = "_ChunkedLogProbFunction"
+    if home and hasattr(home, name):
+        return home, name
+    kernels = sys.modules.get("trl.kernels")
+    if home and hasattr(kernels, "ChunkedLogProbFunction"):  # older releases have no such head
+        warnings.warn(
+            "memsave cannot shrink the blocks of the fused head in this release of TRL, so a step "
+            "may take more memory. Upgrade memsave_fx, or install an older TRL.",
+            stacklevel=1,
+        )
+    return None
