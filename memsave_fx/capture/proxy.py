@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from memsave_fx.compat import private
 from memsave_fx.ir.source import is_model_file
 
 INSPECTED = "memsave_inspected"  # on a getattr node whose line asks `is` or `hasattr`
@@ -57,7 +58,7 @@ def _is_in_assertion(frame: FrameType) -> bool:
 
     instructions = _instructions(frame.f_code)
     here, _ = span(_running(frame))
-    starts = {span(i)[0] for i in instructions if i.argval == "_assert"}
+    starts = {span(i)[0] for i in instructions if i.argval == private.TRACEABLE_ASSERT}
     calls = (span(i) for i in instructions if "CALL" in i.opname)
     return any(start in starts and start < here < end for start, end in calls)
 

@@ -22,10 +22,11 @@ from torch import Tensor, fx, nn
 
 from memsave_fx.capture.handlers import may_swallow
 from memsave_fx.capture.proxy import Proxy
+from memsave_fx.compat import private
 from memsave_fx.ir.source import is_model_file
 from memsave_fx.trace.snapshot import Snapshot
 
-_ABOUT_TRACING = ("Proxy", "is_fx_tracing", "is_fx_symbolic_tracing", "_is_fx_tracing_flag")
+_ABOUT_TRACING = ("Proxy", "is_fx_tracing", "is_fx_symbolic_tracing", private.FX_TRACING_FLAG)
 _ABOUT_TYPES = ("type", "callable", "id")
 _LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _LOADS_NAME = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")

@@ -27,7 +27,11 @@ class NotYet(Exception):
     """Ends a trace, so that this one call runs as in eager."""
 
 
-class _GuardedCallback(torch._dynamo.convert_frame.CatchErrorsWrapper):
+_Callback: Any = private.found(lambda: torch._dynamo.convert_frame.CatchErrorsWrapper)
+_Context: Any = private.found(lambda: torch._dynamo.eval_frame.OptimizeContext)
+
+
+class _GuardedCallback(_Callback):
     decider: Decider
 
     def __call__(self, frame: Any, *rest: Any) -> Any:
@@ -35,13 +39,13 @@ class _GuardedCallback(torch._dynamo.convert_frame.CatchErrorsWrapper):
         return self.decider(frame, lambda: trace(frame, *rest))
 
 
-class _GuardedContext(torch._dynamo.eval_frame.OptimizeContext):
+class _GuardedContext(_Context):
     def __call__(self, function: Any) -> Any:
         """For a module or a class, Dynamo calls this again with the method to compile."""
         compiled = super().__call__(function)
         if not inspect.isfunction(compiled):
             return compiled
-        around = self.callback.decider.around(function)  # type: ignore[union-attr]
+        around = self.callback.decider.around(function)
 
         @wraps(compiled)
         @private.never_compiled
@@ -67,7 +71,7 @@ def guard_backend(backend: Callable[..., Any], decider_for: Callable[[Any], Deci
     and ends. So this wraps the function that makes Dynamo's contexts. Other backends' stay as
     they are.
     """
-    make = torch._dynamo.eval_frame._optimize_catch_errors
+    make = private.found(lambda: torch._dynamo.eval_frame._optimize_catch_errors)
 
     def make_guarded(*args: Any, **kwargs: Any) -> Any:
         context = make(*args, **kwargs)

@@ -88,6 +88,6 @@ def frozen_module(module: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module
     )
     for table in _tables(twin):
         table.update({name: tensors[id(v)] for name, v in table.items() if id(v) in tensors})
-    children = vars(twin)["_modules"]
+    children = vars(twin)[private.CHILDREN]
     children |= {name: frozen_module(c, tensors) for name, c in children.items() if c is not None}
     return twin

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memsave_fx.compat import features
 from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.machine.updater import check_clip
@@ -37,6 +38,7 @@ def per_sample_grads(
         budget: A bound on the peak, the result included.
         algorithm: For convolutions: `"unfold"`, `"grouped"`, or `"auto"` to choose for each.
     """
+    features.check(has_limit=budget is not None)
     job = Job.of(original(model), loss_fn, inputs, targets, algorithm)
     weights = job.weights()
     size = job.batch * sum(weight.nbytes for weight in weights.values())
@@ -75,6 +77,7 @@ def per_sample_stats(
         clip: If given, `.clipped_sum` sums the gradients, each scaled down to at most this norm.
     """
     check_clip(clip)
+    features.check(has_limit=budget is not None)
     job = Job.of(original(model), loss_fn, inputs, targets, algorithm)
     if not job.batch:
         raise OptionError("The batch is empty, so it has no mean. Pass at least one sample.")

@@ -14,6 +14,7 @@ _SEEN = 0.995  # of a budget. The rest is for what kernels allocate out of sight
 # The time of all replays, as a share of that of the other kernels, past which the limit gives way.
 _MOST_REPLAYED, _MOST_REPLAYED_IN_LIMIT = 1.5, 6.0
 _GROWTH, _GRACE = 1.1, 0.1  # it grows by this factor for each such further share
+_GROWTH_OF_LEAST = 1.05  # for "min", where a longer stride overshoots
 
 
 @dataclass
@@ -92,7 +93,8 @@ class OnlineLimit:
         most = _MOST_REPLAYED_IN_LIMIT if self.budget.is_limit else _MOST_REPLAYED
         if self._replayed > most * self.work + self._forgiven:
             self._forgiven += _GRACE * self.work
-            self._least = int(_GROWTH * self.target)
+            growth = _GROWTH if self.budget.is_limit else _GROWTH_OF_LEAST
+            self._least = int(growth * self.target)
 
     def remember(self) -> None:
         self.learned.eager = self.eager

@@ -86,7 +86,7 @@ def stored_key(graph: Graph, inputs: Sequence[Any], *settings: Any) -> str | Non
         for node, (name, op, target, *rest) in zip(
             graph.body.nodes, structure(graph.body), strict=True
         ):
-            is_custom = getattr(target, "__module__", "").startswith("torch._ops.")
+            is_custom = getattr(target, "__module__", "").startswith(private.OPERATORS_HOME)
             is_custom &= not private.is_aten(getattr(target, "default", target))
             if (
                 op == "call_module"

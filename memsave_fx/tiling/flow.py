@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from memsave_fx.compat import private
 from memsave_fx.trace.cost import wastes_lanes
 from memsave_fx.trace.dataflow import Op, Operand
 from memsave_fx.trace.lowering import ELEMENTWISE_LOSSES
@@ -16,7 +17,7 @@ from memsave_fx.trace.traits import Trait, traits_of
 
 aten = torch.ops.aten
 
-VIEWS = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
+VIEWS = {aten.view.default, private.reshape_apart.default, private.reshape_alias}
 RESHAPES = VIEWS | {aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim}
 RESHAPES.add(aten.squeeze.dims)
 _INDEXES = (torch.int32, torch.int64)

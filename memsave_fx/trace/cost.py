@@ -46,6 +46,13 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
     )
 
 
+def _is_read_in_place(kernel: str, tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
+    is_one_number = not tensor.is_nested and not any(tensor.stride())  # as the gradient of a sum is
+    return tensor.is_contiguous() or (is_one_number and kernel in ("add", "sub", "mul", "div"))
+
+
 def describe_kernel(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, signature: Any = None
 ) -> Kernel:
@@ -59,7 +66,7 @@ def describe_kernel(
     is_heavy = Trait.HEAVY in traits
     # An elementwise kernel needs no workspace unless it casts, or copies a strided operand.
     is_plain = torch.Tag.pointwise in func.tags and len({t.dtype for t in tensors}) == 1
-    is_plain = is_plain and all(t.layout == torch.strided and t.is_contiguous() for t in tensors)
+    is_plain = is_plain and all(_is_read_in_place(name, tensor) for tensor in tensors)
     return Kernel(
         name,
         moved,

@@ -151,7 +151,7 @@ def without_effects(note: Callable[[str], Any]) -> Iterator[None]:
 def _without_profiler() -> Iterator[None]:
     """A profiler that is written in C is no function, and has to put itself back."""
     profiler = sys.getprofile()
-    is_torchs = type(profiler).__name__ == "TraceContext"
+    is_torchs = private.is_torch_profiler(profiler)
     if is_torchs:
         private.collect_profile(False)
     try:

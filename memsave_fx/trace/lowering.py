@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from memsave_fx.compat import private
 from memsave_fx.trace.traits import Trait, named_arguments, traits_of
 
 aten = torch.ops.aten
@@ -52,7 +53,7 @@ def lower(emit: Emit, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def _cast(emit: Emit, tensor: Any, dtype: torch.dtype) -> Any:
-    return tensor if tensor.dtype == dtype else emit(aten._to_copy.default, tensor, dtype=dtype)
+    return tensor if tensor.dtype == dtype else emit(private.to_copy, tensor, dtype=dtype)
 
 
 def _wide_sum(emit: Emit, tensor: Any, dims: Any = None, keepdim: bool = False) -> Any:

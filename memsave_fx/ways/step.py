@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.optim import Optimizer
 
-from memsave_fx.compat import frames, private
+from memsave_fx.compat import features, frames, private
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.explain.rehearsal import Stage, explain_compiled, make_runner
 from memsave_fx.explain.report import Report
@@ -45,6 +45,8 @@ class Step:
             raise OptionError(
                 f"`step` takes a function that returns the loss, not {type(function).__name__}."
             )
+        has_limit = bool(options.budget) or options.memory is not None
+        features.check(has_limit)  # since a pickle has options that were parsed elsewhere
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.options = options
@@ -54,7 +56,6 @@ class Step:
         self._update = update
         self._fitter = fitter = Fitter(self.state, (function, backward))
         if update:
-            has_limit = bool(options.budget) or options.memory is not None
             fitter.updater = Updater(*update, fitter.store, has_limit, bool(backward))
         self._filter = TraceFilter(self.state)
         self._compiled = frames.compiled_apart(function, functools.partial(_backend), self._filter)

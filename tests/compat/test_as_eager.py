@@ -23,8 +23,6 @@ from tests.loops import programs
 from tests.models import language_model
 from tests.steps import mlp
 
-pytestmark = pytest.mark.filterwarnings("ignore:memsave cannot see")
-
 
 @pytest.fixture(params=["step", "backend"])
 def lean(request):

@@ -1,7 +1,6 @@
 """The user's own checkpoints are a ceiling."""
 
 import copy
-import warnings
 from functools import partial
 
 import pytest
@@ -111,9 +110,6 @@ def test_transformers_checkpointing_is_one_graph_within_the_budget(way_in, graph
     else:
         compiled = torch.compile(loss, backend="memsave", options={"budget": most // 5})
         train = lambda: compiled().backward()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "memsave holds the budget from the second step")
-            train()
     train()
     graphs.clear()
     peak, found = gradients(train)

@@ -133,7 +133,6 @@ def test_hooks_fire_as_often_as_in_eager(way):
     assert way.replays("conv")
 
 
-@pytest.mark.filterwarnings("ignore:memsave may go over the budget in this step")
 def test_buffer_that_the_graph_changes_is_no_source(way):
     def body(self, x):
         self.level.add_(1)

@@ -129,16 +129,6 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def saved_names(node: Any) -> set[str]:
-    return {name.removeprefix("_raw_saved_") for name in _saved_names(type(node))}  # type: ignore[arg-type]
-
-
-def result_layout(node: Any, index: int) -> tuple[list[int], torch.dtype]:
-    """Of a result of the op that made `node`."""
-    found = node._input_metadata[index]
-    return [] if found.is_nested_tensor else found.shape, found.dtype
-
-
 def saved_by(node: Any) -> Iterator[tuple[str, Any, Tensor]]:
     """What `node` still has and no hooks have taken: a name, the record and the tensor."""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]

@@ -102,12 +102,6 @@ def ends_in_branch(module: torch.fx.GraphModule) -> bool:
     return "generic_jump" in reason or "Data-dependent branching" in reason
 
 
-def break_stack(module: torch.fx.GraphModule) -> list[tuple[str, int]]:
-    """The files and lines at which Dynamo ended this graph, innermost first; none at a return."""
-    stack = getattr(getattr(module, "compile_subgraph_reason", None), "user_stack", [])
-    return [(f.filename, f.lineno) for f in reversed(stack)] * ends_in_graph_break(module)
-
-
 def recompile_limits_hit() -> int:
     reasons = torch._dynamo.utils.counters["unimplemented"]
     return sum(count for why, count in reasons.items() if "recompile limit" in why.lower())
