@@ -16,7 +16,7 @@ from memsave_fx.cli.inputs import Input
 from memsave_fx.cli.models import Factory
 from memsave_fx.cli.trained import add_adapters, set_trained
 from memsave_fx.errors import OptionError
-from memsave_fx.explain.rehearsal import Stage
+from memsave_fx.explain.rehearsal import Subject
 from memsave_fx.explain.report import Report
 from memsave_fx.ir.trace import Trace
 from memsave_fx.meter import peak_bytes
@@ -118,7 +118,7 @@ class Training:
     def eager_step(self) -> Trace:
         """Eager's trace, on fake tensors. It raises if the model cannot take the inputs."""
         with self._autocast():
-            step = Stage(self.model, *self.call(), own_loss).eager()
+            step = Subject(self.model, *self.call(), own_loss).eager()
         if step.has_failed:
             raise OptionError(f"{step.stopped} Does --input fit the model?")
         return step

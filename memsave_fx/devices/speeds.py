@@ -12,7 +12,7 @@ from memsave_fx.errors import OptionError
 from memsave_fx.ir.device import Device
 
 # A tile should stay in the cache.
-CPU = Device("CPU", 10, 160, 160, launch=2000, replay=40_000, cache=2**22, granule=1, tile=2**19)
+CPU = Device("CPU", 10, 160, 160, launch=2000, replay=30_000, cache=2**22, granule=1, tile=2**19)
 
 
 def _gpu(name: str, bandwidth: int, teraflops: int, half_teraflops: int) -> Device:

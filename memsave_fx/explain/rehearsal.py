@@ -96,7 +96,7 @@ class _Rehearsal(Recorder):
         return [_EVICTED_INSIDE.format(format_bytes(size))] if size else []
 
 
-class Stage:
+class Subject:
     """A call to rehearse, with its loss."""
 
     def __init__(
@@ -179,16 +179,16 @@ def make_runner(graph: Graph, options: Options) -> Runner:
     return (_VerboseRunner if options.verbose else Runner)(graph, options)
 
 
-class _StagedRunner(Runner):
-    """Plans for the device of a stage, keeps the traces, and tells the rehearsal of each run."""
+class _RehearsedRunner(Runner):
+    """Plans for the device of a subject, keeps the traces, and tells the rehearsal of each run."""
 
-    def __init__(self, stage: Stage, graph: Graph, options: Options) -> None:
+    def __init__(self, subject: Subject, graph: Graph, options: Options) -> None:
         super().__init__(graph, options)
-        self._stage = stage
+        self._subject = subject
         self._planned: dict[int, Planned] = {}  # by the id of a plan
 
     def device_for(self, inputs: Sequence[Any]) -> Device:
-        return self._stage.device
+        return self._subject.device
 
     def on_failure(self, error: Exception) -> Plan:
         raise error
@@ -204,36 +204,36 @@ class _StagedRunner(Runner):
 
     def run(self, plan: Plan, inputs: Sequence[Any]) -> Any:
         run = _Run(self._planned[id(plan)], plan, self.module(plan), find_caller().path())
-        return self._stage.rehearsal.run_graph(run, *inputs)
+        return self._subject.rehearsal.run_graph(run, *inputs)
 
 
-def explain_compiled(stage: Stage, limits: Limits) -> Report:
+def explain_compiled(subject: Subject, limits: Limits) -> Report:
     """Under Dynamo, as through the backend, or as through `step` if the state sees the loss."""
     state = limits.state
     trace_filter = TraceFilter(state)
     limits_hit = private.recompile_limits_hit()
-    gaps = list(coverage.known_gaps(stage.model, state.sees_loss))
+    gaps = list(coverage.known_gaps(subject.model, state.sees_loss))
     branches = []
 
     def backend(module: fx.GraphModule, example_inputs: object) -> CompiledGraph:
         branches.append(private.ends_in_branch(module))
-        return CompiledGraph(module, partial(_StagedRunner, stage))
+        return CompiledGraph(module, partial(_RehearsedRunner, subject))
 
     def call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scope = Scope(limits, (args, kwargs))
         if scope.follower:
-            scope.follower.tape.on_evict = stage.rehearsal.on_evict
+            scope.follower.tape.on_evict = subject.rehearsal.on_evict
         result = scope.forward(compiled, args, kwargs)
         scope.leave_backward(result)
         return result
 
     @contextlib.contextmanager
     def lean() -> Iterator[Callable[..., Any]]:
-        with frames.compiled_once(stage.model, backend, trace_filter) as compiled:
+        with frames.compiled_once(subject.model, backend, trace_filter) as compiled:
             yield partial(call, compiled)
 
     def conclude(eager: Trace) -> tuple[list[str], int | None]:
-        rehearsal, notes = stage.rehearsal, []
+        rehearsal, notes = subject.rehearsal, []
         outside = sum(row.bytes for row in rehearsal.rows_outside())
         if state.options.budget:  # which covers what is not captured too
             notes += rehearsal.notes_on_evictions()
@@ -249,7 +249,7 @@ def explain_compiled(stage: Stage, limits: Limits) -> Report:
 
     # In the first step, compiling leaves cycles that hold what the graphs return, and the path is
     # new. If the first record rules plans out, the second step is followed too.
-    return stage.report(lean(), state.options, 3 if state.options.budget else 2, conclude)
+    return subject.report(lean(), state.options, 3 if state.options.budget else 2, conclude)
 
 
 def explain_graph(
@@ -276,13 +276,15 @@ def _explain_run(
 ) -> Report:
     graph = run.planned.traces[()].graph
     eager = emit(graph, Plan(), options)
-    stage = Stage(partial(_forward, eager, graph.model, graph.extras), inputs, {}, loss_fn, device)
+    subject = Subject(
+        partial(_forward, eager, graph.model, graph.extras), inputs, {}, loss_fn, device
+    )
     opaque = [node for node in graph.body.nodes if OPAQUE in node.meta]
     notes = [f"`{source.origin(n).module}` is left whole: it {n.meta[OPAQUE]}." for n in opaque]
 
     def guarded(name: str, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call_opaque(
-            stage.rehearsal, Node(name, name, 0), module, forward, args, kwargs, name
+            subject.rehearsal, Node(name, name, 0), module, forward, args, kwargs, name
         )
 
     with contextlib.ExitStack() as stack:
@@ -290,8 +292,8 @@ def _explain_run(
             module = graph.fetch(name)
             forward = partial(guarded, name, module, module.forward)
             stack.enter_context(private.replacing_forward(module, forward))
-        lean = contextlib.nullcontext(lambda *given: stage.rehearsal.run_graph(run, *given))
-        return stage.report(lean, options, 1, lambda _: (notes, run.plan.budget))
+        lean = contextlib.nullcontext(lambda *given: subject.rehearsal.run_graph(run, *given))
+        return subject.report(lean, options, 1, lambda _: (notes, run.plan.budget))
 
 
 def _forward(module: BoundModule, model: object, extras: object, /, *inputs: Any) -> Any:

@@ -146,7 +146,7 @@ class _Planner:
         # Eager takes at least this, whatever its loss is. What it may meet is not refused.
         leanest, eager = levels.leanest(), self.trace_of((), probed).peak - unknown
         if limit < eager:
-            least = min(leanest.peak, eager)
+            least = leanest.peak if unknown else min(leanest.peak, eager)
             if budget.is_resident:  # with more room, probes may find more workspace
                 least += leanest.problem.trace.workspace_margin
             raise _refusal(leanest, int(limit), least, self.search.effort.is_spent)

@@ -57,12 +57,13 @@ class OnlineLimit:
 
     @property
     def minimum(self) -> int:
-        """A budget that this step has shown to be enough. Eager's peak needs no margin.
+        """A budget that this step has shown to be enough.
 
         Under another limit the tape evicts in another order, and may have one more value in use.
+        Eager's peak needs no such margin, but what kernels allocate out of sight always does.
         """
         with_margin = math.ceil(_MARGIN * self.peak) + self.largest_evicted + SLACK
-        return max(self.peak, min(with_margin, self.eager))
+        return max(math.ceil(self.peak / _SEEN) + SLACK, min(with_margin, self.eager))
 
     def note(self, level: int, kernel: str = "") -> None:
         """`level` bytes are held, though all was evicted that had to be, or that could be."""

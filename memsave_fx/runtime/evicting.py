@@ -71,6 +71,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         super().__init__()
         self.limit = limit
         self.ledger = Ledger(is_audited)
+        self.is_closed = False  # it then lets every kernel pass
         self.is_higher_order = False  # whether the forward pass has differentiated something
         self.roots: list[Any] = []  # nodes, and weak references to tensors, not yet walked from
         self.on_evict: Callable[[Any, str], None] | None = None  # a tensor, and its kernel
@@ -103,7 +104,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         kwargs = kwargs or {}
         if func is aten.detach.default and self._is_forward and not private.is_fake(args[0]):
             self.ledger.note_if_weight(args[0])
-        if _is_free(func) or private.is_compiling_here():
+        if _is_free(func) or self.is_closed or private.is_compiling_here():
             return func(*args, **kwargs)
         with self._lock:
             return func(*args, **kwargs) if self._is_replaying else self._run(func, args, kwargs)
@@ -116,6 +117,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             self.is_higher_order |= private.backward_pass_id() >= 0 and torch.is_grad_enabled()
         elif is_opaque or not forecast.is_plain or func is aten.lift_fresh.default:
             tensors = tensors_in((args, kwargs))
+        if kwargs.get("generator") is not None:
+            ledger.can_undo = False
         written = tensors if is_opaque else written_tensors(func, args, kwargs)
         call = None
         is_noted = self._is_forward and (self._has_lineage or ledger.held >= self._unnoted_below)
@@ -124,12 +127,12 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             call = self._noted(func, arguments, tensors, written, forecast)
         changed = {key: t for t in written if (key := storage_id(t)) is not None}
         versions = [(tensor, ledger.before_write(tensor)) for tensor in changed.values()]
-        self._before_kernel(func, forecast)
+        self._before_kernel(func, tensors, forecast)
         self._make_room(forecast)
         self.limit.work += forecast.time
         if call and (draws := call.context.draws):
             result = draws.noting(func)(*args, **kwargs)
-            ledger.held += RANDOM_STATE
+            ledger.add_bytes(RANDOM_STATE)
         else:
             result = func(*args, **kwargs)
 
@@ -148,7 +151,10 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
                 made.append((port, tensor, value))
         if call:
             self._credit(call, made)
-        if self._is_forward and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        # A backward pass has gradients on only under `create_graph`.
+        if torch.is_grad_enabled() and (
+            not self._is_forward or any(tensor.requires_grad for tensor in tensors)
+        ):
             self.roots += map(weakref.ref, results)
         self.limit.note(ledger.held)
         return result
@@ -208,7 +214,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
     def has_evicted(self) -> bool:
         return self.limit.largest_evicted > 0
 
-    def _before_kernel(self, func: Any, forecast: Forecast) -> None:
+    def _before_kernel(self, func: Any, tensors: list[Tensor], forecast: Forecast) -> None:
         """For a subclass."""
 
     def _add_result(self, tensor: Tensor) -> LiveValue:
@@ -228,6 +234,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             limit.note(self._unmeasured[forecast] + forecast.need, forecast.kernel.name)
 
     def close(self) -> None:
+        self.is_closed = True
         self.roots.clear()
         self.ledger.close()
 
@@ -307,7 +314,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             self.ledger.between += value.nbytes if value.is_between else 0
             if self.on_evict and value.maker:
                 self.on_evict(eviction.holds[0].tensor, value.maker.forecast.kernel.name)
-        self.ledger.held += self.limit.device.rounded(8 * sample_size(value.nbytes // 4))
+        self.ledger.add_bytes(self.limit.device.rounded(8 * sample_size(value.nbytes // 4)))
         self._evicted_since_ranking += value.nbytes
         self.limit.largest_evicted = max(self.limit.largest_evicted, value.nbytes)
         eviction.carry_out(self._read, lambda m: partial(self._rerun, m), self._tolerance)
@@ -389,7 +396,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
 def is_followed() -> bool:
     """Whether an evicting tape is at work on this thread."""
     active = private.dispatch_modes() if private.dispatch_mode_count() else ()
-    return any(isinstance(mode, EvictingTape) for mode in active)
+    return any(isinstance(mode, EvictingTape) and not mode.is_closed for mode in active)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -24,17 +25,14 @@ from memsave_fx.capture.dynamo import find_caller
 from memsave_fx.capture.sharding import gathered_bytes
 from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of
-from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import SLACK, refusal
 from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.tensors import is_plain, tensors_in
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
-from memsave_fx.planner.choose import UNSURE
 from memsave_fx.planner.online_limit import Learned, OnlineLimit
-from memsave_fx.planner.simulate import LOSS_TENSORS
 from memsave_fx.runtime import keys, paths
-from memsave_fx.runtime.evicting import is_followed, noting_exposure
+from memsave_fx.runtime.evicting import noting_exposure
 from memsave_fx.runtime.module import running_origin
 from memsave_fx.runtime.record import Visit
 from memsave_fx.runtime.runner import Plans
@@ -43,7 +41,6 @@ from memsave_fx.runtime.state import Limits
 from memsave_fx.runtime.undo import Undo, leaves_of
 from memsave_fx.trace import probe, saves
 from memsave_fx.trace.forecast import Forecasts
-from memsave_fx.trace.loss import loss_input_bytes, roots_of
 
 T = TypeVar("T")
 
@@ -77,23 +74,26 @@ class Follower:
             limits.store,
             state.needs_audit,
         )
-        self.calls = 0  # of the user's code
-        self.awaits_backward = False
         self.follows_backward: bool | None = None  # until forward is over
         self.path: paths.Path | None = None  # if forward has kept to a known one to its end
-        self._limits = limits
-        self._state = state
-        self._undo = Undo(self.tape.ledger)
+        self.limits = limits
+        self.state = state
+        self.undo = Undo(self.tape.ledger)
         self._kind = sizes if options.budget.share is not None else None  # of its paths
-        self._whole: Plan | None = None  # while one graph is all of the step
+        self.whole: Plan | None = None  # while one graph is all of the step
         self._fork: paths.Fork | None = None  # that the step has reached, while its path is known
-        self._mark = object()  # of the nodes whose backward is followed, or is not this step's
-        self._calls_reached = 0  # by backward
+        self._walked = object()  # of the nodes whose backward is followed, or is not this step's
         self._gathered = 0  # the bytes that are counted for FSDP's weights
         self._is_recorded = True  # whether the record will do for planning
         self._is_retained = False
         self._may_go_on = False  # whether the latest graph ended before the model did
-        self._is_closed = False
+
+    def __del__(self) -> None:
+        self.close()  # after a backward pass that retained the graph, failed or never came
+
+    @property
+    def is_in_forward(self) -> bool:
+        return self.follows_backward is None and not self.tape.is_closed
 
     @property
     def is_untouched(self) -> bool:
@@ -102,15 +102,13 @@ class Follower:
 
     def settle(self) -> Options:
         """The options with the budget as it is by now, which the tape then holds."""
-        options = self._limits.options(self.tape.ledger.held)
+        options = self.limits.options(self.tape.ledger.held)
         assert options.budget
         self.tape.limit.budget = options.budget
         return options
 
     def close(self) -> None:
-        self.awaits_backward = False
-        self._is_closed = True
-        self._undo.clear()
+        self.undo.clear()
         self.tape.close()
 
     # Forward
@@ -118,18 +116,16 @@ class Follower:
     @contextlib.contextmanager
     def following(self, arguments: object) -> Iterator[None]:
         """For one call of the user's code."""
-        self.awaits_backward = False
-        self.calls += 1
-        if not self._state.sees_loss:  # what made the arguments is no part of the step
+        if not self.state.sees_loss:  # what made the arguments is no part of the step
             for tensor in tensors_in(arguments):
-                self.tape.stop_at(tensor.grad_fn, self._mark)
+                self.tape.stop_at(tensor.grad_fn, self._walked)
         with self.tape, noting_exposure():
             yield
 
     def run_whole(self, plan: Plan, run: Callable[[], T], inputs: Sequence[Any]) -> T:
-        self._whole = plan
+        self.whole = plan
         self._is_recorded = False  # if more should follow, this graph has not run as a part
-        self._undo.is_possible = False
+        self.tape.ledger.can_undo = False
         return self.tape.run_graph(plan.footprint, inputs, run)
 
     def run_part(
@@ -138,11 +134,11 @@ class Follower:
         run: Callable[[Plan], T],
         inputs: Sequence[Any],
         sharded: nn.Module | None,
-        ends_model: bool,
+        may_be_whole: bool,
     ) -> T:
         tape, followed = self.tape, plans.plans[0]
-        self._whole = None
-        self._may_go_on = not ends_model
+        self.whole = None
+        self._may_go_on = not may_be_whole
         if sharded is not None:
             self._note_sharding(sharded, inputs)
         with private.no_mode(tape):
@@ -156,7 +152,7 @@ class Follower:
         if plan is followed:
             return tape.run_graph(None, inputs, partial(run, plan))
         if plan.footprint.writes_outside:
-            self._undo.is_possible = False
+            tape.ledger.can_undo = False
         return tape.run_graph(plan.footprint, inputs, partial(run, plan))
 
     def _note_sharding(self, model: nn.Module, inputs: Sequence[Any]) -> None:
@@ -166,7 +162,7 @@ class Follower:
             if isinstance(tensor, nn.Parameter) and is_plain(tensor):
                 ledger.add(tensor, is_external=True)
         if not self._gathered:
-            self._undo.note_weights(model.parameters())
+            self.undo.note_weights(model.parameters())
         more = max(0, gathered_bytes(model) - self._gathered)
         self._gathered += more
         ledger.add_bytes(more, is_between=True)
@@ -174,28 +170,27 @@ class Follower:
     def _fork_at(self, visit: Visit) -> paths.Fork | None:
         """None once the step has left the known paths."""
         tape = self.tape
-        if tape.has_evicted or not self._is_recorded:
+        if tape.has_evicted or not self._is_recorded or self.state.is_higher_order:
             return None
         if visit is tape.record.visits[0]:
-            fork = self._state.paths.first(self._kind, visit)
+            fork = self.state.paths.first(self._kind, visit)
         else:
             fork = paths.within(self._fork and self._fork.next.get(visit.key), visit)
         if fork:
             tape.limit.allow(fork.peak)
         return fork
 
-    def _end_forward(self, roots: list[Node | None]) -> bool:
+    def end_forward(self, root: Node | None) -> bool:
         """Says whether backward has to be followed."""
-        tape, state = self.tape, self._state
-        self.awaits_backward = False
+        tape, state = self.tape, self.state
         if self.follows_backward is not None:
             return self.follows_backward
         last = tape.visit(None)
-        if self._whole and last.forward.in_code <= tape.held_by_results + SLACK:
+        if self.whole and last.forward.in_code <= tape.held_by_results + SLACK:
             self.follows_backward = False
             return False
-        self._whole = None
-        self._is_recorded &= not tape.is_higher_order
+        self.whole = None
+        state.is_higher_order |= tape.is_higher_order
         with private.no_mode(tape):
             fork = self._fork_at(last)
         self.path = fork.path if fork else None
@@ -203,11 +198,10 @@ class Follower:
         if self.path:
             state.limit = tape.limit.asked or self.path.peak
             return False
-        state.is_higher_order |= tape.is_higher_order
         state.needs_audit = True  # unless backward gets through all its checks
         tape.begin_backward()
         is_checked = state.sees_loss and tape.ledger.is_audited and not tape.has_planned_graphs
-        if is_checked and (unseen := tape.unseen_bytes(roots)) > SLACK:
+        if is_checked and (unseen := tape.unseen_bytes([root])) > SLACK:
             state.warn(_UNSEEN, _UNSEEN.format(format_bytes(unseen)))
         return True
 
@@ -216,16 +210,18 @@ class Follower:
     def begin_backward(self, loss: Tensor) -> bool:
         """Says whether it has to be followed."""
         if loss.grad_fn:
-            loss.grad_fn.register_prehook(self._note_pass)
-        if is_followed := self._end_forward([loss.grad_fn]):
-            self._add_nodes([loss.grad_fn])
-        return is_followed
+            loss.grad_fn.register_prehook(self.note_pass)
+        if not self.end_forward(loss.grad_fn):
+            return False
+        self.add_nodes(loss.grad_fn)
+        self.tape.roots.append(loss.grad_fn)
+        return True
 
     def follow_backward(self, backward: Callable[[], object]) -> int:
         """Returns the peak of the step."""
         with self.tape:
             backward()
-        self._judge(may_refuse=lambda: True)
+        self.judge(is_in_order=True, may_refuse=lambda: True)
         return self.tape.limit.peak
 
     @contextlib.contextmanager
@@ -240,111 +236,58 @@ class Follower:
         for tensor in filter(ledger.is_new, filter(is_plain, state())):
             ledger.add(tensor, is_external=True)
 
-    # A backward pass that the caller runs
+    # Any backward pass
 
-    def leave_backward(self, result: object, keepsake: object) -> None:
-        """After each call. `keepsake` stays alive for as long as the graph of `result` does."""
-        tape, state = self.tape, self._state
-        nodes = {tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn}
-        if not nodes and self.calls == 1:
-            self.close()
-            return
-        reserves = [0]  # for this call's loss, until backward has been through that
-        if not state.sees_loss and not self._whole:
-            reserves[0] = LOSS_TENSORS * loss_input_bytes(roots_of(result))
-            if (excess := tape.reserve(reserves[0])) and not tape.has_planned_graphs:
-                state.warn(UNSURE, UNSURE.format(format_bytes(excess)))
-        tape.pause(nodes)
-        self.awaits_backward = True
-        for node in nodes:
-            node.register_prehook(partial(self._reach_result, reserves, keepsake))
+    def owns(self, node: Node) -> bool:
+        """Whether `node` is not one that made an argument, which is no part of the step."""
+        return self._walked not in node.metadata  # type: ignore[operator]
 
-    @private.never_compiled
-    def _reach_result(
-        self, reserves: list[int], keepsake: object, gradients: Sequence[Tensor | None]
-    ) -> None:
-        """No block holds the tape round the caller's backward, so each node enters it by itself."""
-        tape = self.tape
-        roots: list[Node | None] = [private.running_node()]
-        if self._is_closed or not self._end_forward(roots):
-            self._note_pass(gradients)
-            self.close()
-            return
-        if tape.record.task != private.backward_pass_id():
-            private.after_backward(self._end_pass)
-        self._note_pass(gradients)
-        if reserves:
-            self._calls_reached += 1
-            tape.reserve(-reserves.pop())
-        tape.note_gradients(gradients)
-        for node in self._add_nodes(roots):
-            if node.next_functions and node is not roots[0]:  # a leaf's node outlives the step
-                node.register_prehook(self._enter_tape)
-        self._enter_tape(gradients)
-
-    @private.never_compiled
-    def _enter_tape(self, _: object) -> None:
-        if not self._is_closed and not is_followed():
-            self.tape.__enter__()  # autograd puts the modes back after each node
-
-    @private.never_compiled
-    def _end_pass(self) -> None:
-        self._is_recorded &= self._calls_reached == self.calls
-        try:
-            # One of several calls may never get a backward, so none is refused.
-            self._judge(may_refuse=lambda: self.calls == 1 and self._undo.covers_backward())
-        except BudgetError as error:
-            self.close()
-            raise self._limits.reworded(error) from None
-        if not private.keeps_graph():
-            self.close()
-
-    # Either kind
-
-    def _add_nodes(self, roots: list[Node | None]) -> list[Node]:
-        """Returns the nodes of the step that `roots` lead to, and that no earlier roots did."""
-        nodes = list(saves.walk(roots, self._mark))
-        self.tape.roots += roots
+    def add_nodes(self, root: Node | None) -> list[Node]:
+        """Returns the nodes of the step that `root` leads to, and that no earlier root did."""
+        if root is not None:  # a result of one call may be an argument of the next
+            root.metadata.pop(self._walked, None)  # type: ignore[attr-defined]
+        nodes = list(saves.walk([root], self._walked))
         self.tape.record.note_old_gradients(nodes)
-        self._undo.note_weights(leaves_of(nodes))
+        self.undo.note_weights(leaves_of(nodes))
         return nodes
 
     @private.never_compiled
-    def _note_pass(self, _: object) -> None:
+    def note_pass(self, _: object = None) -> None:
         """Call it as a backward pass reaches the step. Only then does `retain_graph` show."""
-        state, budget = self._state, self.tape.limit.budget
+        state, budget = self.state, self.tape.limit.budget
         self.tape.record.task = private.backward_pass_id()
         if not private.keeps_graph():
             return
         self._is_retained = True
-        planned = self._whole.footprint if self._whole else self.path
+        state.is_higher_order |= torch.is_grad_enabled() and not self.whole
+        planned = self.whole.footprint if self.whole else self.path
         excess = planned.retained_peak - (state.limit or 0) if planned else 0
         if excess > 0 and budget.is_limit and not budget.is_retained:
             state.is_retained = True
             state.warn(_RETAINED, _RETAINED.format(format_bytes(excess)))
 
-    def _judge(self, may_refuse: Callable[[], bool]) -> None:
+    def judge(self, is_in_order: bool, may_refuse: Callable[[], bool]) -> None:
         """After a backward pass that was followed: records the path, and refuses or warns."""
-        state, tape, limit = self._state, self.tape, self.tape.limit
+        state, tape, limit = self.state, self.tape, self.tape.limit
         tape.measure_workspaces()
         limit.remember()
         state.has_foreign_writes |= tape.ledger.has_seen_foreign_write
         state.needs_audit = state.has_foreign_writes
         state.limit = limit.asked or limit.minimum
-        if self._is_recorded:
+        if self._is_recorded and is_in_order and not state.is_higher_order:
             self._record_path()
         if limit.asked is None or limit.peak <= limit.asked:
             return
         excess = limit.peak - limit.asked
         advice = f"It fits in {limit.minimum} bytes ({format_bytes(limit.minimum)})."
-        if self._limits.find_room():
+        if self.limits.find_room():
             self.settle()
             if limit.peak <= limit.asked:
                 return
             advice = "Later steps have more room, as less is set aside for the update."
         elif tape.has_planned_graphs and not self._gathered:
             advice = "Its first graphs were planned for another path. Later steps allow for both."
-        elif self._limits.may_undo() and may_refuse() and self._undo.run():
+        elif self.limits.may_undo() and may_refuse() and self.undo.run():
             shares = {"tensors that are in use, or that cannot be made again": limit.peak}
             raise refusal(limit.asked, limit.minimum, f"in {limit.peak_kernel}", shares)
         state.warn_of_excess(
@@ -360,14 +303,14 @@ class Follower:
             limit=limit.usable if limit.budget.is_limit else None,
             followed_peak=limit.peak,
             is_retained=self._is_retained,
-            may_go_on=self._may_go_on or self.calls > 1,
+            may_go_on=self._may_go_on or self.state.has_many_calls,
             kernels=tape.kernels,
             measured_peak=limit.peak if len(visits) == 1 else None,
         )
-        self._state.paths.add(self._kind, visits, path)
+        self.state.paths.add(self._kind, visits, path)
         is_for_good = not path.is_first_record and not tape.has_planned_graphs
-        if is_for_good and len(visits) > 1 and self._state.options.compiler == "inductor":
-            self._state.warn(_NO_INDUCTOR, _NO_INDUCTOR)
+        if is_for_good and len(visits) > 1 and self.state.options.compiler == "inductor":
+            self.state.warn(_NO_INDUCTOR, _NO_INDUCTOR)
 
 
 def _pinning(options: Options) -> Callable[[], bool] | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +25,7 @@ class Ledger:
         self.has_seen_foreign_write = False
         self.held = 0  # above what was there before the step
         self.between = 0  # of the values that lie between graphs, those that are evicted included
+        self.can_undo = True  # unless the step has changed what it does not see
         self.keeps_copies = True  # of small tensors that are overwritten
         self._tracker = StorageTracker(self._uncount)
         self.values = self._tracker.records  # by storage
@@ -170,10 +170,18 @@ class Ledger:
 
     def undo(self) -> bool:
         """Puts back what the step overwrote of what was there before it, if it can do so wholly."""
-        copies: Any = self._overwritten.values()
-        for target, copy in copies if (is_whole := all(copies)) else ():
+        copies = list(filter(None, self._overwritten.values()))
+        if not self.can_undo or len(copies) < len(self._overwritten):
+            return False
+        for target, copy in copies:
             target.copy_(copy)
-        return is_whole
+        return True
+
+    def forget_copies(self) -> None:
+        """Before code that runs unseen. A copy of a buffer would not show what that writes."""
+        for key, value in list(self.values.items()):
+            if value.is_external and value.is_written and not value.is_foreign:
+                self._tracker.forget(key)
 
     def close(self) -> None:
         self._tracker.clear()

@@ -19,6 +19,7 @@ from memsave_fx.runtime.sites import add_sites
 
 _ASSIGNMENT = re.compile(r"^(\w+) = .*", re.MULTILINE)
 _DELETION = re.compile(r";  (\w+ = )+None(?=(  # .*)?$)", re.MULTILINE)
+_MANY_LOCALS, _CHUNK_SLOTS = 200, 2**11
 
 
 def emit(graph: Graph, plan: Plan, options: Options) -> BoundModule:
@@ -45,6 +46,11 @@ class BoundModule(fx.GraphModule):
         body = graph.body if graph.body.owning_module is None else graph.copy().body
         body.on_generate_code(lambda _: lambda parts: [_ASSIGNMENT.sub(comment, "".join(parts))])
         self.graph = body
+        # CPython keeps frames in chunks of 16 KiB. If a graph's frame nearly fills one, each call
+        # from it maps and unmaps another. A frame that is too large for a chunk gets room to spare.
+        forward: Any = type(self).forward
+        if (code := forward.__code__).co_nlocals > _MANY_LOCALS:
+            forward.__code__ = code.replace(co_stacksize=code.co_stacksize + _CHUNK_SLOTS)
 
     @cached_property
     def origins(self) -> dict[int, Origin]:

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.devices import checks
@@ -54,12 +54,12 @@ class Slot:
 
         Like autograd, it holds a leaf itself, so that `.data = ...` shows.
         """
-        if self.tensor is not None and not self.tensor.is_leaf:
-            self.tensor = self.tensor.detach()
-        elif isinstance(self.tensor, nn.Parameter) or (
-            self.tensor is not None and self.tensor.requires_grad
-        ):
-            self.alias = self.tensor.detach()  # by which an update in backward knows to wait
+        if (tensor := self.tensor) is None:
+            return None
+        if not tensor.is_leaf:
+            self.tensor = tensor.detach()
+        elif tensor.requires_grad or type(tensor) is not Tensor:  # a weight, even a frozen one
+            self.alias = tensor.detach()  # by which an update in backward knows to wait
         return self.tensor
 
     @private.never_compiled
@@ -109,12 +109,10 @@ class Call:
     def __init__(
         self, taped: Any, function: Any, arguments: Any, tensors: list[Tensor], context: Context
     ) -> None:
-        self.taped, self.function, self.arguments, self.context = (
-            taped,
-            function,
-            arguments,
-            context,
-        )
+        self.taped = taped
+        self.function = function
+        self.arguments = arguments
+        self.context = context
         self.requires_grad = [t.requires_grad for t in tensors] if taped.site.needs_grad else None
         # An op may ask `query is key`, so one tensor passed twice must be one tensor again.
         ids = list(map(id, tensors))

@@ -53,6 +53,7 @@ class Plans:
 
     plans: list[Plan]
     is_exact: bool = True  # whether they were made for the very sizes of a call
+    measured_peak: int | None = None  # of a step that was this one graph
     plan_as_part: Callable[[], list[Plan]] = list
     _choices: list[Plan] | None = None
 

@@ -8,18 +8,19 @@ its cheap savings. Anything else is the job of `follower.py`.
 from __future__ import annotations
 
 import contextlib
-import threading
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from memsave_fx.compat import private
+from memsave_fx.compat.patching import wrapped
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Plan
@@ -27,6 +28,7 @@ from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.meter import Measurement
 from memsave_fx.options import Options
 from memsave_fx.planner.choose import Role
+from memsave_fx.runtime.caller import CallersBackward
 from memsave_fx.runtime.evicting import is_followed
 from memsave_fx.runtime.follower import Follower
 from memsave_fx.runtime.module import BoundModule
@@ -48,15 +50,7 @@ class GraphCall(NamedTuple):
     sharded: nn.Module | None = None  # the model, if FSDP shards it
 
 
-class _Waiting:
-    """A step whose backward is yet to come. Only the results of its first call keep this alive."""
-
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-        self.thread = threading.get_ident()
-
-
-_waiting = weakref.WeakValueDictionary[Limits, _Waiting]()
+_waiting = weakref.WeakValueDictionary[Limits, "Scope"]()  # the latest that was left to its caller
 
 
 class Scope:
@@ -72,7 +66,7 @@ class Scope:
         self.follower: Follower | None = None
         self._limits = limits
         self._graphs = 0
-        self._whole: Plan | None = None  # while one graph is all of the step
+        self._whole: Plans | None = None  # while one graph is all of the step
         self._measurement = Measurement(state.measures_next, tensors_in(arguments))
         state.measures_next = False
         # Another tape, or a checkpoint round the model, would decide what is kept.
@@ -82,17 +76,19 @@ class Scope:
             and not is_taken
             and (records_gradients() or state.enables_gradients)
         ):
-            self.follower = Follower(limits, self.options, tensors_in(arguments))
+            self._follow(arguments)
+
+    def _follow(self, arguments: object) -> Follower:
+        self.follower = Follower(self._limits, self.options, tensors_in(arguments))
+        self._callers_backward = CallersBackward(self.follower)
+        return self.follower
 
     @staticmethod
     def open(limits: Limits, arguments: object) -> Scope:
         """For one call. It joins the step of an earlier one whose backward has yet to begin."""
-        waiting = _waiting.get(limits)
-        if waiting and waiting.thread == threading.get_ident():
-            follower = waiting.scope.follower
-            if follower and follower.awaits_backward:
-                limits.state.has_many_calls = True
-                return waiting.scope
+        if (scope := _waiting.get(limits)) and scope._callers_backward.may_be_joined():
+            limits.state.has_many_calls = True
+            return scope
         return Scope(limits, arguments)
 
     @property
@@ -108,6 +104,8 @@ class Scope:
                     stack.enter_context(private.capturing_more())
                 if self.follower:
                     stack.enter_context(self.follower.following((args, kwargs)))
+                    if not self.state.sees_loss:
+                        stack.enter_context(wrapped(torch.autograd, "backward", _noticing))
                 return self._measurement.run(partial(function, *args, **kwargs))
         finally:
             running.reset(token)
@@ -124,6 +122,9 @@ class Scope:
     def run(self, call: GraphCall) -> Any:
         """Runs one graph of the step."""
         follower, state = self.follower, self.state
+        if follower and follower.tape.is_closed:  # by a backward inside the call: a new step begins
+            follower = self._follow(call.inputs)
+            self.on_return.enter_context(follower.following(call.inputs))
         self._graphs += 1
         self._whole = None
         is_first = self._graphs == 1 and not state.has_many_calls
@@ -177,12 +178,11 @@ class Scope:
         return self.options
 
     def _run_whole(self, runner: Runner, plans: Plans, inputs: Sequence[Any]) -> Any:
-        self._whole = plan = plans.plans[0]
+        self._whole = plans
+        plan = plans.plans[0]
         run = partial(self._run_plan, runner, inputs, plan)
-        is_due = (
-            plans.is_exact and not self._measurement.is_on and self._is_measurable(plan.kernels)
-        )
-        if is_due and not self.state.peaks.get(id(plan), list):
+        is_due = plans.is_exact and plans.measured_peak is None and not self._measurement.is_on
+        if is_due and self._is_measurable(plan.kernels):
             self._measurement = Measurement(True, tensors_in(inputs[:8]))
             run = partial(self._measurement.run, run)
         return self.follower.run_whole(plan, run, inputs) if self.follower else run()
@@ -206,13 +206,18 @@ class Scope:
                 self._note_peak()
 
     def leave_backward(self, result: object) -> None:
-        """For a caller who runs backward from `result`, perhaps after a loss and further calls."""
-        if not self.follower:
-            return
-        waiting = None
-        if not self.state.sees_loss and self.follower.calls == 1:
-            waiting = _waiting[self._limits] = _Waiting(self)
-        self.follower.leave_backward(result, waiting)
+        """For a caller who runs backward from `result`."""
+        if self.follower and self.follower.is_in_forward:
+            self._callers_backward.add_call(result, self, has_loss=self.state.sees_loss)
+            if not self.state.sees_loss:
+                _waiting[self._limits] = self
+
+    def backward_inside(self, roots: object, backward: Callable[[], None]) -> None:
+        """For a compiled function that runs `backward` itself. That ends its step."""
+        assert self.follower
+        with private.no_mode(self.follower.tape):
+            self._callers_backward.add_call(roots, self, has_loss=True)
+            backward()
 
     def _is_measurable(self, kernels: int) -> bool:
         state = self.state
@@ -220,12 +225,29 @@ class Scope:
 
     def _note_peak(self) -> None:
         """For the report. One step is measured under each plan, and one on each known path."""
-        measured = self._measurement.peak
-        if self._whole:
-            known = self.state.peaks.get(id(self._whole), list)
-            if measured is not None and not known:
-                known.append(measured)
-            self.peak = known[0] if known else None
-        elif self.follower and (path := self.follower.path):
-            self.peak = path.measured_peak = path.measured_peak or measured
+        path = self.follower.path if self.follower else None
+        if known := self._whole or path:
+            self.peak = known.measured_peak = known.measured_peak or self._measurement.peak
+        if path:
             self.state.measures_next = self.peak is None and self._is_measurable(path.kernels)
+
+
+@cache  # so that Dynamo finds the same function in every step
+def _noticing(backward: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `torch.autograd.backward` while a compiled function runs."""
+
+    @wraps(backward)
+    @private.never_compiled
+    def noticing(tensors: object, *args: Any, **kwargs: Any) -> None:
+        run = partial(backward, tensors, *args, **kwargs)
+        scope = running.get()
+        # The planner's own passes run with the tape set aside.
+        is_open = scope and scope.follower and scope.follower.is_in_forward and is_followed()
+        given = inspect.signature(backward).bind(tensors, *args, **kwargs).arguments
+        is_last = not (given.get("retain_graph") or given.get("create_graph"))
+        if scope and is_open and is_last and not scope.state.sees_loss:
+            scope.backward_inside(tensors, run)
+        else:
+            run()
+
+    return noticing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -32,14 +33,14 @@ class StagedTape(EvictingTape):
         self.held_by_results = 0  # the bytes between the graphs, as the latest one ended
         self.has_planned_graphs = False
 
-    def _before_kernel(self, func: Any, forecast: Forecast) -> None:
+    def _before_kernel(self, func: Any, tensors: list[Tensor], forecast: Forecast) -> None:
         record = self.record
         self.kernels += 1
         between = self.ledger.between + self._reserved
         need = forecast.need + forecast.workspace_margin
         if self._is_forward:
             if not record.is_in_graph:
-                record.note_code(func, between + need)
+                record.note_code((func, *[t.requires_grad for t in tensors]), between + need)
         elif (visit := record.note_backward(between, need)) and (footprint := visit.footprint):
             # From here on the ledger sees what the graph makes, but not when it frees what it kept.
             visit.footprint = None
@@ -95,6 +96,7 @@ class StagedTape(EvictingTape):
 
     def _forget_lineage(self, results: list[Tensor]) -> None:
         """After a graph that ran unseen, and may have changed whatever a replay would read."""
+        self.ledger.forget_copies()
         if self._has_lineage:
             self._has_lineage = False
             for value in list(self.ledger.values.values()):
@@ -111,6 +113,11 @@ class StagedTape(EvictingTape):
         if node is not None:
             node.metadata.update(dict.fromkeys((self._mark, *marks)))  # type: ignore[attr-defined]
 
+    def loose_tensors(self) -> list[Tensor]:
+        """Those with a history that the step has made, and that are alive, wherever they are."""
+        tensors = (root() for root in self.roots if isinstance(root, weakref.ref))
+        return [t for t in tensors if t is not None and t.grad_fn]
+
     def reserve(self, size: int) -> int:
         """Leaves room for a loss that the caller computes. Returns the bytes that do not fit."""
         self._reserved += size
@@ -123,6 +130,7 @@ class StagedTape(EvictingTape):
     def pause(self, nodes: Iterable[Node]) -> None:
         """For when the caller's code runs before backward, and may write to what a replay reads."""
         self.record.note_code(None, 0)
+        self.ledger.forget_copies()
         if not (self._has_lineage or self.has_evicted):
             self.roots.clear()
             return
@@ -130,8 +138,7 @@ class StagedTape(EvictingTape):
         self._take_over_saves()
         with modes.no_autocast(), torch.no_grad():
             for value in list(self.ledger.values.values()):
-                is_there = value.storage() is not None and not value.fingerprint
-                if is_there and not value.is_idle(value.full_holds()):
+                if value.storage() is not None and not value.is_idle(value.full_holds()):
                     is_whole = value.nbytes <= _WHOLE
                     value.fingerprint = checks.on_input(value.tensor(), "step", is_whole)
                     if not value.is_weight:  # for a further call, which may find it changed

@@ -24,7 +24,6 @@ class StepState:
         self.paths = Paths()
         self.forecasts = LRU[Forecasts](4)  # by the settings of torch
         self.learned = LRU[Learned](256)  # by the sizes of the arguments
-        self.peaks = LRU[list[int]](64)  # by plan: nothing, or its measured peak
         self.measures_next = False  # whether the latest step was on a path with no measured peak
         self.enables_gradients = False  # whether its code has switched them on by itself
         self.has_many_calls = False  # whether a step has called it twice

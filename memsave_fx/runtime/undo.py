@@ -16,7 +16,6 @@ from memsave_fx.trace import saves
 class Undo:
     def __init__(self, ledger: Ledger) -> None:
         """Make it before the step. The `ledger` keeps what the step's kernels overwrite."""
-        self.is_possible = True
         self._ledger = ledger
         self._host_stream = torch.get_rng_state()
         self._gpu_streams = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
@@ -40,7 +39,7 @@ class Undo:
     def run(self) -> bool:
         """Changes nothing, and returns False, unless it can put back all."""
         with torch.no_grad():
-            if not self.is_possible or not self._ledger.undo():
+            if not self._ledger.undo():
                 return False
         for weight, lacked_gradient in self._lacked_gradient.items():
             if lacked_gradient:

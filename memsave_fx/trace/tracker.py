@@ -19,7 +19,7 @@ class StorageTracker(Generic[Record]):
 
     def __init__(self, on_free: Callable[[Record], None]) -> None:
         self.records: dict[int | None, Record] = {}  # by storage id. Only the tracker writes to it.
-        self._references: dict[int, weakref.ref[UntypedStorage]] = {}
+        self._references: dict[int | None, weakref.ref[UntypedStorage]] = {}
         self._on_free = on_free
 
     def track(self, tensor: Tensor, record: Record) -> None:
@@ -28,6 +28,11 @@ class StorageTracker(Generic[Record]):
         if key not in self._references:
             self._references[key] = weakref.ref(tensor.untyped_storage(), partial(self._drop, key))
         self.records[key] = record
+
+    def forget(self, key: int | None) -> None:
+        """Without calling `on_free`."""
+        self._references.pop(key, None)
+        self.records.pop(key, None)
 
     def clear(self) -> None:
         """Forgets every storage, without calling `on_free`."""

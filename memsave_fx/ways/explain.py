@@ -17,7 +17,7 @@ from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of, gpu_named
 from memsave_fx.errors import OptionError
 from memsave_fx.explain.plot import Curve
-from memsave_fx.explain.rehearsal import Stage, explain_compiled, explain_graph
+from memsave_fx.explain.rehearsal import Subject, explain_compiled, explain_graph
 from memsave_fx.explain.report import Report
 from memsave_fx.explain.verdict import explain_run
 from memsave_fx.ir.device import Device
@@ -86,7 +86,7 @@ def explain(
     @torch.enable_grad()
     def rehearse() -> Curve:
         return Curve.of(
-            Stage(model, args, kwargs, loss_fn, device).eager(), device or device_of(inputs)
+            Subject(model, args, kwargs, loss_fn, device).eager(), device or device_of(inputs)
         )
 
     if capture == "backend" and isinstance(model, nn.Module):
@@ -112,7 +112,7 @@ def _explain(
 ) -> Report:
     if capture != "rewrite":
         state = StepState(parsed, sees_loss=capture == "step")
-        return explain_compiled(Stage(model, args, kwargs, loss_fn, device), Limits(state))
+        return explain_compiled(Subject(model, args, kwargs, loss_fn, device), Limits(state))
     arguments = Arguments(args, kwargs)
     with torch.enable_grad():
         graph = symbolic.capture(model, arguments, parsed).graph

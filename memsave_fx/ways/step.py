@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from memsave_fx.compat import features, frames, private
 from memsave_fx.errors import MemsaveError, OptionError
-from memsave_fx.explain.rehearsal import Stage, explain_compiled, make_runner
+from memsave_fx.explain.rehearsal import Subject, explain_compiled, make_runner
 from memsave_fx.explain.report import Report
 from memsave_fx.ir.tensors import Layout, is_dense, replace_tensors
 from memsave_fx.machine.fitter import Fitter
@@ -121,7 +121,7 @@ class Step:
             state.is_offloading = self.state.is_offloading
             limits = Limits(state)
             limits.store = self._fitter.store
-            report = explain_compiled(Stage(self.function, args, kwargs, find_loss), limits)
+            report = explain_compiled(Subject(self.function, args, kwargs, find_loss), limits)
             if (updater := self._fitter.updater) and (note := updater.why_ordinary()):
                 report = replace(report, notes=(*report.notes, f"memsave {note}"))
             self._report = replace(report, measured_peak=peak, budget=limit or report.budget)

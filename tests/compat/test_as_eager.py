@@ -51,6 +51,11 @@ def outcome(wrap, body, sizes=(8, 8, 8), between=lambda model: None):
     return [w.grad for w in model.parameters()], model.state_dict(), notes, draws
 
 
+def left_to_eager(is_left=True):
+    warns = pytest.warns(UserWarning, match="memsave cannot see into a function")
+    return warns if is_left else contextlib.nullcontext()
+
+
 def check(lean, body, **how):
     assert_same(outcome(lean, body, **how), outcome(eager, body, **how))
 
@@ -68,7 +73,8 @@ def test_what_dynamo_would_change(name, way, tmp_path, graphs):
     program = programs.Program(
         0, ["plain", name, "plain"], [], "sgd", 1, None, None, [8, 12, 8], way, True, "none", False
     )
-    assert_same(programs.run(program, tmp_path)[0], programs.run(program)[0])
+    with left_to_eager(name in ("kernel_error_caught", "tracer_error")):
+        assert_same(programs.run(program, tmp_path)[0], programs.run(program)[0])
     assert graphs
 
 
@@ -143,7 +149,8 @@ def test_a_context_manager_may_catch_a_kernels_error(manager, lean):
             x = x * torch.linalg.cholesky(-torch.ones(1, 1))
         return model(x)
 
-    check(lean, body)
+    with left_to_eager():
+        check(lean, body)
 
 
 def test_a_reentrant_checkpoint_runs_without_gradients(lean):
@@ -275,7 +282,8 @@ def test_second_derivatives_of_an_autograd_function(kind, graphs):
         (slope,) = torch.autograd.grad(kind.apply(model(x)).sum(), x, create_graph=True)
         return slope
 
-    check(memsave_fx.step, body, sizes=[8])
+    with left_to_eager(kind is Exp):
+        check(memsave_fx.step, body, sizes=[8])
     is_captured = any("autograd_function" in graph.code for graph in graphs)
     assert is_captured == (kind in (programs.Swish, Cube))
 

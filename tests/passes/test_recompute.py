@@ -25,7 +25,7 @@ def gelu(_, x):
 
 def formula():
     layers = (layer for _ in range(6) for layer in (nn.Linear(64, 64), Net(gelu)))
-    return nn.Sequential(*layers, nn.Linear(64, 1)), image(1024, 64)
+    return nn.Sequential(*layers, nn.Linear(64, 1)), image(2048, 64)
 
 
 @pytest.mark.parametrize(

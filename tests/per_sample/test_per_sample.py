@@ -111,7 +111,6 @@ def test_layers(name):
     check(MODELS[name](), samples(4, 6))
 
 
-@pytest.mark.filterwarnings("ignore:memsave takes the samples one by one")
 @pytest.mark.parametrize(
     "options",
     [{}, {"padding_idx": 2}, {"sparse": True}, {"padding_idx": -1, "scale_grad_by_freq": True}],
@@ -123,12 +122,12 @@ def test_embedding_with_a_tied_head(options):
     check(model, torch.randint(4, (5, 9)))
 
 
-@pytest.mark.filterwarnings("ignore:memsave takes the samples one by one")
 def test_layers_that_change_themselves_are_left_as_they_were():
     model = nn.Sequential(nn.Embedding(4, 6, max_norm=0.5), nn.utils.spectral_norm(LINEAR()))
     x, y = torch.randint(4, (5, 9)), torch.randn(5)
     state, attribute = copy.deepcopy(model.state_dict()), model[1].weight
-    found = per_sample_grads(model, wavy, x, y)
+    with pytest.warns(UserWarning, match="one by one"):
+        found = per_sample_grads(model, wavy, x, y)
     assert_same(model.state_dict(), state)
     assert model[1].weight is attribute
     last = {name: rows[-1:] for name, rows in found.items()}
@@ -157,13 +156,13 @@ def test_group_norm_resnet():
     check(model, samples(3, 32, 32)[:3], F.cross_entropy, torch.arange(3))
 
 
-@pytest.mark.filterwarnings("ignore:memsave takes the samples one by one")
 def test_transformer():
     sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 50, "use_cache": False}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
     tokens = torch.randint(50, (5, 7))
     inputs = {"input_ids": tokens, "attention_mask": torch.ones(5, 7).tril(3).long()}
-    check(model, inputs, lambda output, y: F.cross_entropy(output.logits[0], y[0]), tokens)
+    with pytest.warns(UserWarning, match="one by one"):
+        check(model, inputs, lambda output, y: F.cross_entropy(output.logits[0], y[0]), tokens)
 
 
 def test_each_sample_gets_its_own_dropout():

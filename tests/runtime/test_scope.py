@@ -53,7 +53,7 @@ def trainer(way, model, **options):
     return train
 
 
-@pytest.mark.parametrize("way", ["backend", "step", "attach"])
+@pytest.mark.parametrize("way", ["backend", "step", pytest.param("attach", marks=pytest.mark.slow)])
 def test_a_limit_holds_on_every_path_and_known_ones_are_not_followed(way, followed, backend):
     model, x = branching()
     budget = 16 * x.nbytes
@@ -85,6 +85,7 @@ def test_a_known_path_is_checked_for_larger_sizes(way):
         assert peak <= budget
 
 
+@pytest.mark.slow
 def test_a_record_that_adds_to_gradients_also_serves_a_step_that_makes_them():
     def body(model, x):
         h = model.first(x)
@@ -130,7 +131,7 @@ def test_a_result_may_be_changed_between_two_calls(backend):
     assert_same(outcome(model, eagerly(backend(model, budget="min"), loss))[1], expected)
 
 
-@pytest.mark.parametrize("way", ["backend", "attach"])
+@pytest.mark.parametrize("way", ["backend", pytest.param("attach", marks=pytest.mark.slow)])
 def test_the_callers_backward_is_refused_and_undone(way):
     model, x = branching()
     given, stream = (x, torch.tensor(1)), torch.get_rng_state()

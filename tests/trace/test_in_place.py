@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import memsave_fx
 from memsave_fx import ops
 from memsave_fx.meter import peak_bytes
+from memsave_fx.runtime.follower import Follower
 from memsave_fx.trace.fake import pretend
 from memsave_fx.trace.probe import measure_workspaces
 from memsave_fx.trace.recorder import Recorder
@@ -114,10 +115,11 @@ def test_the_predicted_peak_is_the_real_one(name):
     assert real - SCALARS <= predicted < real + MATRIX / 2
 
 
-def test_a_step_that_the_tape_follows_is_predicted_out_of_place():
+def test_a_step_that_the_tape_follows_is_predicted_out_of_place(monkeypatch):
     x = torch.randn(SIDE, SIDE, requires_grad=True)
     uncaptured = torch.compiler.disable(lambda: x.max(0)[0])
     step = memsave_fx.step(lambda: uncaptured().sum(), budget=10 * MATRIX)
+    monkeypatch.setattr(Follower, "_fork_at", lambda *_: None)  # no path is ever known
     assert memsave_fx.explain(step).peak >= 2 * MATRIX
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -312,6 +311,7 @@ def broken(between=lambda x: x):
     return Net(body, first=first[:-1], second=second[:-1], third=third), x
 
 
+@pytest.mark.slow
 def test_fragments_share_one_budget(backend):
     model, x = broken()
     budget = step_peak(model, model, x) * 2 // 5
@@ -323,20 +323,21 @@ def test_fragments_share_one_budget(backend):
 @pytest.mark.slow
 def test_fragments_minimum_works(backend):
     model, x = broken()
-    least = minimum(backend, model, x)
+    with pytest.raises(BudgetError) as refusal:
+        backend(model, budget=x.nbytes)(x).sum().backward()
+    least = refusal.value.minimum
     assert model.first[0][0].weight.grad is None
     lean = backend.check(model, x, budget=least)
     assert step_peak(lean, model, x) <= least < 0.35 * step_peak(model, model, x)
 
 
 @pytest.mark.slow
-def test_first_step_of_fragments_is_lean_and_later_ones_relax(backend):
+def test_fragments_with_room_to_spare_recompute_nothing(backend, remade):
     model, x = broken()
-    lean, most = backend(model, budget="10GiB"), step_peak(model, model, x)
-    assert step_peak(lean, model, x) < 0.5 * most
-    backend.graphs.clear()
-    lean(x).sum().backward()
-    assert not backend.recomputed
+    lean = backend(model, budget="10GiB")
+    for _ in range(3):
+        lean(x).sum().backward()
+    assert backend.graphs and not backend.recomputed and not remade
 
 
 def test_one_graph_that_runs_many_times(backend):
@@ -362,12 +363,10 @@ def test_each_model_has_its_own_account(backend):
 
 
 @pytest.mark.slow
-def test_warns_once_of_memory_that_it_cannot_see(backend):
+def test_uncaptured_code_between_fragments_is_inside_the_budget(backend):
     model, x = broken(torch.compiler.disable(lambda x: x.sin().sin()))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        backend.check(model, x, budget="60%")
-    assert sum("The budget covers" in str(warning.message) for warning in caught) == 1
+    lean = backend.check(model, x, budget="60%")
+    assert step_peak(lean, model, x) <= 0.6 * step_peak(model, model, x)
 
 
 @pytest.mark.slow

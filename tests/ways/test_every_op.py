@@ -85,9 +85,10 @@ def check(way, call, args, kwargs, is_exact=True):
         return False
     way.graphs.clear()
     torch.compiler.reset()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "memsave left part")  # an op that needs values
+    with warnings.catch_warnings(record=True) as said:
+        warnings.filterwarnings("always", "memsave left part")  # an op that needs values
         found = results(way(model, *inputs, budget="min"), model, inputs)
+    assert not (said and way.recomputed)
     (assert_same if is_exact else torch.testing.assert_close)(found, expected)
     return bool(way.recomputed)
 
