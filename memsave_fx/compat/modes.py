@@ -59,6 +59,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     *_KERNEL_SETTINGS,
 )
 Switch = tuple[Callable[[Any], Any], Any, Any]  # how to set it, its value, and the wanted one
+ModeChanges = tuple[tuple[int, str], ...]  # as a plan stores them: a setting's position, its value
 
 
 def settings() -> tuple[Any, ...]:
@@ -80,28 +81,21 @@ def switches_to(wanted: tuple[Any, ...]) -> list[Switch]:
     return [(put, old, new) for (_, put), old, new in rows if old != new]
 
 
-_CODED = (False, True, torch.float16, torch.bfloat16)  # the values of grad mode and autocast
-_BASE, _MODES = len(_CODED) + 1, len(_SETTINGS) - len(_KERNEL_SETTINGS)
+_MODES = len(_SETTINGS) - len(_KERNEL_SETTINGS)  # the first settings are grad mode and autocast
+_MODE_VALUES = {str(value): value for value in (False, True, torch.float16, torch.bfloat16)}
 
 
-def code_of(wanted: tuple[Any, ...], present: tuple[Any, ...]) -> int | None:
-    """How two values of `settings()` differ, as a number that a plan can store.
-
-    It is 0 if they are the same, and None if they differ in more than grad mode and autocast.
-    """
-    changes = {
-        i: new for i, (new, old) in enumerate(zip(wanted, present, strict=True)) if new != old
-    }
-    if any(index >= _MODES or value not in _CODED for index, value in changes.items()):
-        return None
-    return sum((1 + _CODED.index(value)) * _BASE**index for index, value in changes.items())
+def mode_changes(wanted: tuple[Any, ...], present: tuple[Any, ...]) -> ModeChanges | None:
+    """How two values of `settings()` differ. None if it is in more than grad mode and autocast."""
+    pairs = enumerate(zip(wanted, present, strict=True))
+    changes = tuple((position, str(new)) for position, (new, old) in pairs if new != old)
+    is_storable = all(position < _MODES and value in _MODE_VALUES for position, value in changes)
+    return changes if is_storable else None
 
 
-def switches_in(code: int) -> list[Switch]:
-    digits = (
-        (get, put, code // _BASE**i % _BASE) for i, (get, put) in enumerate(_SETTINGS[:_MODES])
-    )
-    return [(put, get(), _CODED[digit - 1]) for get, put, digit in digits if digit]
+def switches_in(changes: ModeChanges) -> list[Switch]:
+    rows = ((*_SETTINGS[position], value) for position, value in changes)
+    return [(put, get(), _MODE_VALUES[value]) for get, put, value in rows]
 
 
 class Switched:

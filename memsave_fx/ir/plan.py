@@ -37,6 +37,7 @@ class Candidate(NamedTuple):
     nodes: tuple[str, ...]
     numbers: tuple[int, ...] = ()  # such as the strides to restore, or the elements in a tile
     nbytes: int = 0  # that these nodes no longer keep, or that no longer exist whole
+    modes: tuple[tuple[tuple[int, str], ...], ...] = ()  # that each moved node takes along
 
 
 Form = tuple[Candidate, ...]

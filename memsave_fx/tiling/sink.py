@@ -81,30 +81,30 @@ def _may_move(survey: Survey, moved: list[int]) -> bool:
 
 def _candidate(survey: Survey, moved: list[int]) -> Candidate | None:
     names = tuple(survey.nodes[position].name for position in moved)
-    there, codes = survey.traced.calls[names[-1]].settings, []
+    there, changes = survey.traced.calls[names[-1]].settings, []
     for name, position in zip(names, moved, strict=True):
         own = survey.traced.calls[name].settings if survey.ops[position] else there
-        if (code := modes.code_of(own, there)) is None:
+        if (found := modes.mode_changes(own, there)) is None:
             return None
-        codes.append(code)
-    return Candidate(Kind.SINK, names, tuple(codes))
+        changes.append(found)
+    return Candidate(Kind.SINK, names, modes=tuple(changes))
 
 
 def emit_sink(first: fx.Node, candidate: Candidate) -> None:
     nodes = {node.name: node for node in first.graph.nodes}
     last = nodes[candidate.nodes[-1]]
-    for name, code in zip(candidate.nodes[:-1], candidate.numbers, strict=False):
+    for name, changes in zip(candidate.nodes[:-1], candidate.modes, strict=False):
         last.prepend(node := nodes[name])
-        if code:
-            node.op, node.target = "call_function", in_modes(node.target, code)
+        if changes:
+            node.op, node.target = "call_function", in_modes(node.target, changes)
 
 
-def in_modes(target: str | Callable[..., Any], code: int) -> Callable[..., Any]:
-    """`target` is a function or the name of a method, and `code` is from `modes.code_of`."""
+def in_modes(target: str | Callable[..., Any], changes: modes.ModeChanges) -> Callable[..., Any]:
+    """`target` is a function or the name of a method."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # Outside an autocast block, nothing would ever clear the cache of casts.
-        with modes.Switched(modes.switches_in(code)), modes.uncached_casts():
+        with modes.Switched(modes.switches_in(changes)), modes.uncached_casts():
             if isinstance(target, str):
                 return getattr(args[0], target)(*args[1:], **kwargs)
             return target(*args, **kwargs)
