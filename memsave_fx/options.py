@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -22,9 +23,12 @@ NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "reco
 """The rules and passes that `only` and `skip` choose among."""
 
 OPTIONS = (
-    *("budget", "memory", "offload", "only", "skip", "exclude"),
+    *("budget", "memory", "strict", "offload", "only", "skip", "exclude"),
     *("compiler", "inductor_mode", "verbose"),
 )
+VARIABLES = {"budget": "MEMSAVE_BUDGET", "memory": "MEMSAVE_MEMORY"}
+_NO = ("false", "none", "no", "off", "0")
+_NO_FOLDER = re.compile(r"true|yes|on|1|auto|disk|nvme|ssd|host|ram|gpu|(cpu|cuda|mps|xpu)(:\d+)?")
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 
@@ -38,17 +42,23 @@ class Options:
     inductor_mode: str | None = None
     memory: int | Literal["auto"] | None = None
     offload: str | None = None  # "cpu", or a directory
+    strict: bool = True
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Options:
-        _check_known("option", given, OPTIONS)
+    def for_training(cls, given: Mapping[str, Any], others: tuple[str, ...] = ()) -> Options:
+        """With the limits of the environment, if none is given. `others` are as for `parse`."""
+        if given.get("budget") is None and given.get("memory") is None:
+            given = {**given, **_limits_of_environment()}
+        return cls.parse(given, others)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], others: tuple[str, ...] = ()) -> Options:
+        """`others` are the caller's own arguments, which the message for an unknown one lists."""
+        _check_known("option", given, (*OPTIONS, *others))
         only = NAMES if given.get("only") is None else _strings("only", given["only"])
         skip = _strings("skip", given.get("skip"))
         _check_known("name in `only`", only, NAMES)
         _check_known("name in `skip`", skip, NAMES)
-        verbose = given.get("verbose", False)
-        if verbose not in (True, False, None):
-            raise OptionError(f"`verbose` must be True or False, not {verbose!r}.")
         exclude = _strings("exclude", given.get("exclude"))
         budget, memory = _limits(given.get("budget"), given.get("memory"))
         compiler, mode = given.get("compiler") or "eager", given.get("inductor_mode")
@@ -64,12 +74,13 @@ class Options:
         return cls(
             enabled,
             exclude,
-            bool(verbose),
+            _flag("verbose", given, default=False),
             budget,
             compiler,
             mode,
             memory,
             _place(given.get("offload")),
+            _flag("strict", given, default=True),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,6 +89,7 @@ class Options:
         budget = self.budget and self.budget.spelled()
         others = {name: getattr(self, name) for name in ("compiler", "inductor_mode", "verbose")}
         others |= {name: value for name in ("memory", "offload") if (value := getattr(self, name))}
+        others |= {} if self.strict else {"strict": False}
         return {"budget": budget, "skip": skip, "exclude": [*self.exclude], **others}
 
     def without_inductor(self) -> Options:
@@ -113,6 +125,23 @@ class Options:
         return replace(self, exclude=(*self.exclude, *others))
 
 
+def _flag(name: str, given: Mapping[str, Any], default: bool) -> bool:
+    if (value := given.get(name)) not in (True, False, None):
+        raise OptionError(f"`{name}` must be True or False, not {value!r}.")
+    return default if value is None else bool(value)
+
+
+def _limits_of_environment() -> dict[str, str]:
+    texts = {name: os.environ.get(variable, "") for name, variable in VARIABLES.items()}
+    # Quotes stay in a value that comes from Docker's file of variables, or from Windows' `set`.
+    found = {name: value for name, text in texts.items() if (value := text.strip().strip("\"'"))}
+    try:
+        _limits(found.get("budget"), found.get("memory"))
+    except OptionError as error:
+        raise OptionError(f"{' and '.join(map(VARIABLES.__getitem__, found))}: {error}") from None
+    return found
+
+
 def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
 
@@ -143,6 +172,13 @@ def _place(offload: Any) -> str | None:
         raise OptionError(f'`offload` must be False, "cpu" or a directory, not {offload!r}.')
     if isinstance(offload, str) and text.lower() == "cpu":
         return "cpu"
+    if isinstance(offload, str) and text.lower() in _NO:
+        return None
+    if isinstance(offload, str) and _NO_FOLDER.fullmatch(text.lower()):
+        raise OptionError(
+            f'`offload` says where tensors go: "cpu" or a directory, not {offload!r}. For a '
+            f'directory of that name, write "./{text}".'
+        )
     path = Path(text).expanduser().resolve()
     there = next(folder for folder in (path, *path.parents) if folder.exists())
     if not there.is_dir() or not os.access(there, os.W_OK):

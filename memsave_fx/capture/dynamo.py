@@ -23,6 +23,7 @@ from memsave_fx.ir.tensors import is_dense
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _MANGLING = re.compile(r"^[lg]_(self_|fn_)?|(?<![a-z0-9])(modules|parameters|buffers)_")
+_BY_TABLE = re.compile(r"(\.__dict__\['_modules'\]|\._modules)\['([^']*)'\]")  # a child's name
 _VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.args)?(\[\d+\])?(\.__self__)?\.?")  # L['self'].
 
 
@@ -124,7 +125,8 @@ def _is_layer(node: fx.Node) -> bool:
 def _marks(node: fx.Node, sizes: set[Any]) -> dict[str, bool]:
     example = node.meta.get("example_value")
     if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
-        is_free = sizes.isdisjoint(private.symbols_in(example))
+        symbols = private.symbols_in(example)  # none for a fixed size that is read from a tensor
+        is_free = sizes.isdisjoint(symbols) and (bool(symbols) or node.op == "placeholder")
         return {NUMBER: is_free, FIXED: is_free}
     if not isinstance(example, Tensor) or not example.dim() or private.symbols_in(example):
         return {}
@@ -193,6 +195,7 @@ def _module_path(node: fx.Node, paths: dict[str, str]) -> str:
     if not stack:
         return ""
     key, (spelled, _) = next(reversed(stack.items()))
+    spelled = _BY_TABLE.sub(r".\2", spelled)
     return paths.get(key.partition("@")[0], _VARIABLE.sub("", spelled))
 
 

@@ -30,7 +30,9 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     """The flags, and the library's options among them."""
     flags = _parser().parse_args(argv)
-    options = {name: getattr(flags, name) for name in OPTIONS}
+    if flags.command == "run":
+        return flags, {}
+    options = {name: getattr(flags, name, None) for name in OPTIONS}
     budget = Options.parse(options).budget
     flags.is_run = any(getattr(flags, name) is not None for name in _OF_A_RUN)
     if flags.is_run and flags.measure:
@@ -52,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="memsave-fx", description="Train a PyTorch model in less memory.")
     parser.add_argument("--version", action="version", version=version("memsave-fx"))
     summary = "Predict the peak memory of a training step, in eager and with memsave."
-    explain = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    _add_run(commands)
+    explain = commands.add_parser(
         "explain", help=summary, description=summary, epilog=f"Example: {_EXAMPLE}"
     )
     words: dict[str, Any] = {"action": "extend", "type": lambda text: text.split(",")}
@@ -101,6 +105,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--measure", action="store_true", help="also run real steps, with random weights")
     add("--largest-batch", action="store_true", help="the largest first size that fits --budget")
     return parser
+
+
+def _add_run(commands: Any) -> None:
+    summary = "Run a training script in less memory, with no change to it."
+    example = "Example: memsave-fx run --memory 8GiB train.py --epochs 3"
+    run = commands.add_parser(
+        "run", help=summary, description=summary, epilog=example, allow_abbrev=False
+    )
+    add = run.add_argument
+    add("--memory", metavar="SIZE", help="of the process or the card (default: all that is free)")
+    add("--budget", metavar="SIZE", help="of one step, such as 6GiB, 25%% or min")
+    add("--offload", metavar="PLACE", help="cpu, or a directory")
+    add("--no-strict", dest="strict", action="store_false", help="go on if the limit cannot be met")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its own flags")
+    add("script", nargs=argparse.REMAINDER, help="a file, and its own flags")
 
 
 def _told(read: Callable[[str], Any]) -> Callable[[str], Any]:

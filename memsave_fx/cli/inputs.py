@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ _SPEC = re.compile(
     r"(?:[\s,:@]+(?P<dtype>(?![xX]\b)[A-Za-z][\w.]*))?",
     re.IGNORECASE,
 )
+_LONGEST, _MOST_ELEMENTS = 10**8, 10**10
 _SHORT = {"fp16": "half", "bf16": "bfloat16", "fp32": "float", "fp64": "double"}
 
 
@@ -31,6 +33,11 @@ class Input:
             raise OptionError(
                 f"Cannot read the input {text!r}. Give positive sizes, with a name and a dtype if "
                 "need be: 64,3,224,224 or 64x3x224x224 or input_ids=4x512:int64."
+            )
+        if max(shape) > _LONGEST or math.prod(shape) > _MOST_ELEMENTS:
+            raise OptionError(
+                f"The input {text!r} is too large to plan. No size may be over {_LONGEST:,}, nor "
+                f"their product over {_MOST_ELEMENTS:,}. Give the sizes of one batch."
             )
         return cls(match["name"], shape, parse_dtype(match["dtype"]) if match["dtype"] else None)
 

@@ -1,4 +1,4 @@
-"""`memsave-fx explain`: what it works out, and how it says so."""
+"""The command's entry, and `memsave-fx explain`: what it works out, and how it says so."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import psutil
 import torch
 from tabulate import tabulate
 
+from memsave_fx.cli import script
 from memsave_fx.cli.arguments import parse
 from memsave_fx.cli.models import find_factory
 from memsave_fx.cli.training import Setup, Training
@@ -37,12 +38,9 @@ _SAFE_SHARE = 0.7  # of the memory, as a CPU's process that runs out is killed w
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         flags, options = parse(argv)
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the report's notes have what matters
-            report, found = _work_out(flags, options)
-        text = json.dumps(report.to_dict() | found) if flags.json else _as_text(report, found)
-        print(text, flush=True)
-        return 0
+        if flags.command == "explain":
+            return _explain(flags, options)
+        run = script.prepare(flags)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `head`
@@ -53,6 +51,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error) if isinstance(error, MemsaveError) else source.summary(error) + where
         print("memsave-fx:", " ".join(message.split()), file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1
+    return run()  # whose errors are the script's own
+
+
+def _explain(flags: Namespace, options: dict[str, Any]) -> int:
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the report's notes have what matters
+        report, found = _work_out(flags, options)
+    text = json.dumps(report.to_dict() | found) if flags.json else _as_text(report, found)
+    print(text, flush=True)
+    return 0
 
 
 def _work_out(flags: Namespace, options: dict[str, Any]) -> tuple[Report, dict[str, Any]]:

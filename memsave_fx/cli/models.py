@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -27,7 +28,9 @@ def find_factory(spec: str) -> Factory:
         return _LIBRARIES[library](name)
     place, _, name = spec.rpartition(":")
     if not place or not name:
-        raise OptionError(f"Cannot read the model {spec!r}. Give {SPELLINGS}.")
+        is_hub_name = re.fullmatch(r"[\w.-]+(/[\w.-]+)?", spec) and not spec.endswith(".py")
+        hint = f" For one from the Hugging Face Hub, write hf:{spec}." if is_hub_name else ""
+        raise OptionError(f"Cannot read the model {spec!r}.{hint} Give {SPELLINGS}.")
     module = _run_file(Path(place)) if place.endswith(".py") else _import_own(place)
     try:
         found = operator.attrgetter(name)(module)

@@ -17,13 +17,21 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from memsave_fx.compat import autograd, branches, frames, private
+from memsave_fx.compat import autograd, branches, breaks, frames, private
 from memsave_fx.compat.frames import break_graph, callers
 from memsave_fx.compat.patching import wrapped
 from memsave_fx.compat.private.missing import TRACING, features_off, found
 
 with contextlib.suppress(ImportError):  # which `features.check` reports
-    from torch._dynamo import config, guards, side_effects, source, symbolic_convert, variables
+    from torch._dynamo import (
+        config,
+        guards,
+        output_graph,
+        side_effects,
+        source,
+        symbolic_convert,
+        variables,
+    )
     from torch._dynamo.variables import (
         base,
         builder,
@@ -32,7 +40,6 @@ with contextlib.suppress(ImportError):  # which `features.check` reports
         misc,
         user_defined,
     )
-    from torch._subclasses import fake_tensor
 
 _LOGS = ("warning", "warning_once", "info_once")  # Transformers adds the last two to every logger
 _SETTINGS = {
@@ -59,7 +66,7 @@ _changed: list[Any] = []
 
 
 @contextlib.contextmanager
-def tracing(more_recompiles: int) -> Iterator[None]:
+def tracing(broken: breaks.BrokenCalls) -> Iterator[None]:
     """For the trace of one frame. The lock keeps the rules from the traces of other threads."""
     if TRACING in features_off:
         raise frames.NotYet
@@ -81,6 +88,8 @@ def tracing(more_recompiles: int) -> Iterator[None]:
         (misc.DebuggingVariable, "call_function", _log),
         (base.MutationType, "__init__", _note_made),
         (side_effects.SideEffects, "mutation", _note_changed),
+        (symbolic_convert.InstructionTranslatorBase, "call_function", partial(breaks.call, broken)),
+        (output_graph.OutputGraph, "_get_stack_values_to_restore", breaks.stack_at_break),
     ]
     step = autograd.step
     if private.active_fake_mode() is None:  # eager's branches on a mask need its values
@@ -91,13 +100,12 @@ def tracing(more_recompiles: int) -> Iterator[None]:
         private.compile_lock(),
         config.patch(
             reorderable_logging_functions=logs,
-            recompile_limit=config.recompile_limit + more_recompiles,
+            recompile_limit=config.accumulated_recompile_limit,  # as the trace filter counts them
             **settings,
         ),
+        private.no_tracer_logs(),
         contextlib.ExitStack() as stack,
     ):
-        # The kernel's real error follows, or else the gate tells of the failure.
-        stack.enter_context(wrapped(fake_tensor.log, "exception", lambda _: fake_tensor.log.debug))
         stack.callback(_made.clear)
         stack.callback(_changed.clear)
         for owner, name, rule in rules:

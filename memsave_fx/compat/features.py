@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
-from memsave_fx.compat import as_eager, autograd, branches, frames, modes, private
+from memsave_fx.compat import as_eager, autograd, branches, breaks, frames, modes, private
 from memsave_fx.compat.private.missing import FIX, MEASURING, TRACING, features_off
 from memsave_fx.errors import MemsaveError
 
@@ -71,7 +71,7 @@ def _frames_can_be_skipped() -> bool:
 
 
 def _rules_apply() -> bool:
-    with as_eager.tracing(more_recompiles=0):
+    with as_eager.tracing({}):
         return True
 
 
@@ -137,7 +137,7 @@ FEATURES = (
     Feature(
         TRACING,
         "limits",
-        (as_eager, autograd, branches),
+        (as_eager, autograd, branches, breaks),
         """_subclasses.fake_tensor.unset_fake_temporarily _guards.TracingContext.get_traced_code
         _dynamo.eval_frame:compile_wrapper _dynamo.output_graph:compile_subgraph_reason
         _dynamo.output_graph:example_value _higher_order_ops.wrap:tag_activation_checkpoint

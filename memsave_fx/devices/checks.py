@@ -69,8 +69,9 @@ def on_input(tensor: Tensor, subject: str, is_whole: bool = True) -> Claim:
 
 def sample(tensor: Tensor) -> Tensor:
     """A copy of a few evenly spread elements."""
-    count, step, start = _spread(tensor.shape, tensor.stride())
     tensor = tensor.detach() if tensor.requires_grad else tensor
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    count, step, start = _spread(tensor.shape, tensor.stride())
     return torch.as_strided_copy(tensor, count, step, tensor.storage_offset() + start)
 
 
@@ -100,7 +101,7 @@ def fingerprint(tensor: Tensor) -> Tensor:
     All the bits are summed in columns that have a weight each, so that moving values shows too. The
     same change to every element may wrap round in those sums, so a sample counts as well.
     """
-    tensor = tensor.detach()
+    tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     if _is_packed(tensor.shape, tensor.stride()):
         tensor = tensor.as_strided((tensor.numel(),), (1,))
     size = tensor.element_size()

@@ -82,6 +82,7 @@ class Extrapolated:
             peak=self.default.peak,
             storages=stack.for_all(report.storages),
             notes=(*report.notes, _SHORTENED.format(SHOWN, stack.count)),
+            shown=f"With only the first {SHOWN} of its {stack.count} equal layers",
         )
 
     def within(self, activations: int, peak: int) -> Cost:

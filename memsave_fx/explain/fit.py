@@ -55,11 +55,21 @@ class Fit:
         if self.memory is None:
             return f"It needs {ours} with memsave, and {theirs} in eager."
         if not self.fits:
+            ours = self._beside_limit(self.memsave)
             return f"No: it needs {ours} even with memsave, and does not fit {self.place}{label}."
+        theirs = self._beside_limit(self.eager)
         if self.eager.total <= self.memory:
             return f"Yes: it fits {self.place} as it is, in {theirs}{label}."
-        sizes = f"in {ours}, where eager needs {theirs}"
+        sizes = f"in {self._beside_limit(self.memsave)}, where eager needs {theirs}"
         return f"Yes, with memsave: it fits {self.place} {sizes}{label}."
+
+    def _beside_limit(self, totals: Totals) -> str:
+        """In words that differ from the limit's, however near it is."""
+        assert self.memory is not None
+        if (size := format_bytes(totals.total)) != format_bytes(self.memory):
+            return size
+        way = "more" if totals.total > self.memory else "less"
+        return f"{format_bytes(abs(self.memory - totals.total))} {way} than the limit"
 
     def __str__(self) -> str:
         columns = (map(format_bytes, (*astuple(t), t.total)) for t in (self.eager, self.memsave))

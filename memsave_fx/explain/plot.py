@@ -54,7 +54,7 @@ def check_path(path: str | os.PathLike[str] | None) -> None:
         raise OptionError(f"Cannot save a plot as .{suffix}. Use .png, .svg or .pdf.")
 
 
-def draw(eager: Curve, rewritten: Curve, budget: int | None) -> Any:
+def draw(eager: Curve, rewritten: Curve, budget: int | None, title: str) -> Any:
     from matplotlib.figure import Figure
 
     top = max(*eager.levels, *rewritten.levels, budget or 0)
@@ -70,6 +70,7 @@ def draw(eager: Curve, rewritten: Curve, budget: int | None) -> Any:
     if budget is not None:
         label = f"budget: {format_bytes(budget)}"
         axes.axhline(budget / 1024**power, color="tab:red", linestyle="--", label=label)
+    axes.set_title(title)
     axes.set_xlabel("estimated time (eager's step = 1)")
     axes.set_ylabel(f"predicted memory ({('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]})")
     axes.set_xlim(left=0)

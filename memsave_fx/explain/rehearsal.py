@@ -39,8 +39,9 @@ from memsave_fx.trace.recorder import BRANCHES, Recorder
 from memsave_fx.trace.snapshot import Snapshot
 
 _OUTSIDE = "it is made outside the graphs that Dynamo captured"
-_EVICTED = "the step lets go of it when the budget runs short"
-_EVICTED_INSIDE = "Of what the graphs keep, {} is recomputed as the budget runs short."
+_EVICTED = "the step lets go of it as it runs"
+_LIGHT = "backward needs at most one bit per element"
+_EVICTED_INSIDE = "Of what the graphs keep, the step lets go of {} as it runs."
 _IN_PART = "Dynamo captured only part of the model: the rest keeps {}."
 
 
@@ -61,7 +62,7 @@ class _Rehearsal(Recorder):
         self.branch = None
         self.runs: list[_Run] = []
         self._outside: dict[Storage, source.Origin] = {}
-        self._evicted: dict[Storage, str] = {}  # with the kernel that makes it again
+        self._evicted: dict[Storage, str | None] = {}  # with any kernel that makes it again
 
     def run_graph(self, run: _Run, *inputs: Any) -> Any:
         self.runs.append(run)
@@ -76,16 +77,18 @@ class _Rehearsal(Recorder):
             line = source.line_of_stack(sys._getframe(1), Recorder.run.__code__)
             self._outside[storage] = source.Origin(find_caller().path(), line)
 
-    def on_evict(self, tensor: Tensor, kernel: str) -> None:
+    def on_evict(self, tensor: Tensor, kernel: str | None) -> None:
         if (storage := self.storage_of(tensor)) and storage.born < self.step.forward_end:
             self._evicted[storage] = kernel
 
     def rows_outside(self) -> list[KeptStorage]:
         rows = []
         for s, (path, line) in self._outside.items():
-            op = self._evicted.get(s, "")
+            op = self._evicted.get(s) or ""
             fate = ("recomputed", _EVICTED) if op else ("kept", _OUTSIDE)
-            if op or (s.born < self.step.forward_end <= s.freed and s.shape):
+            if s in self._evicted and not op:
+                fate = "compressed", _LIGHT
+            if s in self._evicted or (s.born < self.step.forward_end <= s.freed and s.shape):
                 rows.append(
                     KeptStorage(s.nbytes, s.shape, s.dtype, path, str(line or ""), op, *fate)
                 )
@@ -117,7 +120,8 @@ class Subject:
     @contextlib.contextmanager
     def _pretending(self) -> Iterator[Any]:
         roots = self.model, self._loss_fn
-        with pretend(roots, self._arguments, hooks=self._needs_hooks) as fakes:
+        host = torch.device("cpu")
+        with pretend(roots, self._arguments, hooks=self._needs_hooks, for_meta=host) as fakes:
             yield fakes
 
     def _rehearse(self, function: Callable[..., Any], fakes: Any, update: int | None) -> Trace:
@@ -211,7 +215,6 @@ def explain_compiled(subject: Subject, limits: Limits) -> Report:
     """Under Dynamo, as through the backend, or as through `step` if the state sees the loss."""
     state = limits.state
     trace_filter = TraceFilter(state)
-    limits_hit = private.recompile_limits_hit()
     gaps = list(coverage.known_gaps(subject.model, state.sees_loss))
     branches = []
 
@@ -221,8 +224,7 @@ def explain_compiled(subject: Subject, limits: Limits) -> Report:
 
     def call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scope = Scope(limits, (args, kwargs))
-        if scope.follower:
-            scope.follower.tape.on_evict = subject.rehearsal.on_evict
+        scope.on_evict = subject.rehearsal.on_evict
         result = scope.forward(compiled, args, kwargs)
         scope.leave_backward(result)
         return result
@@ -234,17 +236,15 @@ def explain_compiled(subject: Subject, limits: Limits) -> Report:
 
     def conclude(eager: Trace) -> tuple[list[str], int | None]:
         rehearsal, notes = subject.rehearsal, []
-        outside = sum(row.bytes for row in rehearsal.rows_outside())
-        if state.options.budget:  # which covers what is not captured too
-            notes += rehearsal.notes_on_evictions()
-        elif not rehearsal.runs:
-            notes.append(coverage.NO_GRAPH)
-        elif outside > 0.05 * rehearsal.step.peak:
-            notes.append(_IN_PART.format(format_bytes(outside)))
+        notes += rehearsal.notes_on_evictions()
+        outside = sum(row.bytes for row in rehearsal.rows_outside() if row.action == "kept")
+        if not state.options.budget:  # which would cover what is not captured too
+            if not rehearsal.runs and not branches:
+                notes.append(coverage.NO_GRAPH)
+            elif outside > 0.05 * rehearsal.step.peak:
+                notes.append(_IN_PART.format(format_bytes(outside)))
         if any(branches) or BRANCHES in (eager.stopped or ""):
             notes.append(coverage.BRANCH)
-        if private.recompile_limits_hit() > limits_hit:
-            notes.append(coverage.RECOMPILES)
         return [*notes, *gaps, *trace_filter.failures], state.limit
 
     # In the first step, compiling leaves cycles that hold what the graphs return, and the path is

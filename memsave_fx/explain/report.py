@@ -27,7 +27,7 @@ _ESTIMATE = (
 )
 _ROWS, _FEWEST_EQUAL = 15, 4
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")  # of a layer, in a path
-_NO_DATA = ("code", "curves")
+_NO_DATA = ("code", "curves", "shown")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Report:
     curves: tuple[Curve, Curve]
     measured_peak: int | None = None  # of the real step, in the report of a `step`
     fit: Fit | None = None  # of the whole run, if that was asked about
+    shown: str = ""  # the part of the model that `curves` are of, if not all of it
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report but for `code`, in the types of JSON."""
@@ -74,7 +75,7 @@ class Report:
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws memory over the step, saves it to `path` if given, and returns the figure."""
         check_path(path)
-        figure = draw(*self.curves, self.budget)
+        figure = draw(*self.curves, self.budget, self.shown)
         if path is not None:
             figure.savefig(path, dpi=150)
         return figure
@@ -97,9 +98,11 @@ class Report:
             (name, format_bytes(peak), f"{peak / (self.eager_peak or 1):.0%}")
             for name, peak in peaks.items()
         ]
-        return tabulate(
-            rows, ("predicted peak", "bytes", "of eager"), colalign=("left", "right", "right")
-        )
+        # Two rehearsals may stop at different places, so their shares would mean nothing.
+        columns = 2 if self.stopped else 3
+        headers = ("predicted peak", "bytes", "of eager")[:columns]
+        aligned = ("left", "right", "right")[:columns]
+        return tabulate([row[:columns] for row in rows], headers, colalign=aligned)
 
     def _table(self) -> str:
         if not self.storages:

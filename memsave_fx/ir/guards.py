@@ -21,4 +21,5 @@ def is_copied(nbytes: int, made_bytes: int, share: float) -> bool:
 
 def tolerance_for(dtype: str) -> float:
     """How far a replay may be off. A GPU may multiply float32 with the precision of float16."""
-    return {"float32": 2e-3, "float16": 8e-3, "bfloat16": 6e-2}.get(dtype, 1e-6)
+    real = {"complex64": "float32", "complex32": "float16"}.get(dtype, dtype)
+    return {"float32": 2e-3, "float16": 8e-3, "bfloat16": 6e-2}.get(real, 1e-6)

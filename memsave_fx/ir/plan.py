@@ -144,17 +144,29 @@ class Footprint(NamedTuple):
 NO_FOOTPRINT = Footprint(0, 0, 0, 0, 0, 0, 0)
 
 
+class Leftover(NamedTuple):
+    """A storage that a plan keeps from the forward pass."""
+
+    nbytes: int
+    node: str  # that makes it
+    subject: str  # its op, module and line
+    remedy: str  # what would free it, or why nothing would
+
+
 class Plan(NamedTuple):
     candidates: Form = ()
     sites: tuple[Site, ...] = ()
     footprint: Footprint | None = None  # None if the graph could not be planned
-    eager: Footprint | None = None  # for one of several graphs under a budget
+    eager: Footprint | None = None  # its `own_peak` and `kept` at least
     budget: int | None = None  # in bytes, if the plan is for a whole step
     notes: tuple[str, ...] = ()
     warning: str | None = None
+    advice: str | None = None  # on how the user's code could let it save more
     is_provisional: bool = False  # whether another try might give a better one
     uses_inductor: bool = False
     kernels: int = 0  # that the step runs, without its replays
+    largest: Leftover | None = None
+    minimum: int | None = None  # the budget that it needs, if it misses one that is not strict
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> Plan:
@@ -165,6 +177,7 @@ class Plan(NamedTuple):
             sites=tuple(_site(Site(*row)) for row in plan.sites),
             footprint=plan.footprint and Footprint(*plan.footprint),
             eager=plan.eager and Footprint(*plan.eager),
+            largest=plan.largest and Leftover(*plan.largest),
         )
 
 

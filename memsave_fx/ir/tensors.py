@@ -6,6 +6,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
+from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -42,14 +43,27 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether `tensor` is no more than sizes and strides over a storage."""
+    """Whether `tensor` is no more than sizes and strides over a storage.
+
+    So is a subclass that overrides only torch's functions, while such overrides are switched off.
+    """
+    kind = type(tensor)
+    if kind not in _PLAIN and (private.are_overrides_on() or has_own_kernels(kind)):
+        return False
     is_special = tensor.is_nested or tensor.is_quantized
-    return type(tensor) in _PLAIN and private.layout_of(tensor) is torch.strided and not is_special
+    return private.layout_of(tensor) is torch.strided and not is_special
+
+
+@cache
+def has_own_kernels(kind: Any) -> bool:
+    """Whether this kind of tensor has a `__torch_dispatch__` that is not for a fake one."""
+    is_inherited = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return not is_inherited and kind is not private.FakeTensor
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are the very numbers in its storage."""
-    return is_dense(tensor) and not tensor.dtype.is_complex and not tensor.is_neg()
+    return is_dense(tensor) and not tensor.is_conj() and not tensor.is_neg()
 
 
 def is_foreign(tensor: Tensor) -> bool:

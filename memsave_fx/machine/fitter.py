@@ -128,9 +128,11 @@ class Fitter(Limits):
         if self.updater:
             self.updater.begin(self._reached)
 
+    def _modules(self) -> list[nn.Module]:
+        return [item for item in self._reached or () if isinstance(item, nn.Module)]
+
     def _weights(self) -> list[Tensor]:
-        modules = (item for item in self._reached or () if isinstance(item, nn.Module))
-        found: list[Tensor] = [w for module in modules for w in module.parameters(recurse=False)]
+        found: list[Tensor] = [w for m in self._modules() for w in m.parameters(recurse=False)]
         if self.updater:
             found += listed_weights(self.updater.optimizer)
         return [w for w in dict.fromkeys(found) if w.requires_grad and not nn.parameter.is_lazy(w)]
@@ -155,7 +157,8 @@ class Fitter(Limits):
         is_resident = self.state.options.memory is not None
         if least is not None and is_resident and self.memory.left(self._needs.coming) < least:
             self._say_why_ordinary()
-            raise self.memory.refusal(least, is_bound=True)
+            if self.state.options.strict:
+                raise self.memory.refusal(least, is_bound=True)
         scope = Scope.open(self, arguments)
         if updater:
             updater.updating = scope.follower.updating if scope.follower else contextlib.nullcontext

@@ -124,7 +124,9 @@ class MemoryLimit:
     @contextlib.contextmanager
     def bounding(self) -> Iterator[None]:
         """Holds the limit, and words a refusal in its terms."""
-        is_bounded = self._options.memory is not None
+        # On a GPU it is a cap, past which the allocator raises.
+        is_harmless = self._options.strict or isinstance(self._memory, Host)
+        is_bounded = self._options.memory is not None and is_harmless
         try:
             with self._memory.bounded(self.limit) if is_bounded else contextlib.nullcontext():
                 yield

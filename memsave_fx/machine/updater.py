@@ -85,6 +85,7 @@ class Updater:
         self._norms: dict[Tensor, Tensor] = {}
         self._norm: Tensor | None = None
         self._waiting: dict[Tensor, None] = {}
+        self._held_outside: set[Tensor] = set()  # since before the step, as by a `state_dict()`
 
     @cached_property
     def needs_closure(self) -> bool:
@@ -146,6 +147,10 @@ class Updater:
     def watching(self) -> Iterator[None]:
         """For the user's function, so that `backward` can tell what it has put in the graph."""
         self._first_node = private.next_sequence_number()
+        is_early = self.order.gradients is not Gradients.KEPT
+        self._held_outside = {
+            w for w in self._weights if is_early and not self._readers.is_alone(w)
+        }
         marking = obstacles.marking_hooks() if self.has_limit else contextlib.nullcontext()
         with marking, scalers.noting_scaled():
             yield
@@ -308,7 +313,8 @@ class Updater:
                 "A gradient came for a weight that had been updated, so that update was wrong. "
                 "Pass backward=torch.Tensor.backward to update after backward."
             )
-        if weight not in self._readers.read_to_the_end:  # which are left to `finish`
+        is_held = weight in self._readers.read_to_the_end or weight in self._held_outside
+        if not is_held:  # those are left to `finish`
             self._waiting[weight] = None
         # Nothing tells us when a saved view or a replay lets go of a weight, so look at each again.
         for ready in [*filter(self._readers.is_alone, self._waiting)]:

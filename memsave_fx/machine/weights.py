@@ -55,8 +55,8 @@ def why_inseparable(optimizer: Optimizer) -> str | None:
     listed = listed_weights(optimizer)
     if len(set(listed)) < len(listed):
         return "the optimizer lists a weight twice"
-    if not all(map(is_plain, weights_of(optimizer))):
-        return "some weights are sharded, or are no plain tensors"
+    if not all(is_plain(w) and not w.is_complex() for w in weights_of(optimizer)):
+        return "some weights are sharded, complex, or no plain tensors"
     return None
 
 

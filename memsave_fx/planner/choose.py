@@ -5,12 +5,23 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import SLACK, Budget, refusal
 from memsave_fx.ir.device import Device
-from memsave_fx.ir.plan import Candidates, Footprint, Kind, Plan, opens_checkpoints
+from memsave_fx.ir.plan import (
+    NO_FOOTPRINT,
+    Candidates,
+    Footprint,
+    Form,
+    Kind,
+    Leftover,
+    Plan,
+    opens_checkpoints,
+)
+from memsave_fx.ir.trace import Storage, Trace
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.planner.levels import CheckpointedLevels, Levels, Search, TraceOf
 from memsave_fx.planner.problem import Surroundings
@@ -21,6 +32,11 @@ _PROBE_TO_EXPLAIN = 2**30  # how far probes may exceed a budget that is going to
 _MOST_CHOICES = 48  # for one of several graphs
 _LIFTED = "A graph runs without Inductor, which would lift its peak above eager's."
 _CUT_SHORT = "The search reached its limit of work, and took the best plan that it had by then."
+_LARGE_OUTPUT = 2**25  # bytes
+_RETURNED = (
+    "has to make {} whole, because the model returns that result of {} beside its loss. If you "
+    "need only the loss, give memsave_fx.step() a function that returns only that."
+)
 UNSURE = (
     "may go over the budget by {}, if the loss outside the model takes all that is allowed for it. "
     "memsave_fx.step() plans the loss too, and needs no such guess."
@@ -99,11 +115,20 @@ class _Planner:
         # Later graphs pile on top of what this one keeps, so let that set the peak.
         is_followed = role is Role.PART and trace.loss_input_bytes
         reserve = self._least_held(0) if is_followed else 0
+        tiled = self.swapped + self.candidates.regions(1)
+        if reserve and tiled != self.swapped and not self.trace_of(tiled, 0).stopped:
+            reserve = min(reserve, self._least_held(0, tiled))  # as those would be tiled too
         return [self._plan(self._levels(0, Surroundings(reserve)).default())]
 
-    def _least_held(self, probed: float) -> int:
+    @cached_property
+    def _eager(self) -> Footprint:
+        trace = self.trace_of((), 0)
+        kept = sum(storage.nbytes for storage in _saved(trace))
+        return NO_FOOTPRINT._replace(own_peak=trace.peak, kept=kept)
+
+    def _least_held(self, probed: float, form: Form | None = None) -> int:
         """What the graph takes at its fullest, however much it recomputes."""
-        return max(self.search.problem(self.swapped, probed, Surroundings()).during)
+        return max(self.search.problem(form or self.swapped, probed, Surroundings()).during)
 
     def _plan(self, schedule: Schedule, **fields: object) -> Plan:
         form = self.search.forms[schedule.problem]
@@ -115,10 +140,13 @@ class _Planner:
             form,
             wire(schedule),
             schedule.footprint._replace(keeps_inputs=has_regions),
+            eager=self._eager,
             notes=tuple(notes),
             warning=" ".join(["may save less than it could.", *notes]) if notes else None,
+            advice=_returned_beside_loss(schedule) if self.goal.role is Role.MODEL else None,
             is_provisional=schedule.problem.trace.is_provisional,
             kernels=sum(kernel.repeats for kernel in schedule.problem.trace.kernels),
+            largest=_largest_left(schedule, bool(self.goal.budget)),
         )
         return plan._replace(**fields)  # type: ignore[arg-type]
 
@@ -149,6 +177,8 @@ class _Planner:
             least = leanest.peak if unknown else min(leanest.peak, eager)
             if budget.is_resident:  # with more room, probes may find more workspace
                 least += leanest.problem.trace.workspace_margin
+            if not budget.is_strict:
+                return self._plan(leanest, budget=int(limit), minimum=least)
             raise _refusal(leanest, int(limit), least, self.search.effort.is_spent)
         warning = unknown and UNSURE.format(format_bytes(leanest.peak - int(limit)))
         return self._plan(leanest, budget=int(limit), warning=warning or None)
@@ -177,6 +207,37 @@ class _Planner:
         found = [schedule for levels in searches for schedule in levels.every_rung()]
         lean = min(found, key=lambda schedule: (schedule.footprint.kept, schedule.peak))
         return list(map(self._plan, dict.fromkeys([lean, *_best(found)])))
+
+
+def _returned_beside_loss(schedule: Schedule) -> str | None:
+    """A warning if most of the peak is an output from which the graph makes its own loss."""
+    trace, size = schedule.problem.trace, max(schedule.footprint.outputs, default=0)
+    if trace.loss_input_bytes or size < _LARGE_OUTPUT or 2 * size < schedule.footprint.own_peak:
+        return None
+    key = trace.outputs[schedule.footprint.outputs.index(size)].key  # type: ignore[union-attr]
+    return key and _RETURNED.format(format_bytes(size), trace.nodes[key.node].subject)
+
+
+def _saved(trace: Trace) -> list[Storage]:
+    """What the graph makes, and backward still has as it begins."""
+    return [s for s in trace.kept.values() if not s.is_external and s.freed > trace.forward_end]
+
+
+def _largest_left(schedule: Schedule, has_budget: bool) -> Leftover | None:
+    problem = schedule.problem
+    released = {need.value.storage for need, _ in schedule.served}
+    kept = (storage for storage in _saved(problem.trace) if storage not in released)
+    storage = max(kept, key=lambda storage: storage.nbytes, default=None)
+    if storage is None or storage.key is None:
+        return None
+    node = problem.trace.nodes[storage.key.node]
+    if storage.is_output:
+        remedy = "it leaves its graph, so return less or remove the graph break after it"
+    elif any(value.op and value.storage is storage for value in problem.values):
+        remedy = f"a {'lower limit' if has_budget else '`budget`'} can recompute it"
+    else:
+        remedy = f"only a smaller batch would shrink it, as that op {node.refusal or 'needs it'}"
+    return Leftover(storage.nbytes, node.name, node.subject, remedy)
 
 
 def _best(schedules: list[Schedule]) -> list[Schedule]:

@@ -26,6 +26,7 @@ from memsave_fx.devices.context import Context
 from memsave_fx.ir import source
 from memsave_fx.ir.guards import RANDOM_STATE, sample_size, tolerance_for
 from memsave_fx.ir.tensors import (
+    has_own_kernels,
     is_dense,
     is_plain,
     is_weight,
@@ -45,6 +46,9 @@ from memsave_fx.trace.traits import Trait, traits_of, written_tensors
 
 aten = torch.ops.aten
 _FETCH = "fetch from the offload store"
+_SAVE_THEIR_RESULT = {
+    getattr(aten, f"{name}_").default for name in ("relu", "leaky_relu", "elu", "sigmoid", "tanh")
+}
 _TINY = 2048  # bytes. To evict a storage of this size would save little more than its check.
 _CHAIN_WEIGHT = 0.5  # how much it counts to join a long chain of replays
 _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of bytes is evicted
@@ -74,7 +78,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self.is_closed = False  # it then lets every kernel pass
         self.is_higher_order = False  # whether the forward pass has differentiated something
         self.roots: list[Any] = []  # nodes, and weak references to tensors, not yet walked from
-        self.on_evict: Callable[[Any, str], None] | None = None  # a tensor, and its kernel
+        self.on_evict: Callable[[Any, str | None], None] | None = None  # a tensor, and any replay
         self._is_forward = True
         self._is_replaying = self._has_lineage = False
         self._reserved = 0  # for losses outside the step
@@ -99,9 +103,13 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if any(map(_has_own_kernels, types)):
+        if any(map(has_own_kernels, types)):
             return NotImplemented  # a subclass comes back as kernels on plain tensors
-        kwargs = kwargs or {}
+        # In backward, torch would call the override of a saved subclass for our call of the kernel.
+        with private.no_subclass_overrides():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is aten.detach.default and self._is_forward and not private.is_fake(args[0]):
             self.ledger.note_if_weight(args[0])
         if _is_free(func) or self.is_closed or private.is_compiling_here():
@@ -156,8 +164,28 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             not self._is_forward or any(tensor.requires_grad for tensor in tensors)
         ):
             self.roots += map(weakref.ref, results)
+        if func in _SAVE_THEIR_RESULT and self._is_forward:
+            self._catch_hidden_save(args[0])
         self.limit.note(ledger.held)
         return result
+
+    def _catch_hidden_save(self, tensor: Tensor) -> None:
+        """Call it once `tensor` is changed in place, by a kernel whose result autograd saves next.
+
+        For a view, autograd wraps that node in one which shows no saves. So a hook takes this one.
+        """
+        is_saved = torch.is_grad_enabled() and tensor.requires_grad and is_plain(tensor)
+        is_hooked = private.saved_tensor_hooks() or private.why_hooks_are_forbidden()
+        if not is_saved or is_hooked or private.base_of(tensor) is tensor:
+            return
+        value, read = self.ledger.values[private.storage_id(tensor)], self._read
+
+        def pack(saved: Tensor) -> Hold:
+            private.pop_saved_tensor_hooks()
+            with private.no_subclass_overrides():
+                return Hold(value, saved.detach(), read)
+
+        private.push_saved_tensor_hooks(private.never_compiled(pack), Hold.read)
 
     def _noted(
         self, func: Any, arguments: Any, tensors: list[Tensor], written: Any, forecast: Forecast
@@ -182,7 +210,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             self._context = Context(tensors)
         call.context = Context(tensors, is_random=True) if kernel.is_random else self._context
         call.index = self._clock = self._clock + 1
-        call.forecast, call.line = forecast, source.user_line(sys._getframe(3))
+        call.forecast, call.line = forecast, source.user_line(sys._getframe(4))
         return call
 
     def _credit(self, call: KernelCall, made: list[tuple[int, Tensor, LiveValue]]) -> None:
@@ -253,7 +281,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if self.ledger.held + need <= (limit := self.limit.target):
             return
         is_ranked = self._evicted_since_ranking * _RANKINGS > limit
-        with private.as_outside_kernels():
+        with private.as_outside_kernels(), private.no_subclass_overrides():
             if is_ranked:
                 self._rank()
             while self.ledger.held + need > limit:
@@ -303,6 +331,11 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if self._ranked and (score := self._score(eviction)) > 1.1 * self._ranked[0][0]:
             heapq.heappush(self._ranked, (score, number, reference))  # a neighbour has gone since
             return False
+        return self._evict(eviction)
+
+    def _evict(self, eviction: Eviction) -> bool:
+        """False if a value that it relies on turns out to have been changed unseen."""
+        value = eviction.value
         if not all(map(self.ledger.is_intact, eviction.reads())):
             return False
         if self._spill and eviction.missing and (fetch := eviction.missing[0]).func is None:
@@ -321,6 +354,11 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         return True
 
     def _take_over_saves(self) -> None:
+        """Puts holds in the place of what new nodes have saved. Overrides must be switched off.
+
+        Hooks that were in place from the start would see every save, but `torch.func` refuses to
+        run under them, and a step that fits would pay for them.
+        """
         values, roots, self.roots = self.ledger.values, self.roots, []
 
         def is_wanted(tensor: Tensor) -> bool:
@@ -328,16 +366,23 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             value = values.get(private.storage_id(tensor)) if is_plain(tensor) else None
             return value is not None and not value.is_external and value.nbytes > _TINY
 
-        def pack(tensor: Tensor) -> Hold:
-            return Hold(values[private.storage_id(tensor)], tensor.detach(), self._read)
-
-        def is_written(tensor: Tensor) -> bool:
-            return values[private.storage_id(tensor)].is_written
-
         found = (root() if isinstance(root, weakref.ref) else root for root in roots)
         starts = [private.base_of(x).grad_fn if isinstance(x, Tensor) else x for x in found]
         for node in list(saves.walk(starts, self._mark)):
-            saves.take_over(node, is_wanted, is_written, (pack, Hold.read))
+            for name, saved, tensor in private.saved_by(node):
+                if not is_wanted(tensor):
+                    continue
+                # Autograd checks no version under hooks, so one that fails its check is left to it.
+                value = values[private.storage_id(tensor)]
+                is_valid = not value.is_written or private.is_unchanged(node, name)
+                if is_valid and (hold := self._hold(node, name, tensor, value)):
+                    saved.register_hooks(partial(_handed_over, [hold]), Hold.read)
+
+    def _hold(self, node: Node, name: str, tensor: Tensor, value: LiveValue) -> Hold | None:
+        """For what `node` has saved under `name`. None leaves that to autograd."""
+        if type(tensor) is not Tensor and not private.is_fake(tensor) and is_users(node):
+            return None  # whose backward expects the subclass
+        return Hold(value, tensor.detach(), self._read)
 
     def unseen_bytes(self, roots: list[Node | None]) -> int:
         """Of the activations that the graph from `roots` has saved, unseen by this tape."""
@@ -407,9 +452,10 @@ def noting_exposure() -> Iterator[None]:
         @private.never_compiled
         def expose(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             for mode in private.dispatch_modes():
-                if isinstance(mode, EvictingTape) and is_dense(tensor) and not is_weight(tensor):
+                if isinstance(mode, EvictingTape):
                     with private.no_mode(mode), private.no_torch_function(), torch.no_grad():
-                        mode.ledger.expose(tensor)
+                        if is_dense(tensor) and not is_weight(tensor):
+                            mode.ledger.expose(tensor)
             return method(tensor, *args, **kwargs)
 
         return expose
@@ -420,6 +466,15 @@ def noting_exposure() -> Iterator[None]:
         yield
 
 
+def _handed_over(holds: list[Hold], _: Tensor) -> Hold:
+    return holds.pop()
+
+
+def is_users(node: Node) -> bool:
+    """Whether its backward runs Python that is not ours."""
+    return any(not home.startswith("memsave_fx.") for home in private.code_of_backward(node))
+
+
 def _written_positions(func: Any, arguments: Any, tensors: list[Tensor]) -> tuple[int, ...]:
     """One tensor may be both read and written, as in `torch.mul(a, b, out=b)`."""
     if len(set(map(id, tensors))) < len(tensors):
@@ -427,12 +482,6 @@ def _written_positions(func: Any, arguments: Any, tensors: list[Tensor]) -> tupl
     ids = list(map(id, tensors))
     written = written_tensors(func, *with_tensors(arguments, iter(tensors)))
     return tuple(ids.index(id(tensor)) for tensor in written)
-
-
-@cache
-def _has_own_kernels(kind: Any) -> bool:
-    is_plain = kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-    return not is_plain and kind is not private.FakeTensor
 
 
 @cache

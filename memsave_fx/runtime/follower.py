@@ -25,6 +25,7 @@ from memsave_fx.capture.dynamo import find_caller
 from memsave_fx.capture.sharding import gathered_bytes
 from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of
+from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import SLACK, refusal
 from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.tensors import is_plain, tensors_in
@@ -70,7 +71,7 @@ class Follower:
         self.tape = StagedTape(
             OnlineLimit(options.budget, device_of(arguments), learned),
             state.forecasts.get(probe.situation(), Forecasts),
-            _pinning(options),
+            pinning(options),
             limits.store,
             state.needs_audit,
         )
@@ -188,6 +189,8 @@ class Follower:
         last = tape.visit(None)
         if self.whole and last.forward.in_code <= tape.held_by_results + SLACK:
             self.follows_backward = False
+            assert self.whole.footprint and self.whole.eager
+            self._summarize(self.whole.footprint.own_peak, self.whole.eager.own_peak)
             return False
         self.whole = None
         state.is_higher_order |= tape.is_higher_order
@@ -197,6 +200,7 @@ class Follower:
         self.follows_backward = self.path is None
         if self.path:
             state.limit = tape.limit.asked or self.path.peak
+            self._summarize(self.path.peak, tape.limit.eager)
             return False
         state.needs_audit = True  # unless backward gets through all its checks
         tape.begin_backward()
@@ -204,6 +208,9 @@ class Follower:
         if is_checked and (unseen := tape.unseen_bytes([root])) > SLACK:
             state.warn(_UNSEEN, _UNSEEN.format(format_bytes(unseen)))
         return True
+
+    def _summarize(self, peak: int, eager: int) -> None:
+        self.state.summary.peak, self.state.summary.eager = peak, max(peak, eager)
 
     # A backward pass that the step runs itself
 
@@ -274,6 +281,7 @@ class Follower:
         state.has_foreign_writes |= tape.ledger.has_seen_foreign_write
         state.needs_audit = state.has_foreign_writes
         state.limit = limit.asked or limit.minimum
+        self._summarize(limit.peak, limit.eager)
         if self._is_recorded and is_in_order and not state.is_higher_order:
             self._record_path()
         if limit.asked is None or limit.peak <= limit.asked:
@@ -285,6 +293,9 @@ class Follower:
             if limit.peak <= limit.asked:
                 return
             advice = "Later steps have more room, as less is set aside for the update."
+        elif not limit.budget.is_strict:
+            self.limits.warn_of_shortfall(BudgetError("", limit.minimum))
+            return
         elif tape.has_planned_graphs and not self._gathered:
             advice = "Its first graphs were planned for another path. Later steps allow for both."
         elif self.limits.may_undo() and may_refuse() and self.undo.run():
@@ -313,7 +324,7 @@ class Follower:
             self.state.warn(_NO_INDUCTOR, _NO_INDUCTOR)
 
 
-def _pinning(options: Options) -> Callable[[], bool] | None:
+def pinning(options: Options) -> Callable[[], bool] | None:
     """What tells the tape whether the code that is running may not be replayed."""
 
     def is_excluded() -> bool:

@@ -27,6 +27,7 @@ class Ledger:
         self.between = 0  # of the values that lie between graphs, those that are evicted included
         self.can_undo = True  # unless the step has changed what it does not see
         self.keeps_copies = True  # of small tensors that are overwritten
+        self.copies_small_origins = False  # so that a write to one before backward is no error
         self._tracker = StorageTracker(self._uncount)
         self.values = self._tracker.records  # by storage
         self._overwritten: dict[int, tuple[Tensor, Tensor] | None] = {}  # from before the step
@@ -84,7 +85,8 @@ class Ledger:
         is_data = not (value.maker or value.is_written or value.is_weight)
         if is_suspect := self.is_audited and is_data and not private.is_fake(tensor):
             self.audit(value)
-        if value.is_foreign or (is_suspect and value.is_external and value.nbytes <= SMALL):
+        is_copied = is_suspect or self.copies_small_origins
+        if value.is_foreign or (is_copied and value.is_external and value.nbytes <= SMALL):
             return self._snapshot(value)
         if not value.maker and value.kept is None and value.raw:
             if value.is_external and value.is_written:
@@ -146,7 +148,8 @@ class Ledger:
     def _snapshot(self, value: LiveValue) -> LiveValue:
         """What a replay may read in its place: a copy if it is small, and otherwise nothing."""
         last = value.snapshot
-        is_comparable = last and last.storage() is not None and value.device.type == "cpu"
+        storage = last and last.storage()
+        is_comparable = storage is not None and storage.device.type == "cpu"
         if last and is_comparable and torch.equal(last.tensor(), value.tensor()):
             return last
         value.snapshot = LiveValue(value.nbytes, value.device, is_external=True)

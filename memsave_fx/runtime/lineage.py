@@ -6,6 +6,7 @@ replay makes is a value again, and may be evicted again, which is how checkpoint
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -59,8 +60,12 @@ class LiveValue:
     def tensor(self, place: Placement | None = None) -> Tensor:
         """On its storage, which must be there. By default, all of its bytes."""
         shape, stride, offset, dtype = place or ((self.nbytes,), (1,), 0, torch.uint8)
-        empty = torch.empty(0, dtype=dtype, device=self.device)
-        return empty.set_(self.storage(), offset, shape, stride)
+        storage = self.storage()
+        # A rehearsal on fake tensors may meet a real one, such as a constant of a library's.
+        is_stray = storage.device.type != "meta" and private.active_fake_mode()
+        with private.no_dispatch_modes() if is_stray else contextlib.nullcontext():
+            empty = torch.empty(0, dtype=dtype, device=self.device)
+            return empty.set_(storage, offset, shape, stride)
 
     def full_holds(self) -> list[Hold]:
         holds = [hold for reference in self.holds if (hold := reference())]

@@ -106,7 +106,9 @@ class Runner:
             plans = longest and self._plan(longest, role, prefix(), False, shortest)
         except BudgetError:
             return None
-        return plans if plans and plans.plans[0].footprint and not plans.plans[0].warning else None
+        if not plans or not (plan := plans.plans[0]).footprint or plan.warning or plan.minimum:
+            return None
+        return plans
 
     def _plan(
         self,

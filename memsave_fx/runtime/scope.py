@@ -2,7 +2,8 @@
 
 Each graph of the step is handed to the scope, which picks its plan. A graph that is all of the step
 has one plan for the budget, and needs nothing more. With no budget, each of several graphs takes
-its cheap savings. Anything else is the job of `follower.py`.
+its cheap savings, and `cheap_tape.py` takes those between them. Anything else is the job of
+`follower.py`.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from memsave_fx.compat import private
+from memsave_fx.compat import modes, private
+from memsave_fx.compat.breaks import BrokenCalls
 from memsave_fx.compat.patching import wrapped
+from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Plan
@@ -28,12 +31,17 @@ from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.meter import Measurement
 from memsave_fx.options import Options
 from memsave_fx.planner.choose import Role
+from memsave_fx.planner.online_limit import Learned, OnlineLimit
 from memsave_fx.runtime.caller import CallersBackward
-from memsave_fx.runtime.evicting import is_followed
-from memsave_fx.runtime.follower import Follower
+from memsave_fx.runtime.cheap_tape import CheapTape
+from memsave_fx.runtime.evicting import is_followed, noting_exposure
+from memsave_fx.runtime.follower import Follower, pinning
 from memsave_fx.runtime.module import BoundModule
+from memsave_fx.runtime.payoff import Payoff
 from memsave_fx.runtime.runner import Plans, Runner, records_gradients
 from memsave_fx.runtime.state import Limits
+from memsave_fx.trace import probe
+from memsave_fx.trace.forecast import Forecasts
 
 T = TypeVar("T")
 
@@ -64,6 +72,10 @@ class Scope:
         is_step = state.sees_loss and torch.is_grad_enabled()
         self.is_in_step: bool = is_step or bool(outer and outer.is_in_step)
         self.follower: Follower | None = None
+        self.broken_calls: BrokenCalls = {}
+        self.on_evict: Callable[[Any, str | None], None] | None = None  # for the tape
+        self._payoff: Payoff | None = None
+        self._cheap_tape: CheapTape | None = None
         self._limits = limits
         self._graphs = 0
         self._whole: Plans | None = None  # while one graph is all of the step
@@ -71,12 +83,15 @@ class Scope:
         state.measures_next = False
         # Another tape, or a checkpoint round the model, would decide what is kept.
         is_taken = is_followed() or (not state.sees_loss and private.saved_tensor_hooks())
-        if (
-            self.options.budget
-            and not is_taken
-            and (records_gradients() or state.enables_gradients)
-        ):
+        if is_taken or not (records_gradients() or state.enables_gradients):
+            return
+        state.summary.begin_step()
+        if self.options.budget:
             self._follow(arguments)
+        elif records_gradients() and not (private.saved_tensor_hooks() or modes.is_capturing()):
+            with private.no_subclass_overrides():
+                size = sum(tensor.numel() for tensor in tensors_in(arguments))
+            self._payoff = state.payoffs.get(size.bit_length(), Payoff)
 
     def _follow(self, arguments: object) -> Follower:
         self.follower = Follower(self._limits, self.options, tensors_in(arguments))
@@ -103,12 +118,44 @@ class Scope:
                 if self.state.sees_loss:
                     stack.enter_context(private.capturing_more())
                 if self.follower:
+                    self.follower.tape.on_evict = self.on_evict
                     stack.enter_context(self.follower.following((args, kwargs)))
                     if not self.state.sees_loss:
                         stack.enter_context(wrapped(torch.autograd, "backward", _noticing))
+                elif payoff := self._payoff:
+                    is_trial = payoff.begin()
+                    if is_trial or payoff.is_followed:
+                        stack.enter_context(self._following_cheaply((args, kwargs), is_trial))
+                    if not (is_trial or payoff.is_traced):
+                        function = private.uncompiled(function)
                 return self._measurement.run(partial(function, *args, **kwargs))
         finally:
             running.reset(token)
+
+    @contextlib.contextmanager
+    def _following_cheaply(self, arguments: object, is_trial: bool) -> Iterator[None]:
+        state, tensors = self.state, tensors_in(arguments)
+        with private.no_subclass_overrides():
+            tape = self._cheap_tape = CheapTape(
+                OnlineLimit(Budget(), device_of(tensors), Learned()),
+                state.forecasts.get(probe.situation(), Forecasts),
+                pinning(self.options),
+                None,
+                state.needs_audit,
+            )
+            for tensor in tensors:  # what made the arguments is no part of the step
+                tape.stop_at(tensor.grad_fn)
+        tape.on_evict = self.on_evict
+        with contextlib.closing(tape):
+            with tape, noting_exposure():
+                yield
+            tape.sweep()
+        self._cheap_tape = None
+        state.has_foreign_writes |= tape.ledger.has_seen_foreign_write
+        state.needs_audit = state.has_foreign_writes
+        state.summary.peak, state.summary.eager = tape.limit.peak, tape.limit.eager
+        if is_trial and self._payoff:
+            self._payoff.conclude(tape)
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:
@@ -139,7 +186,13 @@ class Scope:
         run = partial(self._run_plan, runner, call.inputs)
         if follower and plans.plans[0].footprint:
             return follower.run_part(plans, run, call.inputs, call.sharded, call.may_be_whole)
-        return run(plans.plans[0])
+        return self._run_unfollowed(plans.plans[0], call.inputs, partial(run, plans.plans[0]))
+
+    def _run_unfollowed(self, plan: Plan, inputs: Sequence[Any], run: Callable[[], T]) -> T:
+        """A graph that no follower runs."""
+        if tape := self._cheap_tape:
+            return tape.run_plan(plan, bool(self._whole), inputs, run)
+        return run()
 
     def evaluate(self, call: GraphCall) -> Any:
         """Runs a graph without gradients. It is tiled to suit the limit, and never refused."""
@@ -147,10 +200,11 @@ class Scope:
         if options.memory is not None:
             options = replace(options, memory=None, budget=Budget(self.state.limit or None))
         runner, plans = self.plans_for(call, options, Role.EVALUATION)
-        return self._run_plan(runner, call.inputs, plans.plans[0])
+        run = partial(self._run_plan, runner, call.inputs, plans.plans[0])
+        return self._run_unfollowed(plans.plans[0], call.inputs, run)
 
     def plans_for(self, call: GraphCall, options: Options, role: Role) -> tuple[Runner, Plans]:
-        with private.no_mode(self.follower.tape if self.follower else None):
+        with private.no_mode(self.follower.tape if self.follower else self._cheap_tape):
             runner = call.runner_for(options)
             return runner, runner.plans_for(call.inputs, role, call.path)
 
@@ -162,15 +216,23 @@ class Scope:
             try:
                 runner, plans = self.plans_for(call, self._settle(), role)
             except BudgetError:
-                if self._limits.find_room():
+                if self._find_room():
                     continue
-                if not (self.follower and self._limits.store):
-                    raise
-                state.is_offloading = True
-            else:
-                state.limit = plans.plans[0].budget or state.limit
-                return (runner, plans) if plans.plans[0].footprint or not self.follower else None
+                raise
+            if least := (plan := plans.plans[0]).minimum:
+                if self._find_room():
+                    continue
+                self._limits.warn_of_shortfall(BudgetError("", least))
+            state.limit = plan.budget or state.limit
+            return (runner, plans) if plan.footprint or not self.follower else None
         return None
+
+    def _find_room(self) -> bool:
+        """For a graph that no plan fits. The last resort is to follow it, and offload."""
+        if self._limits.find_room():
+            return True
+        self.state.is_offloading = bool(self.follower and self._limits.store)
+        return self.state.is_offloading
 
     def _settle(self) -> Options:
         """Call it before each graph. Tracing that one may have taken some of the memory."""
@@ -185,14 +247,19 @@ class Scope:
         if is_due and self._is_measurable(plan.kernels):
             self._measurement = Measurement(True, tensors_in(inputs[:8]))
             run = partial(self._measurement.run, run)
-        return self.follower.run_whole(plan, run, inputs) if self.follower else run()
+        if self.follower:
+            return self.follower.run_whole(plan, run, inputs)
+        return self._run_unfollowed(plan, inputs, run)
 
     def _run_plan(self, runner: Runner, inputs: Sequence[Any], plan: Plan) -> Any:
         self.latest_module = runner.module(plan)
+        self.state.summary.note_plan(runner.graph, plan)
         output = runner.run(plan, inputs)
         # Only now, because the analysis also stops at a mistake that the real run will name.
         if plan.warning:
             self.state.warn(plan.warning, plan.warning)
+        if plan.advice:
+            self.state.warn("advice", plan.advice)
         return output
 
     def backward(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:

@@ -135,8 +135,8 @@ class StagedTape(EvictingTape):
             self.roots.clear()
             return
         self.roots += nodes
-        self._take_over_saves()
-        with modes.no_autocast(), torch.no_grad():
+        with modes.no_autocast(), torch.no_grad(), private.no_subclass_overrides():
+            self._take_over_saves()
             for value in list(self.ledger.values.values()):
                 if value.storage() is not None and not value.is_idle(value.full_holds()):
                     is_whole = value.nbytes <= _WHOLE

@@ -8,11 +8,16 @@ from dataclasses import replace
 
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.lru import LRU
+from memsave_fx.ir.units import format_bytes
 from memsave_fx.options import Options
 from memsave_fx.planner.online_limit import Learned
 from memsave_fx.runtime.evicting import Store
 from memsave_fx.runtime.paths import Paths
+from memsave_fx.runtime.payoff import Payoff
+from memsave_fx.runtime.summary import Summary
 from memsave_fx.trace.forecast import Forecasts
+
+_SHORTFALL = "cannot meet its limit, and goes on as near to it as it can. The step needs {}."
 
 
 class StepState:
@@ -24,6 +29,8 @@ class StepState:
         self.paths = Paths()
         self.forecasts = LRU[Forecasts](4)  # by the settings of torch
         self.learned = LRU[Learned](256)  # by the sizes of the arguments
+        self.payoffs = LRU[Payoff](64)  # with no budget, by the magnitude of the arguments
+        self.summary = Summary()
         self.measures_next = False  # whether the latest step was on a path with no measured peak
         self.enables_gradients = False  # whether its code has switched them on by itself
         self.has_many_calls = False  # whether a step has called it twice
@@ -62,9 +69,11 @@ class Limits:
     def options(self, held: int) -> Options:
         """With the budget as it is by now, when the step holds so many bytes."""
         options = self._given_options(held)
-        if self.state.is_retained and options.budget:
-            return replace(options, budget=replace(options.budget, is_retained=True))
-        return options
+        if not (budget := options.budget) or (options.strict and not self.state.is_retained):
+            return options
+        is_retained = budget.is_retained or self.state.is_retained
+        budget = replace(budget, is_retained=is_retained, is_strict=options.strict)
+        return replace(options, budget=budget)
 
     def _given_options(self, held: int) -> Options:
         return self.state.options
@@ -75,6 +84,11 @@ class Limits:
 
     def may_undo(self) -> bool:
         return True
+
+    def warn_of_shortfall(self, error: BudgetError) -> None:
+        """In the place of that refusal, for a limit that is not strict."""
+        needed = format_bytes(self.reworded(error).minimum)
+        self.state.warn(_SHORTFALL, _SHORTFALL.format(needed))
 
     def reworded(self, error: BudgetError) -> BudgetError:
         """A refusal of the budget, in the terms of the limit that the user gave."""

@@ -1,10 +1,11 @@
 """Which calls Dynamo traces.
 
-Dynamo traces a function only so many times, and then runs it eagerly for good. Evaluation and
-`generate()` come in many shapes and keep nothing for backward, so they must not use those times up.
-A call without gradients is traced only where a tiled loss would help, and on an account of its own.
+A function is traced only so many times. Evaluation and `generate()` come in many shapes and keep
+nothing for backward, so they must not use those times up. A call without gradients is traced only
+where a tiled loss would help, and on an account of its own.
 
-A function whose trace fails runs as in eager, and the functions that it calls are traced alone.
+A function whose trace fails runs as in eager, and the functions that it calls are traced alone. So
+does one that has used up its traces, which are counted apart for each module that shares it.
 """
 
 from __future__ import annotations
@@ -30,11 +31,16 @@ from memsave_fx.runtime.state import StepState
 from memsave_fx.trace.snapshot import Snapshot
 
 _MOST_TRACES = 4  # of one function without gradients: in two modes, at fixed sizes and at any
+_MOST_SHARED = 64  # traces of one function, for all the modules that share it
 _PATIENCE = 8  # after each failure of its trace, a function waits this many times longer
 # Traced alone, these would serve one op with the graph of another.
 _PROTOCOLS = ("__torch_function__", "__torch_dispatch__")
 _BYTES_PER_LOGIT = 12  # the logits, their copy in float32, and the log-probabilities
 _COVER = "A budget would cover it too."
+_USED_UP = (
+    "runs as in eager for any new kind of call, as it has been traced {} times. Run with "
+    "TORCH_LOGS=recompiles to see what keeps changing."
+)
 _tracing = ContextVar["TraceFilter | None"]("tracing", default=None)
 _log = logging.getLogger("memsave_fx")
 
@@ -49,13 +55,14 @@ class TraceFilter:
         self._is_first = traces_first_call
         self._can_tile = "tile" in state.options.enabled
         self._words: int | None = None
-        self._traces = Counter[CodeType]()
+        self._traces = Counter[CodeType]()  # without gradients
+        self._trainings = Counter[CodeType | tuple[CodeType, int]]()  # in all, and by module
         self._failed = Counter[CodeType]()
         self._waits = Counter[CodeType]()  # how many more calls run without a new try
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a compiled model starts afresh. Code objects cannot be pickled."""
-        return vars(self) | {name: Counter() for name in ("_traces", "_failed", "_waits")}
+        return vars(self) | {n: Counter() for n, v in vars(self).items() if isinstance(v, Counter)}
 
     def __call__(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code = frame.f_code
@@ -68,9 +75,8 @@ class TraceFilter:
             if code.co_name == "generate" or not self._may_help():
                 return frames.skip(with_callees=True)
             arguments = dict(frame.f_locals)
-            if (
-                scope := running.get()
-            ) and scope.is_in_step:  # a teacher or a reference, within a step
+            scope = running.get()
+            if scope and scope.is_in_step:  # a teacher or a reference, within a step
                 if not tensors_in(arguments):
                     return frames.skip(with_callees=not source.is_user_file(code.co_filename))
             elif not self.would_overflow(arguments):
@@ -78,6 +84,8 @@ class TraceFilter:
             if self._traces[code] >= _MOST_TRACES:
                 return frames.skip(with_callees=True)
             self._traces[code] += 1
+        elif not self._may_trace_again(frame):
+            return frames.skip(with_callees=False)
         try:
             return self._trace(frame, trace)
         except Exception as error:
@@ -88,6 +96,17 @@ class TraceFilter:
             self._note_failure(code, error)
             return frames.skip(with_callees=False)
 
+    def _may_trace_again(self, frame: Any) -> bool:
+        """With gradients. If so, that trace is counted."""
+        code, owner = frame.f_code, frame.f_locals.get("self")
+        own = code, id(owner) if issubclass(type(owner), nn.Module) else 0
+        counts = self._trainings
+        if counts[own] >= private.recompile_limit() or counts[code] >= _MOST_SHARED:
+            self._note(code, _USED_UP.format(counts[code]))
+            return False
+        counts.update((code, own))
+        return True
+
     def _trace(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code = frame.f_code
         if source.is_user_file(code.co_filename):
@@ -95,7 +114,7 @@ class TraceFilter:
             input_hook.replace_input_hooks(Snapshot(*roots).modules())
         filter_token, hook_token = _tracing.set(self), input_hook.is_tracing.set(True)
         try:
-            with as_eager.tracing(more_recompiles=self._traces[code]):
+            with as_eager.tracing(scope.broken_calls if (scope := running.get()) else {}):
                 return trace()
         finally:
             _tracing.reset(filter_token)
@@ -107,13 +126,20 @@ class TraceFilter:
         is_final = isinstance(cause, CaptureError)
         self._waits[code] = sys.maxsize if is_final else _PATIENCE ** self._failed[code] - 1
         self._failed[code] += 1
-        line = source.Line(code.co_filename, code.co_firstlineno)
-        note = f"`{code.co_name}`{source.at(line)} runs as in eager. {source.summary(cause)}"
-        self.failures[note] = None
-        _log.info("%s", note)
+        note = self._note(code, f"runs as in eager. {source.summary(cause)}")
         is_followed = (scope := running.get()) and scope.follower
         if self._waits[code] and not is_followed:
             self.state.warn(_COVER, f"cannot see into a function: {note} {_COVER}")
+
+    def _note(self, code: CodeType, news: str) -> str:
+        line = source.Line(code.co_filename, code.co_firstlineno)
+        note = f"`{code.co_name}`{source.at(line)} {news}"
+        if note not in self.failures:
+            self.failures[note] = None
+            _log.info("%s", note)
+            for payoff in self.state.payoffs.items.values():  # as following may now pay
+                payoff.is_due = True
+        return note
 
     @staticmethod
     def note_graph() -> bool:

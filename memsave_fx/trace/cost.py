@@ -63,6 +63,8 @@ def describe_kernel(
     moved = max(1, _nbytes((*tensors, *tensors_in(kwargs))))
     if Trait.KNOWN not in traits:
         return Kernel(str(func), moved, is_heavy=True)
+    if Trait.FFT in traits:  # it takes about one pass for each dimension
+        moved *= len(args[1])
     is_heavy = Trait.HEAVY in traits
     # An elementwise kernel needs no workspace unless it casts, or copies a strided operand.
     is_plain = torch.Tag.pointwise in func.tags and len({t.dtype for t in tensors}) == 1

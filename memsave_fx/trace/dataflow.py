@@ -135,7 +135,10 @@ class Dataflow:
         inputs: list[Operand] = []
         described, results = self._described(args, inputs), list(tensors_in(result))
         op = self._op(func, described, kwargs, inputs, kernel, results)
-        op.is_movable &= all(map(is_plain, (*tensors_in(args), *results)))
+        # Tiles and Inductor's kernels are written for real numbers.
+        op.is_movable &= all(
+            is_plain(t) and not t.is_complex() for t in tensors_in((args, results))
+        )
         if lowered := op.is_movable and lower(self._emit, func, described, kwargs):
             values = list(lowered)
         else:
@@ -174,7 +177,9 @@ class Dataflow:
         # Even under `no_grad`, a view of a weight says that it requires a gradient.
         passes = (grad or Trait.VIEW in traits) and Trait.CUTS_HISTORY not in traits
         passes = passes and any(value.requires_grad for value in inputs)
-        op.results = [_value(t, passes and t.dtype.is_floating_point, op) for t in results]
+        op.results = [
+            _value(t, passes and (t.is_floating_point() or t.is_complex()), op) for t in results
+        ]
         return op
 
     def _emit(self, func: Any, *args: Any, **kwargs: Any) -> Operand:

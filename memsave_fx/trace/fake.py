@@ -28,6 +28,7 @@ class _Fakes:
     """Makes one fake for each real tensor, with the same aliasing but none of its history."""
 
     def __init__(self, device: torch.device | None = None) -> None:
+        """Meta tensors stand for those of `device`, if it is given."""
         self._device = device
         self.mode = private.new_fake_mode()
         self._made: dict[int, Tensor] = {}
@@ -65,7 +66,8 @@ class _Fakes:
             if is_foreign(real):
                 vars(self._storages[key]).update(stands_for_foreign=True)
         meta = torch.empty(0, dtype=dtype, device="meta").set_(self._storages[key], *layout)
-        return private.FakeTensor(self.mode, meta, self._device or real.device)
+        device = self._device if self._device and real.is_meta else real.device
+        return private.FakeTensor(self.mode, meta, device)
 
 
 def stand_ins(inputs: Sequence[Any]) -> list[Any]:
@@ -86,14 +88,17 @@ def fill_with_fakes(holder: Any, device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
+def pretend(
+    model: Any, inputs: Any, *, hooks: bool = False, for_meta: torch.device | None = None
+) -> Iterator[Any]:
     """Yields `inputs` with fake tensors, and fills `model` with them too until the block ends.
 
     Without `hooks`, the user's hooks do not fire. Those of torch, which compute weights, do.
+    Meta tensors stand for those of the device `for_meta`.
     """
     inputs = private.pytree.tree_map(lambda leaf: leaf, inputs)  # the caller's lists stay its own
     with private.no_dispatch_modes(), preserved(model, inputs) as state, modes.restored():
-        fakes = _Fakes()
+        fakes = _Fakes(for_meta)
         fake_inputs = private.pytree.tree_map_only(Tensor, fakes, inputs)
         state.replace_tensors(fakes)
         for module in () if hooks else state.modules():
@@ -101,6 +106,11 @@ def pretend(model: Any, inputs: Any, *, hooks: bool = False) -> Iterator[Any]:
                 for key, hook in list(table.items()):
                     if not type(hook).__module__.startswith("torch.nn.utils"):
                         table[key] = lambda *_: None
-        with fakes.mode, warnings.catch_warnings(), torch.autograd.set_detect_anomaly(False):
+        with (
+            fakes.mode,
+            warnings.catch_warnings(),
+            private.no_tracer_logs(),
+            torch.autograd.set_detect_anomaly(False),
+        ):
             warnings.simplefilter("ignore")
             yield fake_inputs

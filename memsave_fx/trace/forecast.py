@@ -10,7 +10,7 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.devices.speeds import device_of
-from memsave_fx.ir.tensors import Layout, storage_id, tensors_in
+from memsave_fx.ir.tensors import storage_id, tensors_in
 from memsave_fx.ir.trace import Kernel, Trace
 from memsave_fx.trace.cost import channel_padding
 from memsave_fx.trace.kernels import Signature, run_kernel, signature_of
@@ -54,7 +54,8 @@ def _ask(signature: Signature) -> Forecast:
         result, kernel = run_kernel(signature.func, tuple(args), kwargs)
         given, results = tensors_in((args, kwargs)), tensors_in(result)
         device, old = device_of((*given, *results)), set(map(storage_id, given))
-        made = sum(device.rounded(Layout.of(t).nbytes) for t in results if storage_id(t) not in old)
+        new = {storage_id(t): t.untyped_storage() for t in results if storage_id(t) not in old}
+        made = sum(device.rounded(storage.nbytes()) for storage in new.values())
     margin = cautious_workspace(kernel) - kernel.workspace if kernel.signature else 0
     if kernel.name.startswith("convolution"):
         margin += sum(map(_more_copies, (*given, *results)))

@@ -126,7 +126,7 @@ def _view_answer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _A
         return None
     result = private.run_on_meta(func, args, kwargs)
     views = result if type(result) is list else [result]
-    if not all(type(v) is Tensor and not (v.is_complex() or v.is_neg()) for v in views):
+    if not all(type(v) is Tensor and not (v.is_conj() or v.is_neg()) for v in views):
         return None
     places = [(view.storage_offset(), view.shape, view.stride(), view.dtype) for view in views]
     return partial(_views, places, type(result) is list)
@@ -152,6 +152,7 @@ def _is_new(tensor: Any, inputs: set[int]) -> bool:
         type(tensor) is FakeTensor
         and tensor.layout == torch.strided
         and tensor.constant is None
+        and not tensor.is_conj()
         and private.storage_id(tensor) not in inputs
         and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
     )

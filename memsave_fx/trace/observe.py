@@ -245,7 +245,7 @@ class _Observer:
             self.calls[node.name] = Call(skeleton, given, self._settings, is_for_result)
         record.pinned = effects.why_pinned(node, self._options)
         if self._has_odd_save or not all(map(is_plain, results)):
-            record.pinned = record.pinned or "works on tensors that are not plain, such as complex"
+            record.pinned = record.pinned or "works on tensors that are not plain, such as sparse"
         record.shortcut = None if record.pinned else effects.unused_by_shortcut(node, record)
         if module is not None or not results:  # only such a node can switch a mode
             self._note_settings()

@@ -12,6 +12,11 @@ from memsave_fx.trace.traits import named_arguments
 
 aten = torch.ops.aten
 _RECURRENT = (aten.mkldnn_rnn_layer.default, private.cudnn_rnn)
+# On a CPU their one number lies on the storage of all the elements' losses, and keeps that alive.
+_REDUCED_IN_PLACE = {
+    *(aten.mse_loss.default, aten.smooth_l1_loss.default),
+    *(aten.soft_margin_loss.default, aten.binary_cross_entropy.default),
+}
 # On a CPU, the argument whose memory format the first result takes; None for a contiguous one.
 _FOLLOWS = {
     aten.native_layer_norm_backward.default: None,
@@ -35,6 +40,12 @@ def with_real_strides(func: Any, args: tuple[Any, ...], result: Any) -> Any:
     if func is private.efficient_attention:  # whose backward reads the seed on the host
         scalar = (), (), torch.int64, torch.device("cpu")
         return (*result[:2], *(private.fake_empty(first.fake_mode, *scalar) for _ in range(2)))
+    if func in _REDUCED_IN_PLACE and first.fake_device.type == "cpu" and not first.dim():
+        size = torch.broadcast_shapes(args[0].shape, args[1].shape).numel()
+        layout = (max(1, size),), (1,), first.dtype, first.fake_device
+        return private.fake_view(
+            private.fake_empty(first.fake_mode, *layout), 0, (), (), first.dtype
+        )
     if func in _FOLLOWS and first.fake_device.type == "cpu":
         index = _FOLLOWS[func]
         form = torch.contiguous_format

@@ -42,6 +42,7 @@ class Trait(enum.Flag):
     CUTS_HISTORY = enum.auto()  # no gradient flows through it
     READS_STORAGE = enum.auto()  # its result depends on where its argument lies in a storage
     UNFUSED = enum.auto()  # alone it is faster than Inductor's, or a swap keeps less of it
+    FFT = enum.auto()
     NORM = enum.auto()
     REDUCTION = enum.auto()
     JOINS = enum.auto()  # the gradients of its inputs are views of its result's
@@ -49,8 +50,7 @@ class Trait(enum.Flag):
 
 _PRODUCTS = """
     convolution conv_depthwise3d mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation
-    _trilinear _cdist _cdist_forward _pdist _pdist_forward _euclidean_dist dist sort _fft_c2c
-    _fft_c2r _fft_r2c
+    _trilinear _cdist _cdist_forward _pdist _pdist_forward _euclidean_dist dist sort
 """
 _ATTENTION = """
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
@@ -113,6 +113,7 @@ _TABLE = (
     (Trait.SAFE_ON_ZEROS | Trait.NORM, _NORMS),
     (Trait.SAFE_ON_ZEROS | Trait.UNFUSED, _RESAMPLING),
     (Trait.SAFE_ON_ZEROS | Trait.REDUCTION, _REDUCTIONS),
+    (Trait.SAFE_ON_ZEROS | Trait.FFT, "_fft_c2c _fft_c2r _fft_r2c"),
     (Trait.CUTS_HISTORY, "detach empty_like full_like ones_like zeros_like"),
     (Trait.READS_STORAGE, "as_strided as_strided_copy as_strided_scatter"),
     (Trait.SCRATCH, "_embedding_bag _embedding_bag_forward_only nll_loss_forward"),

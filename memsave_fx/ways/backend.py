@@ -36,7 +36,7 @@ def memsave(
     try:
         if mode is not None:
             raise OptionError(f"The memsave backend has no mode {mode!r}. Pass `options` instead.")
-        parsed = Options.parse(options or {})
+        parsed = Options.for_training(options or {})
     except OptionError as error:
         return partial(_refuse, str(error))
     graph = CompiledGraph(module, make_runner)
@@ -57,7 +57,7 @@ class _Compiled(TraceFilter):
 
     def __init__(self, options: Mapping[str, Any] | None) -> None:
         try:
-            parsed = Options.parse(options or {})
+            parsed = Options.for_training(options or {})
         except OptionError:  # which the first graph raises
             parsed = Options()
         super().__init__(StepState(parsed), traces_first_call=True)

@@ -27,6 +27,7 @@ from memsave_fx.runtime.state import Limits, StepState
 from memsave_fx.ways.rewrite import example_call, original
 from memsave_fx.ways.step import Step, check_exclude, find_loss
 
+_ARGUMENTS = ("loss_fn", "capture", "gpu", "optimizer", "frozen_bits")
 _CAPTURES = ("backend", "rewrite", "step")
 
 
@@ -65,7 +66,7 @@ def explain(
         capture, options = "step", step.options.to_dict() | options
         is_for_run = options.get("memory") is not None
         optimizer = step.optimizer if optimizer is None and is_for_run else optimizer
-    parsed, device = Options.parse(options), None if gpu is None else gpu_named(gpu)
+    parsed, device = Options.parse(options, _ARGUMENTS), None if gpu is None else gpu_named(gpu)
     if loss_fn is not None and not callable(loss_fn):
         raise OptionError(f"`loss_fn` must be a function of the model's output, not {loss_fn!r}.")
     if capture == "rewrite" or isinstance(private.uncompiled(model), nn.Module):

@@ -213,7 +213,7 @@ def rewrite(
     Raises:
         CaptureError: if the `forward` of `model` itself cannot be traced faithfully.
     """
-    lean = RewrittenModule(original(model), Options.parse(options))
+    lean = RewrittenModule(original(model), Options.for_training(options))
     if example_args is None and example_kwargs is None:
         lean._rewriter.suggest()
     else:
@@ -254,4 +254,4 @@ def original(model: Any) -> nn.Module:
 
 def restore(model: nn.Module, options: dict[str, Any]) -> RewrittenModule:
     """Opens a pickle. Pickles store this function's name and its arguments, so they stay."""
-    return RewrittenModule(model, Options.parse(options))
+    return RewrittenModule(model, Options.for_training(options))

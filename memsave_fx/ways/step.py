@@ -58,7 +58,7 @@ class Step:
         if update:
             fitter.updater = Updater(*update, fitter.store, has_limit, bool(backward))
         self._filter = TraceFilter(self.state)
-        self._compiled = frames.compiled_apart(function, functools.partial(_backend), self._filter)
+        self._compiled = frames.compiled_apart(function, functools.partial(graph_for), self._filter)
         self._has_checked_exclude = not options.exclude
         self._mode = private.new_fake_mode()
         self._latest: tuple[Any, Options, int | None, int | None] | None = None
@@ -105,10 +105,11 @@ class Step:
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         """For the report, which must not keep a batch alive."""
-        if not is_dense(tensor) or not tensor.dim() or isinstance(tensor, torch.nn.Parameter):
-            return tensor
-        fake = private.fake_empty(self._mode, *Layout.of(tensor))
-        return fake.requires_grad_() if tensor.requires_grad else fake
+        with private.no_subclass_overrides():
+            if not is_dense(tensor) or not tensor.dim() or isinstance(tensor, torch.nn.Parameter):
+                return tensor
+            fake = private.fake_empty(self._mode, *Layout.of(tensor))
+            return fake.requires_grad_() if tensor.requires_grad else fake
 
     @property
     def report(self) -> Report:
@@ -124,11 +125,14 @@ class Step:
             report = explain_compiled(Subject(self.function, args, kwargs, find_loss), limits)
             if (updater := self._fitter.updater) and (note := updater.why_ordinary()):
                 report = replace(report, notes=(*report.notes, f"memsave {note}"))
+            notes = dict.fromkeys((*report.notes, *self._filter.failures))
+            report = replace(report, notes=(*notes,))
             self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
         return self._report
 
 
-def _backend(module: fx.GraphModule, inputs: object) -> CompiledGraph:
+def graph_for(module: fx.GraphModule, inputs: object) -> CompiledGraph:
+    """The backend for a function that is called inside a scope of its own."""
     return CompiledGraph(module, make_runner)
 
 
@@ -174,8 +178,8 @@ def loss_in(result: Any) -> Tensor:
 def step(
     function: Any = ...,
     /,
-    *,
     backward: Backward = None,
+    *,
     optimizer: Optimizer | None = None,
     accumulate: int = 1,
     clip: float | None = None,
@@ -192,7 +196,7 @@ def step(
         accumulate: Updates on every n-th call, with the mean of the losses' gradients.
         clip: The limit on the norm of all the gradients, as for `clip_grad_norm_`.
     """
-    parsed = Options.parse(options)
+    parsed = Options.for_training(options, ("backward", "optimizer", "accumulate", "clip"))
     if backward is not None and backward is not False and not callable(backward):
         raise OptionError(f"`backward` must be a function of the loss or False, not {backward!r}.")
     check_arguments(optimizer, accumulate, clip, backward)

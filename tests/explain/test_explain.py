@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+import memsave_fx
 from memsave_fx import MemsaveError, explain
 from memsave_fx.meter import peak_bytes
 from tests import models
@@ -191,11 +192,11 @@ def test_says_what_to_do_about_the_recompile_limit():
             return super().forward(x) * len(name)
 
     model, x = Scaled(21, 2), image()
-    assert "recompile" not in str(explain(model, (x, "")))
-    lean = torch.compile(model, backend="memsave")
-    for length in range(9):
-        lean(x, "a" * length)
-    assert "TORCH_LOGS=recompiles" in str(explain(model, (x, "")))
+    train = memsave_fx.step(lambda name: model(x, name).sum())
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for length in range(3):
+            train("a" * length)
+            assert ("TORCH_LOGS=recompiles" in str(train.report)) == (length == 2)
 
 
 @pytest.mark.slow

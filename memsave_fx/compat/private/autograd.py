@@ -17,6 +17,7 @@ from memsave_fx.compat.private.missing import found
 
 no_transforms = found(lambda: torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack)
 backward_pass_id = found(lambda: torch._C._current_graph_task_id)  # below zero outside backward
+SAVED_PREFIX = "_raw_saved_"  # of the attributes of a node that hold what it has saved
 running_node = found(lambda: torch._C._current_autograd_node)
 push_saved_tensor_hooks = found(lambda: torch._C._autograd._push_saved_tensors_default_hooks)
 pop_saved_tensor_hooks = found(lambda: torch._C._autograd._pop_saved_tensors_default_hooks)
@@ -126,7 +127,7 @@ def backward_roots() -> list[Any]:
 
 @cache
 def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    return [name for name in dir(kind) if name.startswith(SAVED_PREFIX)]
 
 
 def saved_by(node: Any) -> Iterator[tuple[str, Any, Tensor]]:

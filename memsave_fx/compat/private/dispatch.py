@@ -23,6 +23,8 @@ dispatch_modes = found(lambda: torch.utils._python_dispatch._get_current_dispatc
 dispatch_mode_count = found(lambda: torch._C._len_torch_dispatch_stack)
 no_dispatch_modes = found(lambda: torch.utils._python_dispatch._disable_current_modes)
 no_torch_function = found(lambda: torch._C.DisableTorchFunction)
+no_subclass_overrides = found(lambda: torch._C.DisableTorchFunctionSubclass)
+are_overrides_on = found(lambda: torch._C._is_torch_function_enabled)
 no_torch_function_override = found(lambda: torch._C._disabled_torch_function_impl)
 new_wrapper: Any = found(lambda: torch.Tensor._make_wrapper_subclass)
 

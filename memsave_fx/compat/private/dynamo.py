@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from torch import Tensor
 from memsave_fx.compat.private.fakes import layout_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+_TRACERS = ("torch._dynamo", "torch._subclasses", "torch._logging._internal")
 FX_TRACING_FLAG = "_is_fx_tracing_flag"
 TRACEABLE_ASSERT = "_assert"  # the function of torch that fx records in place of `assert`
 
@@ -46,6 +49,12 @@ def compile_lock() -> Any:
 def is_compiling_here() -> bool:
     """Whether Dynamo is at work on this thread. Under DDP it runs graphs on fake tensors."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+@passed_through
+def is_under_dynamo() -> bool:
+    """Whether the caller runs inside a compiled function."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def traced_code() -> list[CodeType]:
@@ -102,18 +111,34 @@ def ends_in_branch(module: torch.fx.GraphModule) -> bool:
     return "generic_jump" in reason or "Data-dependent branching" in reason
 
 
-def recompile_limits_hit() -> int:
-    reasons = torch._dynamo.utils.counters["unimplemented"]
-    return sum(count for why, count in reasons.items() if "recompile limit" in why.lower())
+def recompile_limit() -> int:
+    return torch._dynamo.config.recompile_limit
+
+
+@contextlib.contextmanager
+def no_tracer_logs() -> Iterator[None]:
+    """Drops what Dynamo and fake tensors log on this thread, but for what `TORCH_LOGS` asks for.
+
+    What they cannot trace runs as in eager, where any real error follows.
+    """
+    thread = threading.get_ident()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING or record.thread != thread
+
+    known = list(logging.root.manager.loggerDict.items())
+    loggers = [log for name, log in known if name.startswith(_TRACERS) and hasattr(log, "filters")]
+    for logger in loggers:
+        logger.addFilter(is_wanted)  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_wanted)  # type: ignore[union-attr]
 
 
 def cache_entries(code: Any) -> int:
     return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)) if code else 0
-
-
-def is_at_recompile_limit(function: Callable[..., Any]) -> bool:
-    entries = cache_entries(getattr(function, "__code__", None))
-    return entries >= torch._dynamo.config.recompile_limit
 
 
 def is_dynamo_checkpoint(target: object) -> bool:

@@ -43,7 +43,7 @@ def mark_as_parameter(fake: Any) -> None:
 
 
 def is_plain_fake(fake: Any) -> bool:
-    return layout_of(fake) is torch.strided and not (fake.dtype.is_complex or fake.is_nested)
+    return layout_of(fake) is torch.strided and not (fake.is_nested or fake.is_conj())
 
 
 def fake_layout(kind: Any, fake: Any) -> Any:

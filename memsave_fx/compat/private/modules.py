@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ GLOBAL_STATE: tuple[tuple[dict[str, Any], tuple[str, ...]], ...] = (
 )
 """The globals of torch that change what calling a module does."""
 
+DIVERSION = "_compiled_call_impl"  # if a module has one, its calls go there
 RANK_CHECK = "_check_input_dim"
 forward_hooks = operator.attrgetter("_forward_hooks")
 call_undiverted = operator.attrgetter("_call_impl")
@@ -84,10 +86,10 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
 def divert_calls(module: nn.Module, to: Callable[..., Any] | None) -> bool:
     """By the means of `module.compile()`, unless they are in use. None ends it."""
     if to is None:
-        return bool(vars(module).pop("_compiled_call_impl", None))
-    if "_compiled_call_impl" in vars(module):
+        return bool(vars(module).pop(DIVERSION, None))
+    if DIVERSION in vars(module):
         return False
-    vars(module)["_compiled_call_impl"] = to
+    vars(module)[DIVERSION] = to
     return True
 
 
@@ -110,4 +112,11 @@ def uncompiled(model: Any) -> Any:
     """`model` without the wrapper that `torch.compile` put round it."""
     if isinstance(model, nn.Module):
         return model._modules.get("_orig_mod", model)
+    if isinstance(model, functools.partial):
+        inner = uncompiled(model.func)
+        return (
+            model
+            if inner is model.func
+            else functools.partial(inner, *model.args, **model.keywords)
+        )
     return getattr(model, "_torchdynamo_orig_callable", model)

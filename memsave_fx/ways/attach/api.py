@@ -25,10 +25,13 @@ def attach(trainer: T, /, **options: Any) -> T:
     Args:
         trainer: A Transformers `Trainer` or a subclass, such as TRL's, or a `LightningModule`.
     """
-    parsed = Options.parse(options)
+    return attach_parsed(trainer, Options.for_training(options))
+
+
+def attach_parsed(trainer: T, options: Options) -> T:
     for kind in type(trainer).__mro__:
         if attach_to := _KINDS.get(f"{kind.__module__}.{kind.__qualname__}"):
-            attach_to(trainer, parsed)
+            attach_to(trainer, options)
             return trainer
     given = f"the class {trainer.__name__}" if isinstance(trainer, type) else type(trainer).__name__
     raise OptionError(

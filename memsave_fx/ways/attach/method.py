@@ -26,6 +26,11 @@ class Attached:
         own = vars(owner).get(name)
         vars(owner)[name] = cls(owner, name, options, own._own if isinstance(own, cls) else own)
 
+    def remove(self) -> None:
+        del vars(self.owner)[self.__name__]
+        if self._own is not None:
+            vars(self.owner)[self.__name__] = self._own
+
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """Trainers follow this to read the signature."""

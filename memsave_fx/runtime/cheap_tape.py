@@ -1,0 +1,170 @@
+"""The evicting tape for a step with no budget. It takes only the savings that cost little time.
+
+It reaches what no plan does: code that Dynamo leaves out, tensor subclasses, and tensors that pass
+from one graph to the next. It follows only the forward pass, and never holds what eager does not.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from memsave_fx.compat import modes, private
+from memsave_fx.ir.plan import Plan
+from memsave_fx.ir.tensors import Layout
+from memsave_fx.ops import bits
+from memsave_fx.runtime.evicting import is_users
+from memsave_fx.runtime.ledger import SMALL
+from memsave_fx.runtime.lineage import Eviction, Hold, KernelCall, LiveValue
+from memsave_fx.runtime.staged_tape import StagedTape
+from memsave_fx.trace.forecast import Forecast
+
+T = TypeVar("T")
+
+_STEP_PER_FORWARD = 3  # in time
+_PRICE = 1.0  # the share of the step's time that freeing all of its memory may cost
+_MOST_PYTHON = 0.1  # of the step's time, for following its kernels
+_MASKED = ("ReluBackward0", "result")
+_UNREAD = {
+    (f"{name}Backward0", "self")
+    for name in ("AvgPool2D", "AvgPool3D", "MaxPool2DWithIndices", "MaxPool3DWithIndices", "FftR2C")
+}
+
+
+class _LightHold(Hold):
+    """For a node that reads only the layout of its tensor, or also where that is zero."""
+
+    __slots__ = ("needs_mask",)
+    needs_mask: bool
+
+
+class CheapTape(StagedTape):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.ledger.copies_small_origins = True
+        self.graphs = 0
+        self.freed = 0  # bytes
+        self._young: list[weakref.ref[LiveValue]] = []  # the large values that are still in use
+
+    def is_quick(self, kernels: int, time: int) -> bool:
+        """Whether following so many `kernels` of a step would add little to its `time`."""
+        return 2 * self.limit.device.replay * kernels <= _MOST_PYTHON * time
+
+    @property
+    def step_time(self) -> int:
+        """An estimate, from the forward pass so far."""
+        return _STEP_PER_FORWARD * self.limit.work
+
+    def run_plan(
+        self, plan: Plan, is_whole: bool, inputs: Sequence[Any], run: Callable[[], T]
+    ) -> T:
+        """A graph of a few large kernels is followed, under its plan, like the code round it."""
+        self.graphs += 1
+        limit, footprint = self.limit, plan.footprint
+        if not footprint or not plan.eager:
+            return run()
+        limit.note(self.ledger.held + footprint.own_peak)
+        limit.note_graph(self.ledger.held, plan.eager, footprint)
+        is_quick = self.is_quick(plan.kernels // _STEP_PER_FORWARD, footprint.time + self.step_time)
+        if is_quick and not (is_whole or plan.uses_inductor):
+            return run()
+        self.sweep()
+        limit.work += footprint.time // _STEP_PER_FORWARD
+        return self.run_graph(footprint, inputs, run)
+
+    def _noted(
+        self, func: Any, arguments: Any, tensors: list[Tensor], written: Any, forecast: Forecast
+    ) -> KernelCall | None:
+        kernel = forecast.kernel
+        if kernel.is_heavy or kernel.is_random or kernel.moved <= SMALL:
+            return None
+        return super()._noted(func, arguments, tensors, written, forecast)
+
+    def _credit(self, call: KernelCall, made: list[tuple[int, Tensor, LiveValue]]) -> None:
+        super()._credit(call, made)
+        self._young += (weakref.ref(value) for _, _, value in made if value.is_written)
+
+    def _add_result(self, tensor: Tensor) -> LiveValue:
+        value = self.ledger.add(tensor)
+        self._young.append(weakref.ref(value))
+        return value
+
+    def _free(self, need: int) -> None:
+        if need > SMALL and not self.is_closed:
+            self.sweep()
+
+    def _hold(self, node: Node, name: str, tensor: Tensor, value: LiveValue) -> Hold | None:
+        if is_users(node) or value.nbytes <= SMALL:
+            return None
+        save = node.name(), name.removeprefix(private.SAVED_PREFIX)
+        is_frozen = save == ("ConvolutionBackward0", "input") and not node.next_functions[1][0]
+        is_packed = Layout.of(tensor).nbytes == tensor.nbytes == value.nbytes
+        if not is_packed or not (is_frozen or save in _UNREAD or save == _MASKED):
+            return Hold(value, tensor.detach(), self._read)
+        hold = _LightHold(value, tensor.detach(), self._read)
+        hold.needs_mask = save == _MASKED
+        return hold
+
+    def sweep(self) -> None:
+        """Decides on each large value that only autograd still holds."""
+        values = (value for reference in self._young if (value := reference()))
+        young = [value for value in values if value.nbytes > SMALL and value.storage() is not None]
+        self._young = []
+        if not young or self.is_higher_order:  # whose backward would replay each value many times
+            return
+        with private.as_outside_kernels(), private.no_subclass_overrides(), modes.no_autocast():
+            self._take_over_saves()
+            for value in young:
+                if not value.is_idle(holds := value.full_holds()):
+                    self._young.append(weakref.ref(value))
+                elif self._lighten(value, holds) or self._evict_if_cheap(value):
+                    self.freed += value.nbytes
+
+    def _lighten(self, value: LiveValue, holds: list[Hold]) -> bool:
+        light = [hold for hold in holds if isinstance(hold, _LightHold)]
+        if len(light) < len(holds):
+            return False
+        if self.on_evict:
+            self.on_evict(holds[0].tensor, None)
+        for hold in light:
+            assert hold.tensor is not None
+            if hold.needs_mask:
+                hold.on_read = partial(_unpacked, *bits.pack(hold.tensor.bool()), hold.tensor.dtype)
+            else:
+                hold.on_read = partial(_unset, Layout.of(hold.tensor))
+            hold.tensor = None
+        self.limit.spared += value.nbytes
+        return True
+
+    def _evict_if_cheap(self, value: LiveValue) -> bool:
+        eviction = Eviction.of(value)
+        if not eviction or not all(map(_is_held_anyway, eviction.reads()[1:])):
+            return False
+        limit = self.limit
+        most = _PRICE * self.step_time * value.nbytes / (self.ledger.held + limit.spared)
+        return self._cost(eviction) <= most and self._evict(eviction)
+
+
+def _is_held_anyway(value: LiveValue) -> bool:
+    """Whether a replay may start from it: it is our own small copy, or eager reads it too."""
+    if value.nbytes <= SMALL:
+        return value.kept is not None or not value.is_external
+    return any(type(hold) is Hold and not hold.chain for hold in value.full_holds())
+
+
+def _unpacked(packed: Tensor, layout: bits.Strided, dtype: torch.dtype, _: Hold) -> Tensor:
+    return bits.unpack(packed, layout).to(dtype)
+
+
+def _unset(layout: Layout, _: Hold) -> Tensor:
+    shape, stride, dtype, device = layout
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
+    return (
+        tensor.zero_() if torch.is_grad_enabled() else tensor
+    )  # as a second derivative may read it
