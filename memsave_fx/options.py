@@ -19,7 +19,10 @@ from memsave_fx.compat import features, private
 from memsave_fx.errors import OptionError
 from memsave_fx.ir.budget import Budget
 
-NAMES = ("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "recompute", "tile")
+NAMES = (
+    *("conv", "linear", "batch_norm", "relu", "dropout", "pool", "pad", "fft"),
+    *("recompute", "tile"),
+)
 """The rules and passes that `only` and `skip` choose among."""
 
 OPTIONS = (

@@ -1,6 +1,7 @@
 """Every way in takes the same options, and refuses the same mistakes."""
 
 import pytest
+import torch
 from torch import nn
 
 import memsave_fx
@@ -64,3 +65,40 @@ def test_mistake_is_named_before_anything_runs(way, options, message):
     with pytest.raises(memsave_fx.MemsaveError, match=message):
         memsave_fx.explain(model, (image(),), capture=way.name, **options)
     assert model[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("text", ["1KiB", ' "1 kib" ', "1024\r"])
+@pytest.mark.parametrize("name", ["backend", "rewrite", "step"])
+def test_the_environment_gives_a_limit_to_a_way_in_that_has_none(monkeypatch, name, text):
+    ways = {
+        "backend": lambda **options: torch.compile(model, backend="memsave", options=options),
+        "rewrite": lambda **options: memsave_fx.rewrite(model, **options),
+        "step": lambda **options: memsave_fx.step(lambda x: model(x).sum(), **options),
+    }
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()), torch.randn(64, 64)
+    monkeypatch.setenv("MEMSAVE_BUDGET", text)
+    monkeypatch.setenv("MEMSAVE_MEMORY", "")
+    with pytest.raises(memsave_fx.BudgetError, match=r"1\.0 KiB"):
+        ways[name]()(x)
+    ways[name](budget="1GiB")(x)
+
+
+def test_a_mistake_in_the_environment_names_its_variable(monkeypatch):
+    monkeypatch.setenv("MEMSAVE_MEMORY", "40%")
+    with pytest.raises(memsave_fx.MemsaveError, match="MEMSAVE_MEMORY: Cannot read the memory"):
+        memsave_fx.step(print)
+
+
+def test_step_takes_its_backward_second_and_lists_its_own_arguments():
+    losses, weight = [], torch.ones((), requires_grad=True)
+    memsave_fx.step(lambda: weight * 2, losses.append)()
+    assert losses == [2]
+    with pytest.raises(memsave_fx.MemsaveError, match=r"'optimiser'.*optimizer, accumulate, clip"):
+        memsave_fx.step(print, optimiser=None)
+
+
+def test_a_word_is_not_taken_for_a_folder():
+    assert memsave_fx.step(print, offload=" False").options.offload is None
+    for word in ("cuda", "CUDA:0", "true", "disk"):
+        with pytest.raises(memsave_fx.MemsaveError, match=f'write "./{word}"'):
+            memsave_fx.step(print, offload=word)

@@ -10,10 +10,13 @@ from __future__ import annotations
 import inspect
 import pkgutil
 import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from types import ModuleType
+from itertools import takewhile
+from types import FrameType, ModuleType
 from typing import Literal, NamedTuple
 
 import torch
@@ -140,6 +143,7 @@ FEATURES = (
         (as_eager, autograd, branches, breaks),
         """_subclasses.fake_tensor.unset_fake_temporarily _guards.TracingContext.get_traced_code
         _dynamo.eval_frame:compile_wrapper _dynamo.output_graph:compile_subgraph_reason
+        _dynamo.output_graph.OutputGraph._get_stack_values_to_restore
         _dynamo.output_graph:example_value _higher_order_ops.wrap:tag_activation_checkpoint
         _dynamo.variables.higher_order_ops:_checkpoint_context_fn
         _dynamo.variables.higher_order_ops:autograd_function_apply""",
@@ -196,9 +200,19 @@ def check(has_limit: bool, uses_inductor: bool = False) -> set[str]:
             raise MemsaveError(f"memsave cannot hold a `budget` or `memory`: {news}")
         if feature.title not in features_off:
             features_off.add(feature.title)
-            warnings.warn(f"memsave saves less, or nothing: {news}", stacklevel=5)
+            warnings.warn(f"memsave saves less, or nothing: {news}", stacklevel=_depth_of_user())
         stopped.add(feature.stops)
     return stopped
+
+
+def _depth_of_user() -> int:
+    """As a `stacklevel` for the caller."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(1 for _ in takewhile(_is_machinery, callers))
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    return frames.package_of(frame.f_globals) in ("memsave_fx", "torch")
 
 
 def names_of(feature: Feature) -> Iterator[str]:

@@ -44,6 +44,9 @@ _SIGNATURES = {
     "linear": "weight bias",
     "batch_norm": "running_mean running_var weight bias training momentum eps",
     "pad": "pad mode value",
+    "rfft": "n dim norm",
+    "rfft2": "s dim norm",
+    "rfftn": "s dim norm",
 } | {
     f"{op}{dims}d": parameters
     for dims in (1, 2, 3)
@@ -76,6 +79,7 @@ def _spellings() -> dict[Any, _Spelling]:
             packet = getattr(torch.ops.aten, spelled, None)
             for target, parameters in (
                 (getattr(F, spelled, None), signature),
+                (getattr(torch.fft, spelled, None), signature),
                 (getattr(torch, spelled, None), native),
                 (getattr(private.native_functional, spelled, None), native),
                 (getattr(torch.Tensor, spelled, None), native),

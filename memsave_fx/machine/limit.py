@@ -178,7 +178,7 @@ class MemoryLimit:
         """After a refusal. The room for state is a guess, so no step is refused for its sake."""
         if self._expects_state and needs.coming:
             self._expects_state = False
-            self._forgone = needs.coming
+            self._forgone = needs.coming if self._options.strict else 0
             return True
         return False
 

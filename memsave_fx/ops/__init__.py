@@ -1,8 +1,8 @@
 """Stand-ins for torch functions that keep less for the backward pass.
 
-Each takes the arguments of its namesake in `torch.nn.functional` and gives the same output and
-gradients, bit for bit. Each is right for any input: where it has nothing to save, or cannot
-promise the same bits, it calls its namesake.
+Each takes the arguments of its namesake in `torch.nn.functional` or `torch.fft`, and gives the same
+output and gradients, bit for bit. Each is right for any input: where it has nothing to save, or
+cannot promise the same bits, it calls its namesake.
 """
 
 from memsave_fx.ops.conv import (
@@ -32,6 +32,9 @@ from memsave_fx.ops.shape_only import (
     avg_pool2d,
     avg_pool3d,
     pad,
+    rfft,
+    rfft2,
+    rfftn,
 )
 
 __all__ = [
@@ -59,6 +62,9 @@ __all__ = [
     "pad",
     "relu6_bitmask",
     "relu_bitmask",
+    "rfft",
+    "rfft2",
+    "rfftn",
 ]
 
 # Graphs print, and pickles store, these public names and not the files behind them.

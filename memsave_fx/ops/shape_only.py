@@ -1,4 +1,4 @@
-"""Average pooling and padding, whose backward needs only the shape of the input."""
+"""Average pooling, padding and real FFTs, whose backward needs only the shape of the input."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.ir.tensors import Layout
 from memsave_fx.ops.common import Dropped, Sizes, applies, per_dimension
 
 aten = torch.ops.aten
@@ -114,3 +115,26 @@ def pad(
     if kernel is None or not applies(input) or torch.are_deterministic_algorithms_enabled():
         return F.pad(input, pad, mode, value)
     return _ShapeOnly.apply(input, lambda x: F.pad(x, pad, mode, value), kernel, (list(pad),))
+
+
+def _real_fft(native: Callable[..., Tensor], input: Tensor, *args: Any) -> Tensor:
+    if not applies(input) or private.why_hooks_are_forbidden() is not None:
+        return native(input, *args)
+    with torch.autograd.graph.saved_tensors_hooks(Layout.of, _of_shape):
+        return native(input, *args)
+
+
+def _of_shape(layout: Layout) -> Tensor:
+    return torch.zeros((), dtype=layout.dtype, device=layout.device).expand(layout.shape)
+
+
+def rfft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+    return _real_fft(torch.fft.rfft, input, n, dim, norm)
+
+
+def rfft2(input: Tensor, s: Any = None, dim: Any = (-2, -1), norm: str | None = None) -> Tensor:
+    return _real_fft(torch.fft.rfft2, input, s, dim, norm)
+
+
+def rfftn(input: Tensor, s: Any = None, dim: Any = None, norm: str | None = None) -> Tensor:
+    return _real_fft(torch.fft.rfftn, input, s, dim, norm)

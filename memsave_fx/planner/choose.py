@@ -34,7 +34,7 @@ _LIFTED = "A graph runs without Inductor, which would lift its peak above eager'
 _CUT_SHORT = "The search reached its limit of work, and took the best plan that it had by then."
 _LARGE_OUTPUT = 2**25  # bytes
 _RETURNED = (
-    "has to make {} whole, because the model returns that result of {} beside its loss. If you "
+    "has to make {} whole, because the model returns that result of the {} beside its loss. If you "
     "need only the loss, give memsave_fx.step() a function that returns only that."
 )
 UNSURE = (
@@ -143,12 +143,21 @@ class _Planner:
             eager=self._eager,
             notes=tuple(notes),
             warning=" ".join(["may save less than it could.", *notes]) if notes else None,
-            advice=_returned_beside_loss(schedule) if self.goal.role is Role.MODEL else None,
+            advice=self._advice(schedule.footprint) if self.goal.role is Role.MODEL else None,
             is_provisional=schedule.problem.trace.is_provisional,
             kernels=sum(kernel.repeats for kernel in schedule.problem.trace.kernels),
             largest=_largest_left(schedule, bool(self.goal.budget)),
         )
         return plan._replace(**fields)  # type: ignore[arg-type]
+
+    def _advice(self, footprint: Footprint) -> str | None:
+        """If most of the peak is an output from which the graph makes its own loss."""
+        eager, size = self.trace_of((), 0), max(footprint.outputs, default=0)
+        if eager.loss_input_bytes or size < max(_LARGE_OUTPUT, footprint.own_peak / 2):
+            return None
+        output = eager.outputs[footprint.outputs.index(size)]
+        assert output and output.key
+        return _RETURNED.format(format_bytes(size), eager.nodes[output.key.node].subject)
 
     def _fit(self, budget: Budget) -> Plan:
         """The quickest plan within `budget`, for a graph that is the whole step."""
@@ -207,15 +216,6 @@ class _Planner:
         found = [schedule for levels in searches for schedule in levels.every_rung()]
         lean = min(found, key=lambda schedule: (schedule.footprint.kept, schedule.peak))
         return list(map(self._plan, dict.fromkeys([lean, *_best(found)])))
-
-
-def _returned_beside_loss(schedule: Schedule) -> str | None:
-    """A warning if most of the peak is an output from which the graph makes its own loss."""
-    trace, size = schedule.problem.trace, max(schedule.footprint.outputs, default=0)
-    if trace.loss_input_bytes or size < _LARGE_OUTPUT or 2 * size < schedule.footprint.own_peak:
-        return None
-    key = trace.outputs[schedule.footprint.outputs.index(size)].key  # type: ignore[union-attr]
-    return key and _RETURNED.format(format_bytes(size), trace.nodes[key.node].subject)
 
 
 def _saved(trace: Trace) -> list[Storage]:

@@ -6,8 +6,9 @@ from one graph to the next. It follows only the forward pass, and never holds wh
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,24 +17,37 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from memsave_fx.compat import modes, private
+from memsave_fx.devices.speeds import device_of
+from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Plan
 from memsave_fx.ir.tensors import Layout
 from memsave_fx.ops import bits
-from memsave_fx.runtime.evicting import is_users
+from memsave_fx.options import Options
+from memsave_fx.planner.online_limit import Learned, OnlineLimit
+from memsave_fx.runtime.evicting import is_users, noting_exposure
+from memsave_fx.runtime.follower import pinning
 from memsave_fx.runtime.ledger import SMALL
 from memsave_fx.runtime.lineage import Eviction, Hold, KernelCall, LiveValue
+from memsave_fx.runtime.payoff import Payoff
 from memsave_fx.runtime.staged_tape import StagedTape
-from memsave_fx.trace.forecast import Forecast
+from memsave_fx.runtime.state import StepState
+from memsave_fx.trace import probe
+from memsave_fx.trace.forecast import Forecast, Forecasts
 
 T = TypeVar("T")
 
 _STEP_PER_FORWARD = 3  # in time
 _PRICE = 1.0  # the share of the step's time that freeing all of its memory may cost
+_LEAST_GAIN = 0.04  # of eager's peak, for which it is worth following or tracing a step
+_MANY_GRAPHS = 16  # in one call. Dynamo's own Python then shows in the step's time.
 _MOST_PYTHON = 0.1  # of the step's time, for following its kernels
-_MASKED = ("ReluBackward0", "result")
-_UNREAD = {
-    (f"{name}Backward0", "self")
-    for name in ("AvgPool2D", "AvgPool3D", "MaxPool2DWithIndices", "MaxPool3DWithIndices", "FftR2C")
+# The saves that are read only for their layout, or for a mask, by the rule that swaps that op.
+_RULES = {
+    ("ReluBackward0", "result"): "relu",
+    ("ConvolutionBackward0", "input"): "conv",  # if its weight is frozen
+    ("FftR2CBackward0", "self"): "fft",
+    **{(f"AvgPool{n}DBackward0", "self"): "pool" for n in (2, 3)},
+    **{(f"MaxPool{n}DWithIndicesBackward0", "self"): "pool" for n in (2, 3)},
 }
 
 
@@ -45,19 +59,46 @@ class _LightHold(Hold):
 
 
 class CheapTape(StagedTape):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, options: Options, state: StepState, arguments: list[Tensor]) -> None:
+        limit = OnlineLimit(Budget(), device_of(arguments), Learned())
+        forecasts = state.forecasts.get(probe.situation(), Forecasts)
+        super().__init__(limit, forecasts, pinning(options), None, state.needs_audit)
+        for tensor in arguments:  # what made them is no part of the step
+            self.stop_at(tensor.grad_fn)
+        # A node does not show which module made it.
+        self._rules = frozenset() if options.exclude else options.enabled
         self.ledger.copies_small_origins = True
-        self.graphs = 0
-        self.freed = 0  # bytes
+        self._state = state
+        self._graphs = 0
+        self._freed = 0  # bytes
         self._young: list[weakref.ref[LiveValue]] = []  # the large values that are still in use
 
-    def is_quick(self, kernels: int, time: int) -> bool:
+    @contextlib.contextmanager
+    def following(self, trial: Payoff | None) -> Iterator[None]:
+        """For the forward pass. A `trial` is told what has paid."""
+        with contextlib.closing(self):
+            with self, noting_exposure():
+                yield
+            self._sweep()
+        state, limit = self._state, self.limit
+        state.has_foreign_writes |= self.ledger.has_seen_foreign_write
+        state.needs_audit = state.has_foreign_writes
+        state.summary.note_peaks(limit.peak, limit.eager)
+        if trial:
+            least = _LEAST_GAIN * limit.eager
+            is_quick = self._is_quick(self.kernels, self._step_time) and not self.is_higher_order
+            by_plans = limit.eager - limit.peak - self._freed
+            trial.conclude(
+                is_followed=self._freed > least and is_quick,
+                is_traced=self._graphs < _MANY_GRAPHS or by_plans > least,
+            )
+
+    def _is_quick(self, kernels: int, time: int) -> bool:
         """Whether following so many `kernels` of a step would add little to its `time`."""
         return 2 * self.limit.device.replay * kernels <= _MOST_PYTHON * time
 
     @property
-    def step_time(self) -> int:
+    def _step_time(self) -> int:
         """An estimate, from the forward pass so far."""
         return _STEP_PER_FORWARD * self.limit.work
 
@@ -65,16 +106,18 @@ class CheapTape(StagedTape):
         self, plan: Plan, is_whole: bool, inputs: Sequence[Any], run: Callable[[], T]
     ) -> T:
         """A graph of a few large kernels is followed, under its plan, like the code round it."""
-        self.graphs += 1
+        self._graphs += 1
         limit, footprint = self.limit, plan.footprint
         if not footprint or not plan.eager:
             return run()
         limit.note(self.ledger.held + footprint.own_peak)
         limit.note_graph(self.ledger.held, plan.eager, footprint)
-        is_quick = self.is_quick(plan.kernels // _STEP_PER_FORWARD, footprint.time + self.step_time)
+        is_quick = self._is_quick(
+            plan.kernels // _STEP_PER_FORWARD, footprint.time + self._step_time
+        )
         if is_quick and not (is_whole or plan.uses_inductor):
             return run()
-        self.sweep()
+        self._sweep()
         limit.work += footprint.time // _STEP_PER_FORWARD
         return self.run_graph(footprint, inputs, run)
 
@@ -97,21 +140,21 @@ class CheapTape(StagedTape):
 
     def _free(self, need: int) -> None:
         if need > SMALL and not self.is_closed:
-            self.sweep()
+            self._sweep()
 
     def _hold(self, node: Node, name: str, tensor: Tensor, value: LiveValue) -> Hold | None:
         if is_users(node) or value.nbytes <= SMALL:
             return None
-        save = node.name(), name.removeprefix(private.SAVED_PREFIX)
-        is_frozen = save == ("ConvolutionBackward0", "input") and not node.next_functions[1][0]
+        rule = _RULES.get((node.name(), name.removeprefix(private.SAVED_PREFIX)))
+        is_trained = rule == "conv" and node.next_functions[1][0] is not None
         is_packed = Layout.of(tensor).nbytes == tensor.nbytes == value.nbytes
-        if not is_packed or not (is_frozen or save in _UNREAD or save == _MASKED):
+        if rule not in self._rules or is_trained or not is_packed:
             return Hold(value, tensor.detach(), self._read)
         hold = _LightHold(value, tensor.detach(), self._read)
-        hold.needs_mask = save == _MASKED
+        hold.needs_mask = rule == "relu"
         return hold
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
         """Decides on each large value that only autograd still holds."""
         values = (value for reference in self._young if (value := reference()))
         young = [value for value in values if value.nbytes > SMALL and value.storage() is not None]
@@ -124,7 +167,7 @@ class CheapTape(StagedTape):
                 if not value.is_idle(holds := value.full_holds()):
                     self._young.append(weakref.ref(value))
                 elif self._lighten(value, holds) or self._evict_if_cheap(value):
-                    self.freed += value.nbytes
+                    self._freed += value.nbytes
 
     def _lighten(self, value: LiveValue, holds: list[Hold]) -> bool:
         light = [hold for hold in holds if isinstance(hold, _LightHold)]
@@ -147,7 +190,7 @@ class CheapTape(StagedTape):
         if not eviction or not all(map(_is_held_anyway, eviction.reads()[1:])):
             return False
         limit = self.limit
-        most = _PRICE * self.step_time * value.nbytes / (self.ledger.held + limit.spared)
+        most = _PRICE * self._step_time * value.nbytes / (self.ledger.held + limit.spared)
         return self._cost(eviction) <= most and self._evict(eviction)
 
 

@@ -190,7 +190,7 @@ class Follower:
         if self.whole and last.forward.in_code <= tape.held_by_results + SLACK:
             self.follows_backward = False
             assert self.whole.footprint and self.whole.eager
-            self._summarize(self.whole.footprint.own_peak, self.whole.eager.own_peak)
+            state.summary.note_peaks(self.whole.footprint.own_peak, self.whole.eager.own_peak)
             return False
         self.whole = None
         state.is_higher_order |= tape.is_higher_order
@@ -200,7 +200,7 @@ class Follower:
         self.follows_backward = self.path is None
         if self.path:
             state.limit = tape.limit.asked or self.path.peak
-            self._summarize(self.path.peak, tape.limit.eager)
+            state.summary.note_peaks(self.path.peak, tape.limit.eager)
             return False
         state.needs_audit = True  # unless backward gets through all its checks
         tape.begin_backward()
@@ -208,9 +208,6 @@ class Follower:
         if is_checked and (unseen := tape.unseen_bytes([root])) > SLACK:
             state.warn(_UNSEEN, _UNSEEN.format(format_bytes(unseen)))
         return True
-
-    def _summarize(self, peak: int, eager: int) -> None:
-        self.state.summary.peak, self.state.summary.eager = peak, max(peak, eager)
 
     # A backward pass that the step runs itself
 
@@ -281,10 +278,14 @@ class Follower:
         state.has_foreign_writes |= tape.ledger.has_seen_foreign_write
         state.needs_audit = state.has_foreign_writes
         state.limit = limit.asked or limit.minimum
-        self._summarize(limit.peak, limit.eager)
+        state.summary.note_peaks(limit.peak, limit.eager)
         if self._is_recorded and is_in_order and not state.is_higher_order:
             self._record_path()
         if limit.asked is None or limit.peak <= limit.asked:
+            return
+        if not limit.budget.is_strict:
+            if not self.limits.find_room():
+                self.limits.warn_of_shortfall(BudgetError("", limit.minimum))
             return
         excess = limit.peak - limit.asked
         advice = f"It fits in {limit.minimum} bytes ({format_bytes(limit.minimum)})."
@@ -293,9 +294,6 @@ class Follower:
             if limit.peak <= limit.asked:
                 return
             advice = "Later steps have more room, as less is set aside for the update."
-        elif not limit.budget.is_strict:
-            self.limits.warn_of_shortfall(BudgetError("", limit.minimum))
-            return
         elif tape.has_planned_graphs and not self._gathered:
             advice = "Its first graphs were planned for another path. Later steps allow for both."
         elif self.limits.may_undo() and may_refuse() and self.undo.run():

@@ -23,7 +23,6 @@ from torch import Tensor, nn
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.breaks import BrokenCalls
 from memsave_fx.compat.patching import wrapped
-from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Plan
@@ -31,17 +30,14 @@ from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.meter import Measurement
 from memsave_fx.options import Options
 from memsave_fx.planner.choose import Role
-from memsave_fx.planner.online_limit import Learned, OnlineLimit
 from memsave_fx.runtime.caller import CallersBackward
 from memsave_fx.runtime.cheap_tape import CheapTape
-from memsave_fx.runtime.evicting import is_followed, noting_exposure
-from memsave_fx.runtime.follower import Follower, pinning
+from memsave_fx.runtime.evicting import is_followed
+from memsave_fx.runtime.follower import Follower
 from memsave_fx.runtime.module import BoundModule
 from memsave_fx.runtime.payoff import Payoff
 from memsave_fx.runtime.runner import Plans, Runner, records_gradients
 from memsave_fx.runtime.state import Limits
-from memsave_fx.trace import probe
-from memsave_fx.trace.forecast import Forecasts
 
 T = TypeVar("T")
 
@@ -125,37 +121,16 @@ class Scope:
                 elif payoff := self._payoff:
                     is_trial = payoff.begin()
                     if is_trial or payoff.is_followed:
-                        stack.enter_context(self._following_cheaply((args, kwargs), is_trial))
+                        with private.no_subclass_overrides():
+                            tape = CheapTape(self.options, self.state, tensors_in((args, kwargs)))
+                        self._cheap_tape = tape
+                        tape.on_evict = self.on_evict
+                        stack.enter_context(tape.following(payoff if is_trial else None))
                     if not (is_trial or payoff.is_traced):
                         function = private.uncompiled(function)
                 return self._measurement.run(partial(function, *args, **kwargs))
         finally:
             running.reset(token)
-
-    @contextlib.contextmanager
-    def _following_cheaply(self, arguments: object, is_trial: bool) -> Iterator[None]:
-        state, tensors = self.state, tensors_in(arguments)
-        with private.no_subclass_overrides():
-            tape = self._cheap_tape = CheapTape(
-                OnlineLimit(Budget(), device_of(tensors), Learned()),
-                state.forecasts.get(probe.situation(), Forecasts),
-                pinning(self.options),
-                None,
-                state.needs_audit,
-            )
-            for tensor in tensors:  # what made the arguments is no part of the step
-                tape.stop_at(tensor.grad_fn)
-        tape.on_evict = self.on_evict
-        with contextlib.closing(tape):
-            with tape, noting_exposure():
-                yield
-            tape.sweep()
-        self._cheap_tape = None
-        state.has_foreign_writes |= tape.ledger.has_seen_foreign_write
-        state.needs_audit = state.has_foreign_writes
-        state.summary.peak, state.summary.eager = tape.limit.peak, tape.limit.eager
-        if is_trial and self._payoff:
-            self._payoff.conclude(tape)
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:

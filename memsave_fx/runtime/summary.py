@@ -26,6 +26,10 @@ class Summary:
 
     _most_told = 0  # in the process, so that equal blocks that were compiled apart get one line
 
+    def note_peaks(self, peak: int, eager: int) -> None:
+        self.peak = peak
+        self.eager = max(peak, eager)
+
     def note_plan(self, graph: Graph, plan: Plan) -> None:
         if self._steps > _STEPS or not (left := plan.largest) or not _is_wanted():
             return

@@ -17,7 +17,7 @@ class Undo:
     def __init__(self, ledger: Ledger) -> None:
         """Make it before the step. The `ledger` keeps what the step's kernels overwrite."""
         self._ledger = ledger
-        self._host_stream = torch.get_rng_state()
+        self._host_stream = torch.default_generator.clone_state()  # which holds no tensor
         self._gpu_streams = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         self._lacked_gradient: dict[Tensor, bool] = {}
 
@@ -44,7 +44,7 @@ class Undo:
         for weight, lacked_gradient in self._lacked_gradient.items():
             if lacked_gradient:
                 weight.grad = None
-        torch.set_rng_state(self._host_stream)
+        torch.set_rng_state(self._host_stream.get_state())
         torch.cuda.set_rng_state_all(self._gpu_streams)
         return True
 

@@ -49,7 +49,7 @@ class Forecasts:
 
 
 def _ask(signature: Signature) -> Forecast:
-    with private.no_dispatch_modes(), private.new_fake_mode() as mode:
+    with private.no_dispatch_modes(), private.no_tracer_logs(), private.new_fake_mode() as mode:
         args, kwargs = signature.arguments(lambda layout: private.fake_empty(mode, *layout))
         result, kernel = run_kernel(signature.func, tuple(args), kwargs)
         given, results = tensors_in((args, kwargs)), tensors_in(result)

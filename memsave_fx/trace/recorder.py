@@ -194,7 +194,7 @@ class Recorder(private.QuickMode):
                 self.step.loss_input_bytes = loss_input_bytes(roots)
                 loss = unknown_loss(roots) if roots else None
                 self.step.forward_end = self.step.now
-                del roots
+                roots = [root for root in roots if not root.dim()]  # as whoever has a loss holds it
                 if loss is not None:
                     with self._in_place.watching(loss, self):
                         leaves = backward_from(loss, self.update)

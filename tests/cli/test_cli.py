@@ -226,3 +226,15 @@ def test_large_products_in_half_precision_are_not_run(tmp_path, monkeypatch):
     assert "addmm" not in probed
     main([*command.split(), "float32"])
     assert "addmm" in probed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("own.py:cnn --input 1000000000,8,32,32", "too large to plan"),
+        ("Qwen/Qwen2.5-0.5B --input 1x8", "write hf:Qwen/Qwen2.5-0.5B"),
+    ],
+)
+def test_a_slip_is_named_at_once(capsys, line, message):
+    assert main(["explain", *line.split()]) == 2
+    assert message in capsys.readouterr().err

@@ -4,9 +4,11 @@ import re
 
 import pytest
 import torch
+import transformers
 from torch import fx, nn
 
 import memsave_fx
+from memsave_fx.explain.fit import Fit, Totals
 from tests.helpers import Net, assert_same, frozen
 
 
@@ -38,3 +40,26 @@ def test_the_code_of_a_rewritten_module_runs():
     found = torch.autograd.grad(names["forward"](lean, x), weight)
     assert "recompute_" in lean.code
     assert_same(found, torch.autograd.grad(net(x), weight))
+
+
+def test_a_report_that_stopped_gives_no_shares():
+    model = Net(lambda m, x: m.a(x) if x.sum() > 0 else x, a=nn.Linear(8, 8))
+    report = memsave_fx.explain(model, (torch.randn(4, 8),))
+    assert report.stopped and "%" not in str(report)
+
+
+@pytest.mark.parametrize(("spare", "words"), [(3, "3.0 MiB less than"), (-3, "3.0 MiB more than")])
+def test_a_verdict_tells_a_near_size_from_the_limit(spare, words):
+    ours, theirs = Totals(2**31 - spare * 2**20, 0, 0, 0, 0), Totals(2**32, 0, 0, 0, 0)
+    assert words in str(Fit(2**31, "2.0 GiB", False, 1, theirs, ours, 0, (), {}, ()))
+
+
+@pytest.mark.slow
+def test_a_model_on_the_meta_device_is_captured_and_its_plot_names_its_layers():
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
+    with torch.device("meta"):
+        config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=8, **sizes)
+        model, tokens = transformers.LlamaForCausalLM(config), torch.zeros(2, 32, dtype=torch.long)
+    report = memsave_fx.explain(model, (), {"input_ids": tokens, "labels": tokens}, memory="8GiB")
+    assert report.fit.fits and "runs as in eager" not in str(report)
+    assert "first 2 of its 8" in report.plot().axes[0].get_title()

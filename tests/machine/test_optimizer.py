@@ -13,9 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 import memsave_fx
 from memsave_fx.machine import obstacles, weights
+from memsave_fx.machine.obstacles import Readers
 from memsave_fx.machine.order import Gradients, Order
 from memsave_fx.meter import peak_bytes
 from tests.helpers import Net, assert_same
+from tests.steps import mlp
 
 WIDTH, DEPTH = 96, 12
 WEIGHTS = 4 * DEPTH * WIDTH**2
@@ -367,3 +369,15 @@ def test_a_refusal_changes_nothing():
 def test_bad_arguments(given, word):
     with pytest.raises(memsave_fx.MemsaveError, match=word):
         memsave_fx.step(print, **{"optimizer": optim.SGD(network().parameters())} | given)
+
+
+def test_a_held_state_dict_is_not_looked_at_again_for_every_gradient(monkeypatch):
+    model, looks, is_alone = mlp(40, 8), [], Readers.is_alone
+    optimizer, held = torch.optim.SGD(model.parameters(), 0.1), model.state_dict()
+    before = held["0.weight"].clone()
+    loss = torch.compiler.disable(lambda: model(torch.ones(2, 8)).sum())
+    train = memsave_fx.step(loss, optimizer=optimizer, budget="min")
+    monkeypatch.setattr(Readers, "is_alone", lambda *given: looks.append(0) or is_alone(*given))
+    train()
+    assert 0 < len(looks) < 10 * len(held)
+    assert not torch.equal(held["0.weight"], before)

@@ -97,6 +97,7 @@ def test_a_compiled_function_may_run_backward_itself():
         peak, found = outcome(model, lambda: lean(x))
         assert_same(found, expected)
         assert peak <= most * 4 // 5
+    model.zero_grad()
     with pytest.raises(memsave_fx.BudgetError):
         torch.compile(train, backend="memsave", options={"budget": TENSOR})(x)
 

@@ -182,7 +182,8 @@ def test_a_head_that_is_copied_is_tiled_by_default(is_tied, keeps_logits, backen
         return peak_bytes(work), [weight.grad for weight in model.parameters()]
 
     lean = backend(model)
-    lean(x)
+    with pytest.warns(UserWarning, match=r"62.5 MiB whole.*linear.*test_losses.py.*step\(\)"):
+        lean(x)
     peak, found = measure(lean)
     eager, expected = measure(model)
     assert peak < 0.45 * eager

@@ -358,3 +358,24 @@ def test_input_changed_before_backward_is_an_error(way, loops):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
     assert loops
+
+
+def test_messages_are_tiled_in_a_fragment_whose_sizes_are_open_and_read_inside(backend, loops):
+    def layer(model, given):
+        x, (sources, targets), weights = given
+        messages = model.linear(x).index_select(0, sources) * weights
+        size = len(x), messages.size()[1]
+        torch._check(size[1] == 64)
+        total = messages.new_zeros(size).scatter_add_(
+            0, targets[:, None].expand_as(messages), messages
+        )
+        torch._dynamo.graph_break()
+        return total.square().mean()
+
+    model = Net(layer, linear=nn.Linear(8, 64))
+    lean = torch.compile(model, backend="memsave", dynamic=True)
+    given = torch.randn(2000, 8), torch.randint(2000, (2, 40_000)), image(40_000, 1)
+    lean(given).backward()
+    assert loops
+    peaks = [peak_bytes(lambda run=run: run(given).backward()) for run in (lean, model)]
+    assert peaks[0] < 0.4 * peaks[1]

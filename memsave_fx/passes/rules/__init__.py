@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from memsave_fx.ir.calls import canonical
-from memsave_fx.passes.rules import batch_norm, conv, dropout, linear, pad, pool, relu
+from memsave_fx.passes.rules import batch_norm, conv, dropout, fft, linear, pad, pool, relu
 from memsave_fx.passes.rules.rule import Rule
 
 RULES = (
@@ -17,6 +17,7 @@ RULES = (
     pool.MAX_RULE,
     pool.AVERAGE_RULE,
     pad.RULE,
+    fft.RULE,
 )
 _RULE_OF_OP = {op: rule for rule in RULES for op in rule.replacements}
 
