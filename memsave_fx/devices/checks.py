@@ -102,6 +102,9 @@ def fingerprint(tensor: Tensor) -> Tensor:
     same change to every element may wrap round in those sums, so a sample counts as well.
     """
     tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    if 0 in tensor.stride() and tensor.numel():  # an expanded tensor's elements count once
+        sizes = zip(tensor.shape, tensor.stride(), strict=True)
+        tensor = tensor.as_strided([size if step else 1 for size, step in sizes], tensor.stride())
     if _is_packed(tensor.shape, tensor.stride()):
         tensor = tensor.as_strided((tensor.numel(),), (1,))
     size = tensor.element_size()

@@ -22,6 +22,10 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _FILL_RATE = 8e9  # bytes in a second. A process touches fresh pages no faster.
 _GROWTH = 2**22  # since the last time that pages were given back, before it is worth another
 _IDLE_SECONDS = 5
+_NO_TRIM = (
+    "memsave cannot give freed pages back, as this C library has no `malloc_trim`. Resident memory "
+    "may go over `memory`, though the tensors stay within it."
+)
 
 
 class Host:
@@ -30,6 +34,7 @@ class Host:
     def __init__(self) -> None:
         self._watcher: threading.Thread | None = None
         self._mark = 0
+        self._growth = _GROWTH
 
     def held(self) -> int:
         return _process(os.getpid()).memory_info().rss
@@ -48,13 +53,22 @@ class Host:
 
     @contextlib.contextmanager
     def bounded(self, limit: int) -> Iterator[None]:
-        """A thread gives pages back when the limit nears. It goes on through the caller's backward
-        and update, and ends once memory has stood still for some seconds."""
-        self._mark = limit - self.allowance(max(0, limit - self.held()))
+        if not _malloc_trim():
+            warnings.warn(_NO_TRIM, stacklevel=1)
+        self.give_back_above(limit - self.allowance(max(0, limit - self.held())))
+        yield
+
+    def give_back_above(self, mark: int, growth: int = _GROWTH) -> None:
+        """Whenever memory is over `mark`, and has grown by `growth` since the last time.
+
+        A thread does so. It goes on through the caller's backward and update, and ends once memory
+        has stood still for some seconds.
+        """
+        self._mark = mark
+        self._growth = growth
         if _malloc_trim() and not (self._watcher and self._watcher.is_alive()):
             self._watcher = threading.Thread(target=self._watch, name="memsave", daemon=True)
             self._watcher.start()
-        yield
 
     def _watch(self) -> None:
         trimmed = last = 0
@@ -62,11 +76,12 @@ class Host:
         while time.monotonic() - changed < _IDLE_SECONDS:
             if (held := self.held()) != last:
                 last, changed = held, time.monotonic()
-            if held > max(self._mark, trimmed + _GROWTH):
+            if held > max(self._mark, trimmed + self._growth):
                 self.give_back()
                 held = trimmed = self.held()
             trimmed = min(trimmed, held)
-            time.sleep(min(0.02, max(0.001, (self._mark - held) / _FILL_RATE)))
+            room = max(self._mark, trimmed + self._growth) - held
+            time.sleep(min(0.02, max(0.001, room / _FILL_RATE)))
 
 
 class Gpu:
@@ -124,14 +139,7 @@ _process = cache(psutil.Process)
 
 @cache
 def _malloc_trim() -> Any:
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if os.name == "posix" else None
-    if trim is None:
-        warnings.warn(
-            "memsave cannot give freed pages back, as this C library has no `malloc_trim`. "
-            "Resident memory may go over `memory`, though the tensors stay within it.",
-            stacklevel=1,
-        )
-    return trim
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if os.name == "posix" else None
 
 
 def _local_ranks() -> int:

@@ -69,6 +69,7 @@ class CheapTape(StagedTape):
         self._rules = frozenset() if options.exclude else options.enabled
         self.ledger.copies_small_origins = True
         self._state = state
+        self._highest = 0
         self._graphs = 0
         self._freed = 0  # bytes
         self._young: list[weakref.ref[LiveValue]] = []  # the large values that are still in use
@@ -84,6 +85,7 @@ class CheapTape(StagedTape):
         state.has_foreign_writes |= self.ledger.has_seen_foreign_write
         state.needs_audit = state.has_foreign_writes
         state.summary.note_peaks(limit.peak, limit.eager)
+        state.resident.hold(limit.peak, limit.eager)
         if trial:
             least = _LEAST_GAIN * limit.eager
             is_quick = self._is_quick(self.kernels, self._step_time) and not self.is_higher_order
@@ -112,6 +114,7 @@ class CheapTape(StagedTape):
             return run()
         limit.note(self.ledger.held + footprint.own_peak)
         limit.note_graph(self.ledger.held, plan.eager, footprint)
+        self._state.resident.hold(limit.peak, limit.eager)
         is_quick = self._is_quick(
             plan.kernels // _STEP_PER_FORWARD, footprint.time + self._step_time
         )
@@ -139,8 +142,10 @@ class CheapTape(StagedTape):
         return value
 
     def _free(self, need: int) -> None:
-        if need > SMALL and not self.is_closed:
+        """Only before a new high, as a sweep takes time."""
+        if need > SMALL and self.ledger.held + need > self._highest and not self.is_closed:
             self._sweep()
+            self._highest = max(self._highest, self.ledger.held + need)
 
     def _hold(self, node: Node, name: str, tensor: Tensor, value: LiveValue) -> Hold | None:
         if is_users(node) or value.nbytes <= SMALL:

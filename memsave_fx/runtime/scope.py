@@ -88,6 +88,7 @@ class Scope:
             with private.no_subclass_overrides():
                 size = sum(tensor.numel() for tensor in tensors_in(arguments))
             self._payoff = state.payoffs.get(size.bit_length(), Payoff)
+            state.resident.hold(state.summary.peak, state.summary.eager)
 
     def _follow(self, arguments: object) -> Follower:
         self.follower = Follower(self._limits, self.options, tensors_in(arguments))

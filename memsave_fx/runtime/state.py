@@ -14,6 +14,7 @@ from memsave_fx.planner.online_limit import Learned
 from memsave_fx.runtime.evicting import Store
 from memsave_fx.runtime.paths import Paths
 from memsave_fx.runtime.payoff import Payoff
+from memsave_fx.runtime.resident import ResidentCeiling
 from memsave_fx.runtime.summary import Summary
 from memsave_fx.trace.forecast import Forecasts
 
@@ -31,6 +32,7 @@ class StepState:
         self.learned = LRU[Learned](256)  # by the sizes of the arguments
         self.payoffs = LRU[Payoff](64)  # with no budget, by the magnitude of the arguments
         self.summary = Summary()
+        self.resident = ResidentCeiling()
         self.measures_next = False  # whether the latest step was on a path with no measured peak
         self.enables_gradients = False  # whether its code has switched them on by itself
         self.has_many_calls = False  # whether a step has called it twice

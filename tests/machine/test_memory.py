@@ -233,3 +233,25 @@ def test_resident_memory_stays_within_the_limit(mebibytes, offloads, tmp_path):
     """Eager grows by 400 MiB of activations, 96 of gradients and 192 of state."""
     place = str(tmp_path) * offloads
     subprocess.run([sys.executable, "-c", PROGRAM, str(mebibytes), place], check=True)
+
+
+RESIDENT = """
+import sys, resource, psutil, torch, memsave_fx
+from torch import nn
+block = lambda: (nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU(), nn.Tanh())
+model = nn.Sequential(*(layer for _ in range(24) for layer in block()))
+loss = lambda x: model(x).mean()
+train = memsave_fx.step(loss) if sys.argv[1] == "lean" else lambda x: loss(x).backward()
+train(torch.randn(8, 256))
+start = psutil.Process().memory_info().rss
+for _ in range(3):
+    train(torch.randn(8192, 256))
+print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start)
+"""
+
+
+@pytest.mark.slow
+def test_with_no_limit_resident_memory_falls_with_the_allocators_peak():
+    command = [sys.executable, "-c", RESIDENT]
+    lean, eager = (int(subprocess.check_output([*command, way])) for way in ("lean", "eager"))
+    assert lean < eager

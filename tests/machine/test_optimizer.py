@@ -374,10 +374,10 @@ def test_bad_arguments(given, word):
 def test_a_held_state_dict_is_not_looked_at_again_for_every_gradient(monkeypatch):
     model, looks, is_alone = mlp(40, 8), [], Readers.is_alone
     optimizer, held = torch.optim.SGD(model.parameters(), 0.1), model.state_dict()
-    before = held["0.weight"].clone()
+    before = held["78.bias"].clone()
     loss = torch.compiler.disable(lambda: model(torch.ones(2, 8)).sum())
     train = memsave_fx.step(loss, optimizer=optimizer, budget="min")
     monkeypatch.setattr(Readers, "is_alone", lambda *given: looks.append(0) or is_alone(*given))
     train()
     assert 0 < len(looks) < 10 * len(held)
-    assert not torch.equal(held["0.weight"], before)
+    assert not torch.equal(held["78.bias"], before)
