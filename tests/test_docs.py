@@ -1,10 +1,12 @@
 """What the manual shows works."""
 
+import copy
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +17,8 @@ import memsave_fx
 from memsave_fx.cli.arguments import parse
 from memsave_fx.cli.main import main
 from memsave_fx.cli.models import find_factory
-from tests.helpers import Net
+from tests.helpers import Net, assert_same
+from tests.steps import mlp
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -41,8 +44,9 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-# The tests of the integrations run the recipes for fine-tuning.
-SNIPPETS = [code for page in PAGES if "fine-tuning" not in page for code in blocks(page, "python")]
+# The tests of the trainers run the recipes for fine-tuning.
+RECIPES = ("docs/fine-tuning.md", "docs/recipes.md")
+SNIPPETS = [code for page in PAGES if page not in RECIPES for code in blocks(page, "python")]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -75,11 +79,15 @@ def test_snippets_run(code, graphs):
 
 
 LINES = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
-COMMANDS = sorted({line.split("memsave-fx ")[1] for line in LINES if "memsave-fx " in line})
+ALL_COMMANDS = sorted({line.split("memsave-fx ")[1] for line in LINES if "memsave-fx " in line})
+COMMANDS = [command for command in ALL_COMMANDS if command.startswith("explain")]
 
 
 def test_commands_name_real_flags_and_models():
     assert COMMANDS
+    for command in set(ALL_COMMANDS) - set(COMMANDS):
+        flags, _ = parse(shlex.split(command))
+        assert flags.script or flags.module
     for command in COMMANDS:
         assert callable(find_factory(parse(shlex.split(command))[0].model))
 
@@ -102,3 +110,61 @@ def test_the_distributed_example_runs_as_shown(line):
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "peak" in run.stdout
+
+
+def test_the_recipe_for_a_gan(graphs):
+    def prepare():
+        torch.manual_seed(0)
+        names = {"generator": mlp(2, 16), "critic": mlp(2, 16), "batches": torch.randn(3, 2, 8, 16)}
+        for name in ("generator", "critic"):
+            names[f"{name}_optimizer"] = torch.optim.Adam(names[name].parameters())
+        return SimpleNamespace(**names, F=F, memsave_fx=memsave_fx)
+
+    lean, eager = prepare(), prepare()
+    exec(blocks("docs/recipes.md", "python")[0], vars(lean))
+    for real, noise in eager.batches:
+        eager.critic.zero_grad()
+        scores = -eager.critic(real), eager.critic(eager.generator(noise).detach())
+        sum(F.softplus(score).mean() for score in scores).backward()
+        eager.critic_optimizer.step()
+        eager.generator.zero_grad()
+        F.softplus(-eager.critic(eager.generator(noise))).mean().backward()
+        eager.generator_optimizer.step()
+    assert graphs
+    for name in ("generator", "critic"):
+        assert_same(getattr(lean, name).state_dict(), getattr(eager, name).state_dict())
+
+
+def test_the_recipe_for_accumulation(graphs):
+    model, batches = mlp(2, 16), torch.randn(8, 2, 4, 16)
+    eager = copy.deepcopy(model)
+    lean, optimizer = (torch.optim.Adam(each.parameters()) for each in (model, eager))
+    names = {
+        "model": model,
+        "optimizer": lean,
+        "batches": batches,
+        "F": F,
+        "memsave_fx": memsave_fx,
+    }
+    exec(blocks("docs/recipes.md", "python")[1], names)
+    for group in batches.split(4):
+        for inputs, targets in group:
+            (F.mse_loss(eager(inputs), targets) / 4).backward()
+        nn.utils.clip_grad_norm_(eager.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert graphs
+    assert_same(model.state_dict(), eager.state_dict())
+
+
+@pytest.mark.slow
+def test_the_recipe_for_a_script():
+    (line,) = blocks("docs/recipes.md", "sh")
+    words = shlex.split(line)
+    commands = ["-m", "memsave_fx", *words[1:]], words[words.index("examples/plain_script.py") :]
+    printed = (subprocess.check_output([sys.executable, *c], cwd=ROOT, text=True) for c in commands)
+    lean, eager = (re.findall(r"loss (\S+), peak (\d+)", text) for text in printed)
+    assert len(lean) == 3
+    for (loss, peak), (expected, most) in zip(lean, eager, strict=True):
+        assert float(loss) == pytest.approx(float(expected), rel=1e-2)
+        assert int(peak) < 0.55 * int(most)

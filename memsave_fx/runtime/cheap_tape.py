@@ -110,7 +110,7 @@ class CheapTape(StagedTape):
         """A graph of a few large kernels is followed, under its plan, like the code round it."""
         self._graphs += 1
         limit, footprint = self.limit, plan.footprint
-        if not footprint or not plan.eager:
+        if self.is_closed or not footprint or not plan.eager:
             return run()
         limit.note(self.ledger.held + footprint.own_peak)
         limit.note_graph(self.ledger.held, plan.eager, footprint)
@@ -143,7 +143,7 @@ class CheapTape(StagedTape):
 
     def _free(self, need: int) -> None:
         """Only before a new high, as a sweep takes time."""
-        if need > SMALL and self.ledger.held + need > self._highest and not self.is_closed:
+        if need > SMALL and self.ledger.held + need > self._highest:
             self._sweep()
             self._highest = max(self._highest, self.ledger.held + need)
 
@@ -164,7 +164,8 @@ class CheapTape(StagedTape):
         values = (value for reference in self._young if (value := reference()))
         young = [value for value in values if value.nbytes > SMALL and value.storage() is not None]
         self._young = []
-        if not young or self.is_higher_order:  # whose backward would replay each value many times
+        # Gradients of gradients would replay each value many times.
+        if not young or self.is_closed or self.is_higher_order:
             return
         with private.as_outside_kernels(), private.no_subclass_overrides(), modes.no_autocast():
             self._take_over_saves()

@@ -77,6 +77,8 @@ class Scope:
         self._whole: Plans | None = None  # while one graph is all of the step
         self._measurement = Measurement(state.measures_next, tensors_in(arguments))
         state.measures_next = False
+        if outer and outer._cheap_tape:  # which gives way to a way in that has options of its own
+            outer._cheap_tape.close()
         # Another tape, or a checkpoint round the model, would decide what is kept.
         is_taken = is_followed() or (not state.sees_loss and private.saved_tensor_hooks())
         if is_taken or not (records_gradients() or state.enables_gradients):

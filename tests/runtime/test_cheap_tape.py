@@ -150,3 +150,12 @@ def test_a_scalar_loss_that_holds_all_its_elements_is_counted():
     train()
     peak, _ = outcome(model, train)
     assert train.report.peak == pytest.approx(peak, rel=0.02)
+
+
+def test_a_budget_inside_a_step_with_none_is_held(backend):
+    model, x = uncaptured(mlp(24)), torch.randn(1024, 64)
+    eager, expected = outcome(model, eagerly(model, lambda model: model(x)))
+    lean = backend(model, budget=eager * 3 // 5)
+    peak, found = outcome(model, memsave_fx.step(torch.compiler.disable(lambda: lean(x))))
+    assert_same(found, expected)
+    assert peak <= eager * 3 // 5
