@@ -66,8 +66,11 @@ _changed: list[Any] = []
 
 
 @contextlib.contextmanager
-def tracing(broken: breaks.BrokenCalls) -> Iterator[None]:
-    """For the trace of one frame. The lock keeps the rules from the traces of other threads."""
+def tracing(broken: breaks.BrokenCalls, has_limit: bool = False) -> Iterator[None]:
+    """For the trace of one frame. The lock keeps the rules from the traces of other threads.
+
+    Without `has_limit`, it is for the caller to count the recompiles.
+    """
     if TRACING in features_off:
         raise frames.NotYet
     # A logged warning comes after the graph, so that it does not part a head from its loss.
@@ -100,7 +103,9 @@ def tracing(broken: breaks.BrokenCalls) -> Iterator[None]:
         private.compile_lock(),
         config.patch(
             reorderable_logging_functions=logs,
-            recompile_limit=config.accumulated_recompile_limit,  # as the trace filter counts them
+            recompile_limit=config.recompile_limit
+            if has_limit
+            else config.accumulated_recompile_limit,
             **settings,
         ),
         private.no_tracer_logs(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -66,7 +66,8 @@ def _guard(callback: Any, decider: Decider) -> None:
 def guard_backend(backend: Callable[..., Any], decider_for: Callable[[Any], Decider]) -> None:
     """Gives each `torch.compile` with `backend` a decider, which is made from its `options`.
 
-    The decider also has a method `around`, which gives an `Around` for the compiled function.
+    The decider also has a method `around`, which gives an `Around` for the compiled function,
+    and gets the attribute `is_full_graph`.
     Dynamo calls a backend only after the first trace, and tells it nothing of where a call begins
     and ends. So this wraps the function that makes Dynamo's contexts. Other backends' stay as
     they are.
@@ -81,6 +82,7 @@ def guard_backend(backend: Callable[..., Any], decider_for: Callable[[Any], Deci
         if getattr(inner, "compiler_fn", inner) is backend:
             _guard(context.callback, decider_for(getattr(inner, "kwargs", {}).get("options")))
             context.__class__ = _GuardedContext
+            vars(context.callback.decider).update(is_full_graph=context.fullgraph)
         return context
 
     vars(torch._dynamo.eval_frame).update(_optimize_catch_errors=make_guarded)
@@ -142,7 +144,8 @@ def compiled_apart(
     if _is_disabled(function):
         return function
     isolated: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
-    compile = torch._dynamo.optimize(backend, **options, **isolated)
+    # Dynamo shares its graphs among equal backends, so each use gets one that equals no other.
+    compile = torch._dynamo.optimize(partial(backend), **options, **isolated)
     _guard(getattr(compile, "callback", None), decider)
     return compile(function)
 

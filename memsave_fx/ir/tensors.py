@@ -63,7 +63,9 @@ def has_own_kernels(kind: Any) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are the very numbers in its storage."""
-    return is_dense(tensor) and not tensor.is_conj() and not tensor.is_neg()
+    if not is_dense(tensor):
+        return False
+    return not (tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor))
 
 
 def is_foreign(tensor: Tensor) -> bool:

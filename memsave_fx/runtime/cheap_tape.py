@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from memsave_fx.compat import modes, private
+from memsave_fx.devices import checks
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Plan
@@ -36,11 +37,14 @@ from memsave_fx.trace.forecast import Forecast, Forecasts
 
 T = TypeVar("T")
 
+_LONGEST_REPLAY = 8  # kernels. It also bounds the copies that the history of a value keeps alive.
+_COPIED = 1 / 32  # of a kernel's largest tensor
 _STEP_PER_FORWARD = 3  # in time
 _PRICE = 1.0  # the share of the step's time that freeing all of its memory may cost
 _LEAST_GAIN = 0.04  # of eager's peak, for which it is worth following or tracing a step
 _MANY_GRAPHS = 16  # in one call. Dynamo's own Python then shows in the step's time.
-_MOST_PYTHON = 0.1  # of the step's time, for following its kernels
+_REPLAYS_PER_KERNEL = 4  # following a kernel takes the Python of so many replays
+_MOST_PYTHON = 0.2  # of the step's time, for following the kernels of one graph
 # The saves that are read only for their layout, or for a mask, by the rule that swaps that op.
 _RULES = {
     ("ReluBackward0", "result"): "relu",
@@ -67,7 +71,6 @@ class CheapTape(StagedTape):
             self.stop_at(tensor.grad_fn)
         # A node does not show which module made it.
         self._rules = frozenset() if options.exclude else options.enabled
-        self.ledger.copies_small_origins = True
         self._state = state
         self._highest = 0
         self._graphs = 0
@@ -81,23 +84,25 @@ class CheapTape(StagedTape):
             with self, noting_exposure():
                 yield
             self._sweep()
+            self._watch_origins()
         state, limit = self._state, self.limit
         state.has_foreign_writes |= self.ledger.has_seen_foreign_write
         state.needs_audit = state.has_foreign_writes
         state.summary.note_peaks(limit.peak, limit.eager)
-        state.resident.hold(limit.peak, limit.eager)
+        state.resident.set(limit.peak, limit.eager)
         if trial:
             least = _LEAST_GAIN * limit.eager
-            is_quick = self._is_quick(self.kernels, self._step_time) and not self.is_higher_order
+            price = _PRICE * self._step_time * self._freed / max(limit.eager, 1)
+            is_worth_it = self._freed > least and self._python(self.kernels) <= price
             by_plans = limit.eager - limit.peak - self._freed
             trial.conclude(
-                is_followed=self._freed > least and is_quick,
+                is_followed=is_worth_it and not self.is_higher_order,
                 is_traced=self._graphs < _MANY_GRAPHS or by_plans > least,
             )
 
-    def _is_quick(self, kernels: int, time: int) -> bool:
-        """Whether following so many `kernels` of a step would add little to its `time`."""
-        return 2 * self.limit.device.replay * kernels <= _MOST_PYTHON * time
+    def _python(self, kernels: int) -> int:
+        """The time that it takes to follow so many."""
+        return _REPLAYS_PER_KERNEL * self.limit.device.replay * kernels
 
     @property
     def _step_time(self) -> int:
@@ -114,10 +119,9 @@ class CheapTape(StagedTape):
             return run()
         limit.note(self.ledger.held + footprint.own_peak)
         limit.note_graph(self.ledger.held, plan.eager, footprint)
-        self._state.resident.hold(limit.peak, limit.eager)
-        is_quick = self._is_quick(
-            plan.kernels // _STEP_PER_FORWARD, footprint.time + self._step_time
-        )
+        self._state.resident.set(limit.peak, limit.eager)
+        python = self._python(plan.kernels // _STEP_PER_FORWARD)
+        is_quick = python <= _MOST_PYTHON * (footprint.time + self._step_time)
         if is_quick and not (is_whole or plan.uses_inductor):
             return run()
         self._sweep()
@@ -130,7 +134,21 @@ class CheapTape(StagedTape):
         kernel = forecast.kernel
         if kernel.is_heavy or kernel.is_random or kernel.moved <= SMALL:
             return None
-        return super()._noted(func, arguments, tensors, written, forecast)
+        makers = (self.ledger.present(tensor).maker for tensor in tensors)
+        depth = 1 + max((maker.depth for maker in makers if maker), default=0)
+        if depth > _LONGEST_REPLAY or not torch.is_grad_enabled():
+            return None
+        if call := super()._noted(func, arguments, tensors, written, forecast):
+            call.depth = depth
+        return call
+
+    def _values_of(self, tensors: list[Tensor], forecast: Forecast) -> list[LiveValue]:
+        """Copies of the tiny ones, so that anyone may write to those. No other is kept alive."""
+        values = list(map(self.ledger.value_of, tensors))
+        most = min(SMALL, _COPIED * max([forecast.need, *(value.nbytes for value in values)]))
+        return [
+            self.ledger.snapshot(v) if v.nbytes <= most and v.kept is None else v for v in values
+        ]
 
     def _credit(self, call: KernelCall, made: list[tuple[int, Tensor, LiveValue]]) -> None:
         super()._credit(call, made)
@@ -174,6 +192,14 @@ class CheapTape(StagedTape):
                     self._young.append(weakref.ref(value))
                 elif self._lighten(value, holds) or self._evict_if_cheap(value):
                     self._freed += value.nbytes
+                else:
+                    value.maker = None
+
+    def _watch_origins(self) -> None:
+        """Those that the caller can reach, and so may write to unseen before backward."""
+        for value in filter(None, (reference() for reference in self._young)):
+            if any(hold.chain for hold in value.full_holds()):
+                value.fingerprint = checks.on_input(value.tensor(), "step")
 
     def _lighten(self, value: LiveValue, holds: list[Hold]) -> bool:
         light = [hold for hold in holds if isinstance(hold, _LightHold)]
@@ -193,18 +219,17 @@ class CheapTape(StagedTape):
 
     def _evict_if_cheap(self, value: LiveValue) -> bool:
         eviction = Eviction.of(value)
-        if not eviction or not all(map(_is_held_anyway, eviction.reads()[1:])):
+        if not eviction or not all(map(_is_fit_origin, eviction.reads()[1:])):
             return False
         limit = self.limit
         most = _PRICE * self._step_time * value.nbytes / (self.ledger.held + limit.spared)
         return self._cost(eviction) <= most and self._evict(eviction)
 
 
-def _is_held_anyway(value: LiveValue) -> bool:
-    """Whether a replay may start from it: it is our own small copy, or eager reads it too."""
-    if value.nbytes <= SMALL:
-        return value.kept is not None or not value.is_external
-    return any(type(hold) is Hold and not hold.chain for hold in value.full_holds())
+def _is_fit_origin(value: LiveValue) -> bool:
+    """Whether a replay may start from it: it is our own copy, or eager's backward reads it too."""
+    is_saved = any(type(hold) is Hold and not hold.chain for hold in value.full_holds())
+    return is_saved or value.kept is not None
 
 
 def _unpacked(packed: Tensor, layout: bits.Strided, dtype: torch.dtype, _: Hold) -> Tensor:

@@ -148,6 +148,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         for port, tensor in enumerate(results):
             if (key := storage_id(tensor)) is None or key in ledger.values:
                 continue
+            if private.is_zero_tensor(tensor):
+                continue
             if call or func is aten.lift_fresh.default or key not in map(storage_id, tensors):
                 made.append((port, tensor, self._add_result(tensor)))
         for port, (tensor, value) in enumerate(versions, len(results)):
@@ -176,14 +178,15 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         """
         is_saved = torch.is_grad_enabled() and tensor.requires_grad and is_plain(tensor)
         is_hooked = private.saved_tensor_hooks() or private.why_hooks_are_forbidden()
-        if not is_saved or is_hooked or private.base_of(tensor) is tensor:
+        if not is_saved or is_hooked or private.is_transformed():
             return
-        value, read = self.ledger.values[private.storage_id(tensor)], self._read
+        if private.base_of(tensor) is tensor:
+            return
 
         def pack(saved: Tensor) -> Hold:
             private.pop_saved_tensor_hooks()
             with private.no_subclass_overrides():
-                return Hold(value, saved.detach(), read)
+                return Hold(self.ledger.present(saved), saved.detach(), self._read)
 
         private.push_saved_tensor_hooks(private.never_compiled(pack), Hold.read)
 
@@ -191,7 +194,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self, func: Any, arguments: Any, tensors: list[Tensor], written: Any, forecast: Forecast
     ) -> KernelCall | None:
         """None for a kernel that is not to be replayed."""
-        values, traits = list(map(self.ledger.value_of, tensors)), traits_of(func)
+        values, traits = self._values_of(tensors, forecast), traits_of(func)
         is_unset, fills = Trait.UNSET in traits, Trait.FILLS in traits
         for value in () if is_unset else values[fills:]:
             if value.unset:  # so some code that is no kernel of torch's may have filled it
@@ -210,8 +213,12 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             self._context = Context(tensors)
         call.context = Context(tensors, is_random=True) if kernel.is_random else self._context
         call.index = self._clock = self._clock + 1
-        call.forecast, call.line = forecast, source.user_line(sys._getframe(4))
+        call.forecast, call.line = forecast, source.user_line(sys._getframe(1))
         return call
+
+    def _values_of(self, tensors: list[Tensor], forecast: Forecast) -> list[LiveValue]:
+        """What a replay of a kernel would read in the place of its `tensors`."""
+        return [self.ledger.kept(self.ledger.value_of(tensor)) for tensor in tensors]
 
     def _credit(self, call: KernelCall, made: list[tuple[int, Tensor, LiveValue]]) -> None:
         traits = traits_of(call.func)
@@ -374,8 +381,9 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
                     continue
                 # Autograd checks no version under hooks, so one that fails its check is left to it.
                 value = values[private.storage_id(tensor)]
-                is_valid = not value.is_written or private.is_unchanged(node, name)
+                is_valid = not private.version(tensor) or private.is_unchanged(node, name)
                 if is_valid and (hold := self._hold(node, name, tensor, value)):
+                    hold.original = tensor
                     saved.register_hooks(partial(_handed_over, [hold]), Hold.read)
 
     def _hold(self, node: Node, name: str, tensor: Tensor, value: LiveValue) -> Hold | None:

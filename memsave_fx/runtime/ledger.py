@@ -27,7 +27,6 @@ class Ledger:
         self.between = 0  # of the values that lie between graphs, those that are evicted included
         self.can_undo = True  # unless the step has changed what it does not see
         self.keeps_copies = True  # of small tensors that are overwritten
-        self.copies_small_origins = False  # so that a write to one before backward is no error
         self._tracker = StorageTracker(self._uncount)
         self.values = self._tracker.records  # by storage
         self._overwritten: dict[int, tuple[Tensor, Tensor] | None] = {}  # from before the step
@@ -69,15 +68,15 @@ class Ledger:
         value = self.values.get(private.storage_id(tensor))
         return value is not None and not value.is_external
 
-    def _present(self, tensor: Tensor) -> LiveValue:
+    def present(self, tensor: Tensor) -> LiveValue:
         """A storage that no kernel here has made was there before."""
         return self.values.get(private.storage_id(tensor)) or self.add(tensor, is_external=True)
 
     def value_of(self, tensor: Tensor) -> LiveValue:
         """The value that a replay would read in the place of `tensor`."""
-        value = self._present(tensor)
+        value = self.present(tensor)
         if not self.is_intact(value):
-            value = self._present(tensor)
+            value = self.present(tensor)
         if not value.is_weight:
             self.note_if_weight(tensor)
         if not (value.is_foreign or value.is_weight) and is_foreign(tensor):
@@ -85,20 +84,23 @@ class Ledger:
         is_data = not (value.maker or value.is_written or value.is_weight)
         if is_suspect := self.is_audited and is_data and not private.is_fake(tensor):
             self.audit(value)
-        is_copied = is_suspect or self.copies_small_origins
-        if value.is_foreign or (is_copied and value.is_external and value.nbytes <= SMALL):
-            return self._snapshot(value)
+        if value.is_foreign or (is_suspect and value.is_external and value.nbytes <= SMALL):
+            return self.snapshot(value)
+        return value
+
+    def kept(self, value: LiveValue) -> LiveValue:
+        """Holds on to `value` for replays, if nothing can make it again and that costs little."""
         if not value.maker and value.kept is None and value.raw:
             if value.is_external and value.is_written:
                 self._move_to_copy(value)  # as it may well be changed or freed again, unseen
             elif value.is_external or value.nbytes <= SMALL:
-                value.kept = tensor.untyped_storage()
+                value.kept = value.raw()
         return value
 
     def before_write(self, tensor: Tensor) -> LiveValue:
         """Returns the value that the storage will have. Replays keep the one that it has."""
         key = private.storage_id(tensor)
-        old = self._present(tensor)
+        old = self.present(tensor)
         if old.is_external and key not in self._overwritten:
             is_copied = self.keeps_copies and old.nbytes <= SMALL and old.storage() is not None
             self._overwritten[key] = (old.tensor(), old.tensor().clone()) if is_copied else None
@@ -121,12 +123,12 @@ class Ledger:
         """By its storage, since a detached weight looks like data."""
         is_trained = tensor.requires_grad and tensor.is_leaf and not is_foreign(tensor)
         if (is_trained or is_weight(tensor)) and storage_id(tensor) is not None:
-            value = self._present(tensor)
+            value = self.present(tensor)
             value.is_weight = value.is_external
 
     def expose(self, tensor: Tensor) -> LiveValue:
         """Call it before code outside torch gets at the memory of `tensor`."""
-        old = self._present(tensor)
+        old = self.present(tensor)
         value = old if old.is_foreign else self.add(tensor, self._move_on(old))
         value.is_foreign = True
         return value
@@ -145,7 +147,7 @@ class Ledger:
         value.raw = value.kept = None
         return False
 
-    def _snapshot(self, value: LiveValue) -> LiveValue:
+    def snapshot(self, value: LiveValue) -> LiveValue:
         """What a replay may read in its place: a copy if it is small, and otherwise nothing."""
         last = value.snapshot
         storage = last and last.storage()

@@ -21,6 +21,7 @@ from memsave_fx.devices import checks
 from memsave_fx.devices.context import Context
 from memsave_fx.errors import MemsaveError
 from memsave_fx.ir import source
+from memsave_fx.ir.tensors import storage_id
 from memsave_fx.planner.evict import Chain
 from memsave_fx.runtime.replay import Call, Placement, Replay, Slot
 
@@ -74,16 +75,31 @@ class LiveValue:
 
     def is_idle(self, holds: list[Hold]) -> bool:
         """Whether its storage would go if `holds`, its full ones, let go."""
+        if not self._drop_originals(holds):
+            return False
         tensors: Any = [hold.tensor for hold in holds]
         owners = {id(t): t for tensor in tensors for t in (tensor, private.base_of(tensor))}
         is_unchanged = all(private.version(h.tensor) == h.version for h in holds)  # type: ignore[arg-type]
         return bool(holds) and is_unchanged and private.tensors_on(tensors[0]) == len(owners)
 
+    def _drop_originals(self, holds: list[Hold]) -> bool:
+        """Unless someone else has one of them too, or one has been given another storage."""
+        saving = [hold for hold in holds if hold.original is not None]
+        if moved := [hold for hold in saving if hold.follow_original()]:
+            self.holds = [reference for reference in self.holds if reference() not in moved]
+            return False
+        references = [weakref.ref(hold.original) for hold in saving]
+        for hold in saving:
+            hold.original = None
+        for hold, reference in zip(saving, references, strict=True):
+            hold.original = reference()
+        return all(hold.original is None for hold in saving)
+
 
 class Hold(Slot):
     """The slot of an autograd node, or else of a replay in `chain`."""
 
-    __slots__ = ("chain", "on_read", "value", "writes")
+    __slots__ = ("chain", "on_read", "original", "value", "writes")
 
     def __init__(
         self,
@@ -95,7 +111,20 @@ class Hold(Slot):
     ) -> None:
         super().__init__(tensor)
         self.value, self.on_read, self.chain, self.writes = value, on_read, chain, writes
+        # The very tensor that autograd saved, while others have it. `.data = ...` shows only there.
+        self.original: Tensor | None = None
         value.holds.append(weakref.ref(self))
+
+    def follow_original(self) -> bool:
+        """Takes any new storage that the original has been given, and says whether it has one."""
+        if self.original is None or self.tensor is None:
+            return False
+        with private.no_subclass_overrides():
+            if storage_id(self.original) == storage_id(self.tensor):
+                return False
+            self.tensor = self.original.detach()
+        self.original = None
+        return True
 
     @private.never_compiled
     def read(self) -> Tensor:
@@ -103,6 +132,7 @@ class Hold(Slot):
 
     def take(self) -> Tensor:
         """Another tensor on the storage, so that it counts as in use while the reader has that."""
+        self.follow_original()
         tensor, value = super().read(), self.value
         if self.chain and value.raw and value.storage() is None:
             raise MemsaveError(
@@ -130,8 +160,8 @@ class KernelCall:
     """One call of a kernel, with values in the place of its tensors."""
 
     __slots__ = (
-        *("arguments", "chain", "context", "forecast", "func", "index", "inputs", "line"),
-        *("pending", "results", "site"),
+        *("arguments", "chain", "context", "depth", "forecast", "func", "index", "inputs"),
+        *("line", "pending", "results", "site"),
     )
     shortcut = None
 
@@ -140,6 +170,7 @@ class KernelCall:
     ) -> None:
         self.func, self.arguments, self.inputs, self.site = func, arguments, inputs, _site(writes)
         self.results: dict[int, tuple[weakref.ref[LiveValue], Placement]] = {}  # by port
+        self.depth = 0  # of the kernels that lead to it, where a tape counts them
         self.pending: weakref.ref[Replay] | None = None
 
     index: int

@@ -77,7 +77,8 @@ class Scope:
         self._whole: Plans | None = None  # while one graph is all of the step
         self._measurement = Measurement(state.measures_next, tensors_in(arguments))
         state.measures_next = False
-        if outer and outer._cheap_tape:  # which gives way to a way in that has options of its own
+        has_own_ways = self.options.budget or self.options.compiler == "inductor"
+        if outer and outer._cheap_tape and has_own_ways and records_gradients():
             outer._cheap_tape.close()
         # Another tape, or a checkpoint round the model, would decide what is kept.
         is_taken = is_followed() or (not state.sees_loss and private.saved_tensor_hooks())
@@ -90,7 +91,7 @@ class Scope:
             with private.no_subclass_overrides():
                 size = sum(tensor.numel() for tensor in tensors_in(arguments))
             self._payoff = state.payoffs.get(size.bit_length(), Payoff)
-            state.resident.hold(state.summary.peak, state.summary.eager)
+            state.resident.renew()
 
     def _follow(self, arguments: object) -> Follower:
         self.follower = Follower(self._limits, self.options, tensors_in(arguments))

@@ -52,6 +52,7 @@ class TraceFilter:
         """With `traces_first_call`, code that switches gradients on by itself can be noticed."""
         self.state = state
         self.failures: dict[str, None] = {}  # of traces, in words
+        self.is_full_graph = False  # whether it was compiled with `fullgraph=True`
         self._is_first = traces_first_call
         self._can_tile = "tile" in state.options.enabled
         self._words: int | None = None
@@ -100,12 +101,18 @@ class TraceFilter:
         """With gradients. If so, that trace is counted."""
         code, owner = frame.f_code, frame.f_locals.get("self")
         own = code, id(owner) if issubclass(type(owner), nn.Module) else 0
+        if self._leaves_limit_to_dynamo():
+            return True
         counts = self._trainings
         if counts[own] >= private.recompile_limit() or counts[code] >= _MOST_SHARED:
             self._note(code, _USED_UP.format(counts[code]))
             return False
         counts.update((code, own))
         return True
+
+    def _leaves_limit_to_dynamo(self) -> bool:
+        """Whether the user has asked for its error at the limit of recompiles."""
+        return self.is_full_graph or private.fails_at_recompile_limit()
 
     def _trace(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code = frame.f_code
@@ -114,7 +121,8 @@ class TraceFilter:
             input_hook.replace_input_hooks(Snapshot(*roots).modules())
         filter_token, hook_token = _tracing.set(self), input_hook.is_tracing.set(True)
         try:
-            with as_eager.tracing(scope.broken_calls if (scope := running.get()) else {}):
+            broken = scope.broken_calls if (scope := running.get()) else {}
+            with as_eager.tracing(broken, has_limit=self._leaves_limit_to_dynamo()):
                 return trace()
         finally:
             _tracing.reset(filter_token)
@@ -137,8 +145,7 @@ class TraceFilter:
         if note not in self.failures:
             self.failures[note] = None
             _log.info("%s", note)
-            for payoff in self.state.payoffs.items.values():  # as following may now pay
-                payoff.is_due = True
+            self.state.payoffs.items.clear()  # as following may now pay
         return note
 
     @staticmethod

@@ -118,9 +118,7 @@ class _Diversion:
 
     def _compiled_for(self, kind: type) -> Callable[..., Any]:
         if kind not in self._compiled:
-            self._compiled[kind] = frames.compiled_apart(
-                _forward, functools.partial(graph_for), self._filter
-            )
+            self._compiled[kind] = frames.compiled_apart(_forward, graph_for, self._filter)
         return self._compiled[kind]
 
 

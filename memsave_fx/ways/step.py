@@ -58,7 +58,7 @@ class Step:
         if update:
             fitter.updater = Updater(*update, fitter.store, has_limit, bool(backward))
         self._filter = TraceFilter(self.state)
-        self._compiled = frames.compiled_apart(function, functools.partial(graph_for), self._filter)
+        self._compiled = frames.compiled_apart(function, graph_for, self._filter)
         self._has_checked_exclude = not options.exclude
         self._mode = private.new_fake_mode()
         self._latest: tuple[Any, Options, int | None, int | None] | None = None

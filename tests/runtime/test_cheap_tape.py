@@ -159,3 +159,93 @@ def test_a_budget_inside_a_step_with_none_is_held(backend):
     peak, found = outcome(model, memsave_fx.step(torch.compiler.disable(lambda: lean(x))))
     assert_same(found, expected)
     assert peak <= eager * 3 // 5
+
+
+def blocks_of(block, count=6):
+    layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(count))
+
+    @torch.compiler.disable
+    def body(model, x):
+        for layer in model.layers:
+            x = block(layer, x)
+        return x.mean()
+
+    return Net(body, layers=layers), torch.randn(2048, 64)
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_a_saved_tensor_may_be_given_other_data(budget):
+    def binary(layer, x):
+        h = F.gelu(x)
+        result = layer(h)
+        layer(x.sin()).cos()  # so that the tape looks at `h` first
+        h.data = h.data.sign()
+        return result
+
+    check(*blocks_of(binary), 1.3, budget=budget)
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_forward_derivatives_make_zeros_that_have_no_memory(budget):
+    body = torch.compiler.disable(lambda m, x: torch.func.jvp(m.layers, (x,), (x,))[1].sum())
+    check(Net(body, layers=mlp(3)), torch.randn(2048, 64), 1.2, budget=budget)
+
+
+def test_a_write_in_a_later_graph_still_fails_autograds_check():
+    @torch.compiler.disable
+    def early(x):
+        h = layer(F.gelu(layer(x)))
+        return layer(h).sigmoid()
+
+    def loss(x):
+        y = early(x)
+        y.mul_(3)
+        for _ in range(100):
+            y = y[:8] + 1
+        return early(x).sum() + y.sum()
+
+    layer = nn.Linear(64, 64)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        memsave_fx.step(loss)(torch.randn(2048, 64))
+
+
+def test_the_caller_may_change_a_small_result(backend, remade):
+    @torch.compiler.disable
+    def body(model, x):
+        h = model.first(x).tanh()
+        mean = h.mean(0).detach()
+        return model.second(h - mean).sin().sum(), mean
+
+    def loss(run):
+        result, mean = run(x)
+        mean /= 2
+        return result
+
+    model, x = Net(body, first=nn.Linear(64, 64), second=nn.Linear(64, 64)), torch.randn(2048, 64)
+    _, expected = outcome(model, eagerly(model, loss))
+    assert_same(outcome(model, eagerly(backend(model), loss))[1], expected)
+    assert remade
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_long_loop_keeps_nothing_more_alive_than_eager(mode):
+    def loop(layer, x):
+        with mode():
+            for _ in range(100):
+                x = x + layer(x).tanh()
+        return layer(x)
+
+    model, _ = blocks_of(loop, 1)
+    check(model, torch.randn(256, 64), 1.05)
+
+
+def test_a_compiled_teacher_leaves_the_savings_round_it(backend):
+    teacher, layers = backend(mlp(1)), normed()
+
+    @torch.compiler.disable
+    def body(model, x):
+        with torch.no_grad():
+            target = teacher(x[0, 0]).mean()
+        return model.layers(x).mean() - target
+
+    check(Net(body, layers=layers), images(), 0.7)

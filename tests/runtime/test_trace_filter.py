@@ -2,6 +2,7 @@
 
 import logging
 
+import pytest
 import torch
 from torch import nn
 
@@ -101,3 +102,12 @@ def test_reading_a_number_logs_nothing(monkeypatch):
     model = mlp(1, 8)
     memsave_fx.step(lambda x: model(x).sum() * x.max().item())(torch.randn(4, 8))
     assert not records
+
+
+def test_a_full_graph_gets_dynamos_own_error_at_the_limit():
+    lean = torch.compile(lambda x, name: x * len(name), backend="memsave", fullgraph=True)
+    x = torch.ones(2, requires_grad=True)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        lean(x, "a")
+        with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+            lean(x, "bb")

@@ -115,6 +115,10 @@ def recompile_limit() -> int:
     return torch._dynamo.config.recompile_limit
 
 
+def fails_at_recompile_limit() -> bool:
+    return torch._dynamo.config.fail_on_recompile_limit_hit
+
+
 @contextlib.contextmanager
 def no_tracer_logs() -> Iterator[None]:
     """Drops what Dynamo and fake tensors log on this thread, but for what `TORCH_LOGS` asks for.

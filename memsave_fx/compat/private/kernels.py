@@ -26,6 +26,7 @@ ADAPTIVE_AVG_POOL_BACKWARD = {
     2: found(lambda: torch.ops.aten._adaptive_avg_pool2d_backward),
     3: found(lambda: torch.ops.aten._adaptive_avg_pool3d_backward),
 }
+is_zero_tensor = found(lambda: torch.Tensor._is_zerotensor)  # which has no memory behind it
 OPERATORS_HOME = "torch._ops."  # how the `__module__` of an operator starts
 
 
