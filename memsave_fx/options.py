@@ -30,6 +30,7 @@ OPTIONS = (
     *("compiler", "inductor_mode", "verbose"),
 )
 VARIABLES = {"budget": "MEMSAVE_BUDGET", "memory": "MEMSAVE_MEMORY"}
+STRICT_VARIABLE = "MEMSAVE_STRICT"
 _NO = ("false", "none", "no", "off", "0")
 _NO_FOLDER = re.compile(r"true|yes|on|1|auto|disk|nvme|ssd|host|ram|gpu|(cpu|cuda|mps|xpu)(:\d+)?")
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
@@ -52,6 +53,8 @@ class Options:
         """With the limits of the environment, if none is given. `others` are as for `parse`."""
         if given.get("budget") is None and given.get("memory") is None:
             given = {**given, **_limits_of_environment()}
+            if given.get("strict") is None and _variable(STRICT_VARIABLE).lower() in _NO:
+                given = {**given, "strict": False}
         return cls.parse(given, others)
 
     @classmethod
@@ -134,10 +137,13 @@ def _flag(name: str, given: Mapping[str, Any], default: bool) -> bool:
     return default if value is None else bool(value)
 
 
+def _variable(name: str) -> str:
+    """Quotes stay in a value that comes from Docker's file of variables, or from Windows' `set`."""
+    return os.environ.get(name, "").strip().strip("\"'")
+
+
 def _limits_of_environment() -> dict[str, str]:
-    texts = {name: os.environ.get(variable, "") for name, variable in VARIABLES.items()}
-    # Quotes stay in a value that comes from Docker's file of variables, or from Windows' `set`.
-    found = {name: value for name, text in texts.items() if (value := text.strip().strip("\"'"))}
+    found = {name: value for name, variable in VARIABLES.items() if (value := _variable(variable))}
     try:
         _limits(found.get("budget"), found.get("memory"))
     except OptionError as error:

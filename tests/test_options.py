@@ -81,6 +81,9 @@ def test_the_environment_gives_a_limit_to_a_way_in_that_has_none(monkeypatch, na
     with pytest.raises(memsave_fx.BudgetError, match=r"1\.0 KiB"):
         ways[name]()(x)
     ways[name](budget="1GiB")(x)
+    monkeypatch.setenv("MEMSAVE_STRICT", "0")
+    with pytest.warns(UserWarning, match="cannot"):
+        ways[name]()(x)
 
 
 def test_a_mistake_in_the_environment_names_its_variable(monkeypatch):

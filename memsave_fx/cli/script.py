@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import logging
 import os
 import runpy
 import sys
@@ -14,7 +16,7 @@ from typing import Any
 
 from memsave_fx.errors import OptionError
 from memsave_fx.ir import source
-from memsave_fx.options import VARIABLES, Options
+from memsave_fx.options import STRICT_VARIABLE, VARIABLES, Options
 from memsave_fx.ways.run import finding_steps
 
 
@@ -31,12 +33,15 @@ def prepare(flags: Namespace) -> Callable[[], int]:
         raise OptionError(f"There is no file {words[0]}. For a module, write -m {words[0]}.")
     # A way in that the script opens itself, with no limit, takes this one.
     limits = {variable: given[name] or "" for name, variable in VARIABLES.items()}
+    limits = limits if any(limits.values()) else {}
+    limits |= {} if flags.strict else {STRICT_VARIABLE: "0"}
     start = _run_module if flags.module else _run_path
-    return partial(_run, options, limits if any(limits.values()) else {}, start, words)
+    return partial(_run, options, limits, start, words)
 
 
 def _run(options: Options, limits: dict[str, str], start: Callable[[str], Any], words: Any) -> int:
     os.environ.update(limits)
+    logging.getLogger("memsave_fx").setLevel(logging.WARNING)  # as the script's log is its own
     sys.argv = list(words)
     try:
         with finding_steps(options):
@@ -64,6 +69,6 @@ def _run_path(path: str) -> None:
     file = os.path.abspath(path)
     sys.path[0] = os.path.dirname(os.path.realpath(path))
     main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = file
+    vars(main).update(__file__=file, __builtins__=builtins, __annotations__={}, __cached__=None)
     main.__loader__ = loader = SourceFileLoader("__main__", file)
     exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))

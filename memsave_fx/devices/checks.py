@@ -191,7 +191,10 @@ def _complaint(claim: Claim) -> str:
         fix = "Leave what it depends on as it is until backward is over"
     else:
         cause = "is recomputed from a tensor that was changed after the forward pass"
-        fix = "Write to weights and inputs, also through `.data` or NumPy, only after backward"
+        fix = (
+            "Until backward is over, write to no weight, input or result of an op through `.data` "
+            "or NumPy: change a copy"
+        )
     return (
         f"The {claim.subject} {cause}, so the gradients of this step are wrong: discard them. "
         f"{fix}, or name the module in `exclude`."

@@ -135,7 +135,8 @@ class Fitter(Limits):
         found: list[Tensor] = [w for m in self._modules() for w in m.parameters(recurse=False)]
         if self.updater:
             found += listed_weights(self.updater.optimizer)
-        return [w for w in dict.fromkeys(found) if w.requires_grad and not nn.parameter.is_lazy(w)]
+        trained = (w for w in dict.fromkeys(found) if w.requires_grad and w.is_leaf)
+        return [weight for weight in trained if not nn.parameter.is_lazy(weight)]
 
     def _available(self, needs: Needs) -> float:
         budget = self.state.options.budget

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -42,6 +43,7 @@ from memsave_fx.runtime.state import Limits
 T = TypeVar("T")
 
 running = ContextVar["Scope | None"]("running", default=None)
+has_begun_step = threading.Event()  # through any way in
 
 _MOST_MEASURED = 20_000  # kernels. Torch's profiler takes some 5 KB of the host's memory for each.
 
@@ -84,6 +86,7 @@ class Scope:
         is_taken = is_followed() or (not state.sees_loss and private.saved_tensor_hooks())
         if is_taken or not (records_gradients() or state.enables_gradients):
             return
+        has_begun_step.set()
         state.summary.begin_step()
         if self.options.budget:
             self._follow(arguments)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -25,7 +26,7 @@ from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.machine.fitter import Fitter
 from memsave_fx.options import Options
 from memsave_fx.runtime.runner import records_gradients
-from memsave_fx.runtime.scope import running
+from memsave_fx.runtime.scope import has_begun_step, running
 from memsave_fx.runtime.state import StepState
 from memsave_fx.runtime.trace_filter import TraceFilter
 from memsave_fx.ways.attach.api import attach_parsed
@@ -39,6 +40,11 @@ _TRAINERS = {
     "lightning.pytorch.trainer.trainer": ("fit", "model"),
     "pytorch_lightning.trainer.trainer": ("fit", "model"),
 }
+_NO_STEP = (
+    "memsave has found no training step before this backward, so that step has no limit. It looks "
+    "for a call such as `model(x)`, outside any checkpoint. For other code, such as "
+    "`model.forward(x)`, wrap the function that computes the loss in memsave_fx.step()."
+)
 _is_inside = ContextVar("is_inside", default=False)  # a call that has been looked at
 
 
@@ -54,7 +60,28 @@ def finding_steps(options: Options) -> Iterator[None]:
         for name, how in _TRAINERS.items():
             stack.enter_context(after_import(name, functools.partial(attach_in, *how)))
         stack.enter_context(wrapped(nn.Module, private.DIVERSION, lambda _: _Diversion(options)))
+        if options.budget or options.memory not in (None, "auto"):
+            stack.enter_context(_warning_of_no_step())
         yield
+
+
+def _warning_of_no_step() -> contextlib.ExitStack:
+    """At the first backward, if the limit has been applied to nothing by then."""
+    until_called = contextlib.ExitStack()
+
+    def checking(backward: Callable[..., None]) -> Callable[..., None]:
+        @private.never_compiled
+        def checked(*args: Any, **kwargs: Any) -> None:
+            until_called.close()
+            if not has_begun_step.is_set():
+                warnings.warn(_NO_STEP, stacklevel=2)
+            backward(*args, **kwargs)
+
+        return checked
+
+    has_begun_step.clear()
+    until_called.enter_context(wrapped(Tensor, "backward", checking))
+    return until_called
 
 
 def _attaching(options: Options, argument: str | None, train: Any) -> Callable[..., Any]:
@@ -103,7 +130,7 @@ class _Diversion:
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A wrapper's own work, and a lone layer of torch's, are best left as they are.
         is_layer = type(module).__module__.startswith("torch.nn") and not any(module.children())
-        is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
+        is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
         if is_layer or is_wrapper or not _has_gradients(module, (args, kwargs)):
             return private.call_undiverted(module)(*args, **kwargs)
         token = _is_inside.set(True)
@@ -145,5 +172,5 @@ def _has_gradients(module: nn.Module, arguments: object) -> bool:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    is_own_kind = isinstance(module, RewrittenModule | torch.jit.ScriptModule | nn.DataParallel)
+    is_own_kind = isinstance(module, RewrittenModule | torch.jit.ScriptModule)
     return is_own_kind or private.uncompiled(module) is not module

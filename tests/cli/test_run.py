@@ -10,13 +10,16 @@ import pytest
 from memsave_fx.cli.main import main
 
 LOOKS_ROUND = """
-import json, os, pickle, sys
+import json, logging, pickle, sys
 import beside
+
+logging.basicConfig(level="INFO", stream=sys.stdout)
+logging.getLogger("memsave_fx").info("as of a plan") if "memsave_fx" in sys.modules else None
 
 class Own: ...
 
 seen = sys.argv, __name__, __file__, sys.path[0], __spec__ and __spec__.name, beside.WORD
-print(json.dumps([*seen, type(pickle.loads(pickle.dumps(Own()))) is Own]))
+__builtins__.print(json.dumps([*seen, type(pickle.loads(pickle.dumps(Own()))) is Own]))
 if "fail" in sys.argv:
     raise KeyError("the script's own")
 sys.exit(3)

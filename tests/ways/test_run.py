@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from memsave_fx import BudgetError
 from memsave_fx.options import Options
 from memsave_fx.ways.run import finding_steps
 from tests.helpers import assert_same
@@ -86,6 +87,39 @@ def test_what_the_script_wraps_a_model_in_stays_in_charge(call, graphs):
     with finding_steps(AUTO):
         assert_same(outcome(model, train)[1], expected)
     assert not graphs
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda model, x: model.forward(x), lambda model, x: checkpoint(model, x, use_reentrant=False)],
+    ids=["method", "checkpoint"],
+)
+def test_a_limit_that_reaches_no_step_is_told(call):
+    model, backward = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.Tensor.backward
+    with finding_steps(Options.parse({"budget": "1MiB"})):
+        with pytest.warns(UserWarning, match="no training step") as told:
+            call(model, torch.randn(4, 8)).sum().backward()
+        assert torch.Tensor.backward is backward
+    assert told[0].filename == __file__ and model[0].weight.grad is not None
+
+
+def test_data_parallel_on_one_device_has_the_limit():
+    model = nn.DataParallel(mlp(3))
+    with finding_steps(Options.parse({"budget": 1})), pytest.raises(BudgetError):
+        model(torch.randn(64, 64))
+
+
+@pytest.mark.filterwarnings("error:The .grad attribute")
+def test_weights_that_are_computed_get_their_gradients():
+    model, x = mlp(2), torch.randn(8, 64)
+
+    def loss(model):
+        weights = {name: weight * 2 for name, weight in model.named_parameters()}
+        return torch.func.functional_call(model, weights, x).sum()
+
+    _, expected = outcome(model, eagerly(model, loss))
+    with finding_steps(AUTO):
+        assert_same(outcome(model, eagerly(model, loss))[1], expected)
 
 
 def test_a_transformers_trainer_is_attached_to_while_it_trains(tmp_path, loops):
