@@ -62,8 +62,9 @@ def test_holds_on_each_device(way, device):
 def test_share_is_taken_again_for_each_shape(way):
     model, x = models.chain(depth=16)
     lean = way(model, x, budget="45%")
+    # The last shape doubles eager's peak. In a bucket, the share is of the peak at its bottom.
     for given in (x, image(7, 8, 30, 30), image(16, 8, 32, 32)):
-        assert 0.35 < step_peak(lean, model, given) / step_peak(model, model, given) <= 0.45
+        assert 0.3 < step_peak(lean, model, given) / step_peak(model, model, given) <= 0.45
 
 
 @pytest.mark.slow

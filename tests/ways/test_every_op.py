@@ -88,7 +88,7 @@ def check(way, call, args, kwargs, is_exact=True):
     with warnings.catch_warnings(record=True) as said:
         warnings.filterwarnings("always", "memsave left part")  # an op that needs values
         found = results(way(model, *inputs, budget="min"), model, inputs)
-    assert not (said and way.recomputed)
+    assert not (way.recomputed and any(str(w.message).startswith("memsave") for w in said))
     (assert_same if is_exact else torch.testing.assert_close)(found, expected)
     return bool(way.recomputed)
 
