@@ -22,7 +22,7 @@ from benchmarks.measure import clear, prepare, step
 from benchmarks.workloads import Workload, classifier, own_loss
 from memsave_fx.meter import peak_bytes
 
-METHODS = ("checkpoint", "memsave", "budget:0.6")
+METHODS = ("checkpoint", "memsave", "budget:0.6", "step:0.6", "step:9")  # the last has room
 
 
 class Bottleneck(nn.Module):
@@ -42,6 +42,27 @@ def thin_resnet() -> Workload:
     blocks = [Bottleneck() for _ in range(33)]
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10))
     return classifier(model, torch.randn(1, 8, 8, 8), (Bottleneck,))
+
+
+class Watchful(nn.Module):
+    """It reads a value, which breaks the graph."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.isnan().any():
+            raise ValueError("diverged")
+        return x
+
+
+def broken_resnet() -> Workload:
+    blocks = [nn.Sequential(*(Bottleneck() for _ in range(16))) for _ in range(2)]
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10)
+
+    class Net(nn.Sequential):
+        def forward(self, x: Tensor) -> Tensor:
+            return self[3](self[2](self[1](self[0](x))))
+
+    model = Net(blocks[0], Watchful(), blocks[1], nn.Sequential(*ends))
+    return classifier(model, torch.randn(4, 8, 8, 8), (Bottleneck,))
 
 
 def thin_llama() -> Workload:
@@ -77,7 +98,7 @@ if __name__ == "__main__":
     device = parser.parse_args().device
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    for make in (thin_resnet, thin_llama):
+    for make in (thin_resnet, broken_resnet, thin_llama):
         print(
             make.__name__, {method: ratio(make, method, device) for method in METHODS}, flush=True
         )
