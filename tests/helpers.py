@@ -67,6 +67,7 @@ def fresh(inputs):
 def loss_of(output):
     """Weighs every element differently, without drawing random numbers."""
     tensors = [t for t in tree_leaves(output) if torch.is_tensor(t) and t.requires_grad]
+    tensors = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
     ramps = [torch.arange(t.numel(), device=t.device).view(t.shape).sin() for t in tensors]
     return sum((t * ramp).sum() for t, ramp in zip(tensors, ramps, strict=True))
 

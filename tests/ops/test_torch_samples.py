@@ -24,7 +24,7 @@ REPLACEMENTS["clamp_max"] = lambda x, bound: ops.clamp_bitmask(x, max=bound)
 
 
 def op_name(info):
-    return info.name.removeprefix("nn.functional.")
+    return info.name.removeprefix("nn.functional.").removeprefix("fft.")
 
 
 OPS = [i for i in op_db if op_name(i) in REPLACEMENTS and i.variant_test_name != "without_cudnn"]
@@ -53,7 +53,8 @@ def results(function, sample, trained):
     loss = loss_of(output)
     first = torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True)
     main = output[0] if isinstance(output, tuple) else output
-    again = torch.autograd.grad(main.square().sum(), leaves, create_graph=True, allow_unused=True)
+    squares = (main * main.conj()).real.sum()
+    again = torch.autograd.grad(squares, leaves, create_graph=True, allow_unused=True)
     penalty = loss_of(again)
     second = torch.is_tensor(penalty) and torch.autograd.grad(penalty, leaves, allow_unused=True)
     return output, first, again, second, tensors
