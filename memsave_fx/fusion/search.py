@@ -8,7 +8,7 @@ import torch
 
 from memsave_fx.ir.graph import NUMBER
 from memsave_fx.ir.plan import Candidate, Form, Kind
-from memsave_fx.tiling.flow import has_rule
+from memsave_fx.tiling.rules import has_rule
 from memsave_fx.tiling.survey import Survey, stays_outside
 from memsave_fx.trace.dataflow import Op
 from memsave_fx.trace.traits import Trait, traits_of
@@ -25,8 +25,10 @@ def offer_groups(survey: Survey, tiled: Form) -> Form:
 
 
 def _is_fusable(op: Op) -> bool:
-    if op.kernel.is_heavy or Trait.UNFUSED in traits_of(op.func):
+    if op.kernel.is_heavy or op.kernel.is_random or Trait.UNFUSED in traits_of(op.func):
         return False
+    if any(value.dtype.is_complex for value in op.inputs + op.results):
+        return False  # for which Inductor writes no kernels
     return not op.inputs or has_rule(op) or op.func is torch.ops.aten.native_batch_norm.default
 
 

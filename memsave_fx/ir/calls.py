@@ -43,6 +43,8 @@ _SIGNATURES = {
     "dropout": "p training inplace",
     "linear": "weight bias",
     "batch_norm": "running_mean running_var weight bias training momentum eps",
+    "group_norm": "num_groups weight bias eps",
+    "instance_norm": "running_mean running_var weight bias use_input_stats momentum eps",
     "pad": "pad mode value",
     "rfft": "n dim norm",
     "rfft2": "s dim norm",
@@ -65,7 +67,10 @@ _ALIASES = {
 }
 # Where the functions in `torch` and `torch.ops.aten` differ from those in `F`.
 _NATIVE_SIGNATURES = {
-    "batch_norm": "weight bias running_mean running_var training momentum eps cudnn_enabled"
+    "batch_norm": "weight bias running_mean running_var training momentum eps cudnn_enabled",
+    "group_norm": "num_groups weight bias eps cudnn_enabled",
+    "instance_norm": "weight bias running_mean running_var use_input_stats momentum eps "
+    "cudnn_enabled",
 }
 _KEYWORDS = {"self": "input", "train": "training"}
 
@@ -96,7 +101,7 @@ _SPELLINGS = _spellings()
 
 
 def canonical(node: fx.Node, args: Any = None, kwargs: Any = None) -> Call | None:
-    """`node`, or a call of it with these arguments; None if it is no op that a rule matches."""
+    """`node`, or a call of it with these arguments; None if it is no op that a pass knows."""
     if node.op not in ("call_function", "call_method") or node.target not in _SPELLINGS:
         return None
     op, parameters, implied = _SPELLINGS[node.target]

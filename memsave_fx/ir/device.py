@@ -7,6 +7,7 @@ from typing import NamedTuple
 from memsave_fx.ir.trace import Kernel
 
 _RANDOM_PASSES = 8  # drawing numbers takes as long as so many passes over them
+_INTERPRETING = 5000  # the Python of a loop over tiles, for each of its kernels and views
 
 
 class Device(NamedTuple):
@@ -23,8 +24,9 @@ class Device(NamedTuple):
     tile: int  # the elements in a tile that suits it
 
     def time(self, kernel: Kernel) -> int:
+        python = _INTERPRETING * kernel.is_interpreted
         if not kernel.moved:
-            return kernel.repeats * self.launch // 4
+            return kernel.repeats * (python + self.launch // 4)
         busy = kernel.moved / self.bandwidth
         if kernel.is_heavy:
             busy += kernel.flops / (self.half_flops if kernel.is_half else self.flops)
@@ -32,7 +34,7 @@ class Device(NamedTuple):
             busy *= _RANDOM_PASSES
         elif kernel.moved <= self.cache:
             busy /= 2
-        return kernel.repeats * (self.launch + int(busy))
+        return kernel.repeats * (python + self.launch + int(busy))
 
     def rounded(self, nbytes: int) -> int:
         return -(-nbytes // self.granule) * self.granule

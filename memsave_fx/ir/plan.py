@@ -22,6 +22,8 @@ class Kind(enum.StrEnum):
     RESHAPE = enum.auto()  # in place of a view, which the new layout may not allow
     RESTORE_STRIDES = enum.auto()
     DEFER_STATISTICS = enum.auto()
+    SPLIT_NORM = enum.auto()  # into its statistics, and a scale and a shift
+    REMAKE = enum.auto()  # a large tensor, for a reader that needs other tiles of it
     SINK = enum.auto()  # moves nodes down to the last of them
     SWAP = enum.auto()
     TILE = enum.auto()

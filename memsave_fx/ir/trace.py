@@ -114,6 +114,7 @@ class Kernel(NamedTuple):
     workspace: int = 0
     signature: Any = None  # from which a probe can run it
     repeats: int = 1  # one tile may stand for many
+    is_interpreted: bool = False  # whether a loop over tiles calls it from Python
 
 
 @dataclass(eq=False)

@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.ir.tensors import Layout
 from memsave_fx.ops import bits
 from memsave_fx.ops.common import applies, is_plain_backward
+
+_PARTS = 8  # in which a mask is packed, so that it need not be copied whole
 
 
 class _Dropout(private.Function):
@@ -70,3 +73,24 @@ def dropout_bitmask(
         if input.device.type in ("cuda", "xpu"):
             return _FusedDropout.apply(input, p)
     return F.dropout(input, p, training, inplace)
+
+
+def draw_bits(layout: Layout, p: float, is_fused: bool) -> Tensor:
+    """The mask that `bernoulli_(p)` or a fused dropout draws, packed along its last dimension."""
+    shape, stride, dtype, device = layout
+    if device.type == "cpu" and not is_fused:
+        dtype = torch.int32  # which the kernel draws in any case, and would then copy
+    mask = torch.empty_strided(shape, stride, dtype=dtype, device=device)
+    mask = torch.native_dropout(mask, p, True)[1] if is_fused else mask.bernoulli_(p)
+    packed = []
+    for part in mask.chunk(_PARTS) if mask.dim() > 1 else [mask]:
+        flags = part.to(torch.uint8, memory_format=torch.contiguous_format, copy=True)
+        flags = F.pad(flags, (0, spare)) if (spare := -shape[-1] % 8) else flags
+        packed.append(bits.pack(flags)[0].view(*part.shape[:-1], -1))
+    return torch.cat(packed)
+
+
+def spread_bits(packed: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """The zeros and ones of what `draw_bits` gave, or of some of its rows."""
+    flags = bits.unpack(packed.flatten(), bits.Strided(torch.Size([8 * packed.numel()]), (1,)))
+    return flags.view(*packed.shape[:-1], -1)[..., :length].to(dtype, copy=True)

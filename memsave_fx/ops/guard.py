@@ -35,14 +35,14 @@ class GuardPolicy(NamedTuple):
 class Guard:
     """Of the weights and data among `inputs`, copies the `small` or foreign and checks the rest."""
 
-    def __init__(self, inputs: Sequence[Tensor], small: Iterable[int], subject: str) -> None:
+    def __init__(self, inputs: Sequence[Tensor | None], small: Iterable[int], subject: str) -> None:
         self.copies: dict[int, Tensor] = {}
         self._checks: dict[int, checks.Claim] = {}
         if private.backward_pass_id() >= 0:  # this is a replay, after which no user's code runs
             return
         small = set(small)
         for position, tensor in enumerate(inputs):
-            if not (base := private.base_of(tensor)).is_leaf:
+            if tensor is None or not (base := private.base_of(tensor)).is_leaf:
                 continue
             if position in small or is_foreign(tensor):
                 self.copies[position] = copy_of(tensor)

@@ -19,6 +19,7 @@ from memsave_fx.passes.respell import (
     checkpoints,
     layout,
     multihead,
+    norms,
     recurrent,
     statistics,
     tied,
@@ -26,6 +27,7 @@ from memsave_fx.passes.respell import (
     unread,
 )
 from memsave_fx.passes.swap import offer_swaps
+from memsave_fx.tiling.remake import offer_remakes
 from memsave_fx.tiling.search import Tiler
 from memsave_fx.tiling.sink import offer_sinks
 from memsave_fx.tiling.survey import Survey
@@ -69,29 +71,37 @@ def _spellings(
             return Tiler(surveyed, device, options.budget is not None, is_last)
 
         @cache
-        def sinks() -> Form:
-            """Moving nodes changes the order of sums, so they move only to be tiled."""
-            found = offer_sinks(survey())
-            tiler = tiler_after(found) if found else None
-            return found if tiler and _inside(found, tiler.offer(0)) else ()
+        def moves() -> Form:
+            """Moving or repeating nodes changes the order of sums, so it is only for tiles."""
+            found: Form = ()
+            for offer_edits in (offer_sinks, offer_remakes):
+                before = tiler_after(found)
+                more = offer_edits(before.survey) if before else ()
+                if more and (tiler := tiler_after(found + more)):
+                    found += more if _inside(more, tiler.offer(0)) else ()
+            return found
 
         @cache
-        def deferrals() -> Form:
-            """Only tight levels pay for the trace that shows which batch norms can be tiled."""
-            found = statistics.offer(trace_of(respellings + sinks()), options)
-            return found if tiler_after(sinks() + found) else ()
+        def norm_edits(are_split: bool) -> Form:
+            """Only tight levels pay for the traces that show which norms can be tiled."""
+            earlier = norm_edits(False) if are_split else ()
+            traced = trace_of(respellings + moves() + earlier)
+            found = earlier + (norms if are_split else statistics).offer(traced, options)
+            return found if tiler_after(moves() + found) else earlier
 
         @cache
         def regions(level: int) -> Form:
             if not level or "tile" not in options.enabled:
                 return offer_groups(survey(), ()) if is_fused else ()
-            deferred = deferrals() if level > 1 else ()
-            tiler = tiler_after(sinks() + deferred)
+            deferred = norm_edits(level > 2) if level > 1 else ()
+            tiler = tiler_after(moves() + deferred)
             assert tiler
             found = tiler.offer(level - 1)
             found += offer_groups(tiler.survey, found) if is_fused else ()
-            pieces = recurrent.offer(traced, options, 4 ** (level - 1), found) if level > 1 else ()
-            return sinks() + _inside(deferred, found) + pieces + found
+            pieces = (
+                recurrent.offer(traced, options, 4 ** min(level - 1, 3), found) if level > 1 else ()
+            )
+            return moves() + _inside(deferred, found) + pieces + found
 
         swaps, refusals = offer_swaps(traced, options, device)
         return Candidates(respellings, swaps, regions, refusals, is_fused, obstacle, notes)

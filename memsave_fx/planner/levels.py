@@ -23,9 +23,11 @@ from memsave_fx.planner.problem import Problem, Surroundings
 from memsave_fx.planner.simulate import Schedule, simulate
 from memsave_fx.planner.swaps import choose_swaps
 
-_LEVELS = 5  # untiled; tiled where that costs little time; and three that are ever tighter
-_USUAL = 2  # the levels that are always tried
-_MODEST_COST = 0.35  # of the step. Up to here, a plan does not wait for tighter levels to be tried.
+# The levels are: untiled; tiled where that costs little time; three that are ever tighter; and
+# those in which whole stretches of layers run in tiles, each in twice as many as the last.
+_USUAL, _TIGHT, _LEVELS = 2, 5, 15
+# Shares of the step's time. Up to these, a plan does not wait for further levels to be tried.
+_MODEST_COST, _HIGH_COST = 0.35, 0.6
 _WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
 _MOST_SPEEDUP = 2  # beyond this, the estimate of what respellings spare is not relied on
 _MARGIN = 0.98  # a level must lower the peak, or the price, by this much
@@ -104,16 +106,24 @@ class Levels:
         return list(dict.fromkeys((self._untiled, *filter(None, map(self._ladder, range(_USUAL))))))
 
     @cached_property
-    def _all(self) -> list[Ladder]:
-        """With the tighter levels that lower what no plan can do without, or what is kept."""
+    def _tight(self) -> list[Ladder]:
         ladders = list(self._usual)
-        for ladder in filter(None, map(self._ladder, range(_USUAL, _LEVELS))):
-            if all(
-                ladder.floor < _MARGIN * other.floor or ladder.top.peak < _MARGIN * other.top.peak
-                for other in ladders
-            ):
-                ladders.append(ladder)
+        for ladder in filter(None, map(self._ladder, range(_USUAL, _TIGHT))):
+            ladders += [ladder] * _is_lower(ladder, ladders)
         return ladders
+
+    def _stretched(self) -> Iterator[Ladder]:
+        """Each takes more time than the last. They end when more tiles gain nothing."""
+        earlier = list[Ladder]()
+        for ladder in map(self._ladder, range(_TIGHT, _LEVELS)):
+            if not ladder or not _is_lower(ladder, earlier):
+                return
+            earlier.append(ladder)
+            yield ladder
+
+    @cached_property
+    def _all(self) -> list[Ladder]:
+        return list(dict.fromkeys((*self._tight, *self._stretched())))
 
     def _top_fits(self, peak: int, limit: float) -> bool:
         return peak <= limit and self._top.footprint.own_peak <= self._untiled.ceiling
@@ -139,8 +149,15 @@ class Levels:
         for peak_of in [attrgetter("retained_peak")] * is_retained + [attrgetter("peak")]:
             if self._top_fits(peak_of(self._top.footprint), limit):
                 return self._top
-            modest = (1 + _MODEST_COST) * self._top.time
-            if rung := first(self._usual, modest) or first(self._all, math.inf):
+            modest, high = ((1 + cost) * self._top.time for cost in (_MODEST_COST, _HIGH_COST))
+            if rung := first(self._usual, modest) or first(self._tight, high):
+                return rung
+            ladders = list(self._tight)
+            for ladder in self._stretched():
+                ladders.append(ladder)
+                if ladder.top.peak <= limit:
+                    break
+            if rung := first(ladders, math.inf):
                 return rung
         return None
 
@@ -226,6 +243,14 @@ class CheckpointedLevels(Levels):
         found = [self._opened.default(), *takewhile(lambda s: s and s.time <= closed.time, aimed)]
         quick = (s for s in self._under(closed, found) if s.time <= closed.time)
         return min([closed, *quick], key=attrgetter("peak"))
+
+
+def _is_lower(ladder: Ladder, others: list[Ladder]) -> bool:
+    """Whether it lowers what no plan can do without, or what is kept."""
+    return all(
+        ladder.floor < _MARGIN * other.floor or ladder.top.peak < _MARGIN * other.top.peak
+        for other in others
+    )
 
 
 def _quickest(found: Iterable[Schedule | None]) -> Schedule | None:

@@ -75,10 +75,15 @@ class _StandIns(Recorder):
             return super().__torch_dispatch__(func, types, args, kwargs)
         # The code may yet have to be called again, so nothing may leave a mark.
         is_written = not all(map(self._is_ours, written_tensors(func, args, kwargs)))
-        if Trait.ATEN not in traits or draws(func, args, kwargs) or is_written:
+        is_all_fake = private.active_fake_mode() is self.mode
+        if (
+            Trait.ATEN not in traits
+            or is_written
+            or (not is_all_fake and draws(func, args, kwargs))
+        ):
             raise _Untileable
         tensors = list(tensors_in((args, kwargs)))
-        if private.active_fake_mode() is not self.mode and not any(map(self._is_ours, tensors)):
+        if not is_all_fake and not any(map(self._is_ours, tensors)):
             return func(*args, **kwargs)
         for tensor in tensors:
             self._value(tensor)

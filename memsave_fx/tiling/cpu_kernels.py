@@ -45,7 +45,7 @@ class _Instead(private.ThreadMode):
 def hollow(op: Op, shape: list[int]) -> _Instead:
     """A mode in which `op` runs no kernel and gives an unset result, for when nobody reads that."""
     dtype, device = op.results[0].dtype, op.results[0].device
-    return _Instead(op.func, lambda x, *_, **__: x.new_empty(shape, dtype=dtype, device=device))
+    return _Instead(op.func, lambda *_, **__: torch.empty(shape, dtype=dtype, device=device))
 
 
 def _is_one_channel(op: Op) -> bool:

@@ -7,7 +7,7 @@ feeds just one element of the output, it only scales what a gradient of ones giv
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memsave_fx.tiling.flow import Axis
-from memsave_fx.tiling.loop import BIG, Loop, loops_through
+from memsave_fx.tiling.axis import Axis
+from memsave_fx.tiling.find import loops_through
+from memsave_fx.tiling.loop import BIG, Loop
 from memsave_fx.trace.dataflow import Operand
 
 
@@ -50,7 +51,7 @@ def find_early(loop: Loop) -> Early | None:
     outputs = [value for value, _ in loop.outputs]
     small = [v for v in outputs if v.requires_grad and v.numel < BIG * loop.size]
     # A gradient of ones is not scaled up, as float16 needs it to be.
-    if len(small) != 1 or any(value.dtype == torch.float16 for value in loop.made):
+    if len(small) != 1 or any(v.dtype == torch.float16 or v.dtype.is_complex for v in loop.made):
         return None
     output, position = small[0], outputs.index(small[0])
     if output.numel == 1:
@@ -59,32 +60,53 @@ def find_early(loop: Loop) -> Early | None:
     found = (loop, *loops_through([*loop.body], loop.end, seed))
     others = [other for other in found if other.body.keys() == loop.body.keys()]
     for loops in (*permutations(others, 1), *permutations(others, 2)):
-        rows = _rows(output, [other.made[output] for other in loops])
+        rows = _rows(output, [other.made[output] for other in loops], [0] * len(loops))
         is_fine = rows and math.prod(map(len, rows)) == output.numel
-        if rows and is_fine and (input_rows := _input_rows(loop, loops)):
+        if rows and is_fine and (input_rows := _input_rows(loop, loops, output)):
             return Early(position, rows, input_rows)
     return None
 
 
-def _input_rows(loop: Loop, loops: Sequence[Loop]) -> dict[int, Sequence[range]] | None:
+def _shifts(loop: Loop, output: Operand) -> dict[Hashable, int] | None:
+    """The row of each tensor that leads to the first of `output`. None if rows are mixed."""
+    shifts: dict[Hashable, int] = {output: 0}
+    for op, flow in reversed(loop.body.items()):
+        for shift in {shifts[value] for value in op.results if value in shifts}:
+            if flow.window and (op.packet is not torch.ops.aten.slice or flow.window.step > 1):
+                return None
+            shift += flow.window.skipped[0] if flow.window else 0
+            split = (key for key, axis in zip(loop.keys_of(op), flow.inputs, strict=True) if axis)
+            if any(shifts.setdefault(key, shift) != shift for key in split):
+                return None
+    return shifts
+
+
+def _input_rows(
+    loop: Loop, loops: Sequence[Loop], output: Operand
+) -> dict[int, Sequence[range]] | None:
     """None unless every input that needs a gradient is split along the axes of all `loops`."""
     found: dict[int, Any] = {}
+    shifts: list[Any] = [_shifts(other, output) for other in loops]
+    if None in shifts:
+        return None
     for op, flow in loop.body.items():
         for index, value in enumerate(op.inputs):
             if value.requires_grad and value not in loop.made:
-                rows = _rows(value, [other.body[op].inputs[index] for other in loops])
+                axes = [other.body[op].inputs[index] for other in loops]
+                pairs = zip(shifts, axes, strict=True)
+                rows = _rows(value, axes, [own.get((value, axis), 0) for own, axis in pairs])
                 position = loop.inputs.index((value, flow.inputs[index]))
                 if not rows or found.setdefault(position, rows) != rows:
                     return None
     return found
 
 
-def _rows(value: Operand, axes: Sequence[Axis | None]) -> list[range] | None:
+def _rows(value: Operand, axes: Sequence[Axis | None], shifts: Sequence[int]) -> list[range] | None:
     """Those of `axes`, if `value` can be reshaped to have them as its first dimensions."""
     rows, rest = [], value.numel
-    for axis in axes:
-        if not axis or axis.inner * math.prod(value.shape[axis.dim + 1 :]) * len(axis.rows) != rest:
+    for axis, shift in zip(axes, shifts, strict=True):
+        if not axis or axis.inner * math.prod(value.shape[axis.dim + 1 :]) * axis.rows != rest:
             return None
-        rows.append(axis.rows)
-        rest //= len(axis.rows)
+        rows.append(range(-shift, axis.rows - shift))
+        rest //= axis.rows
     return rows

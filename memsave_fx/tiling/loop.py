@@ -1,30 +1,22 @@
-"""Splitting traced ops into those that run before a loop over tiles, in it, and after it.
-
-The search for an axis is a heuristic. What makes a loop right is only this: an op is in the body if
-its flow agrees with that of every op in the body that feeds it, and it reads nothing from after.
-"""
+"""A loop over tiles: its ops, the tensors that cross its edge, and the rows of each in a tile."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
-import torch
-
-from memsave_fx.tiling.flow import Axis, Flow, flow_through, takes_statistics
-from memsave_fx.trace.cost import CHANNEL_BLOCK
+from memsave_fx.tiling.axis import Axis, Flow
 from memsave_fx.trace.dataflow import Op, Operand
 
 Port = tuple[Operand, Axis | None]
 """A tensor that crosses the loop's edge: in tiles, or else whole if in and summed if out."""
 
 BIG = 1 / 8  # of the largest tensor. Smaller ones are as well computed whole.
-_MAX_SEEDS = 4
-CONVOLUTION = torch.ops.aten.convolution.default
+_ROUNDING = 1.5  # rows by which a tile may be larger than its share, with no halo
 
 
 class Tiling(NamedTuple):
@@ -33,9 +25,33 @@ class Tiling(NamedTuple):
     most: int  # elements in a tile
     least: int
     is_early: bool = False  # whether to take the gradients in the forward pass
+    is_stretch: bool = False  # whether it takes in all the layers that it can, however narrow
 
     def of(self, largest: int) -> int:
         return min(self.most, max(self.least, largest // 8), max(1, largest // 2))
+
+
+class Crop(NamedTuple):
+    """Some rows of a piece."""
+
+    axis: Axis
+    rows: range
+
+
+class Part(NamedTuple):
+    """What one op does in a tile."""
+
+    rows: int  # that it makes
+    crops: tuple[Crop | None, ...] = ()  # of its inputs, if it reads less than the tile has
+
+
+class Tile(NamedTuple):
+    rows: range  # of the loop
+    size: int  # the elements in its largest piece
+    inputs: list[range]  # the rows of each. With windows, those of two tiles may overlap.
+    outputs: list[range]
+    parts: tuple[Part, ...]
+    crops: tuple[Crop | None, ...] = ()  # of the outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +90,35 @@ class Loop:
         return any(value.requires_grad for value, _ in self.outputs)
 
     @cached_property
-    def _axes(self) -> list[tuple[Operand, Axis]]:
-        return [(value, axis) for value, axis in (*self.inputs, *self.made.items()) if axis]
+    def has_windows(self) -> bool:
+        return any(flow.window for flow in self.body.values())
+
+    def keys_of(self, op: Op) -> list[Hashable]:
+        """Its inputs: values that the body makes, and ports."""
+        ports = zip(op.inputs, self.body[op].inputs, strict=True)
+        return [port[0] if port[0] in self.made else port for port in ports]
 
     @cached_property
+    def _axes(self) -> list[tuple[Operand, Axis]]:
+        made = (port for port in self.made.items() if port[0].users or port in self.outputs)
+        return [(value, axis) for value, axis in (*self.inputs, *made) if axis]
+
+    @cached_property
+    def rows(self) -> int:
+        """Those of the shortest tensor, so that every tensor has rows in each tile."""
+        return min(axis.rows for _, axis in self._axes)
+
+    @property
     def row_size(self) -> int:
         """In elements, of the largest tensor."""
-        return max(value.numel // len(axis.rows) for value, axis in self._axes)
+        return self.size // self.rows
+
+    @cached_property
+    def halo(self) -> int:
+        """The rows that a tile holds beyond its own, for the windows that reach out of it."""
+        middle = range(self.rows // 2, self.rows // 2 + 1)
+        extra = self.cut(middle).size / self.row_size - 1
+        return math.ceil(extra) if extra > _ROUNDING else 0
 
     @cached_property
     def size(self) -> int:
@@ -99,160 +137,58 @@ class Loop:
             chain.append(value.users[0])
         return chain if len(outputs) > 1 else []
 
+    def step(self, size: int) -> int:
+        """The rows in a tile of `size` elements, where one row allows and halos do not prevail."""
+        return max(1, size // self.row_size, 2 * self.halo)
+
+    def share(self, size: int) -> float:
+        """The part of each tensor that such a tile holds."""
+        return min(1, (self.step(size) + self.halo) / self.rows)
+
     def tiles(self, size: int) -> list[range]:
-        """Tiles of at most `size` elements where one row allows. Every tensor has rows in each."""
-        ranges = {axis.rows for _, axis in self._axes}
-        starts, stops = [rows.start for rows in ranges], [rows.stop for rows in ranges]
-        step = max(1, size // self.row_size)
-        cuts = (c for c in range(min(starts), min(stops), step) if c > max(starts))
-        return [range(*ends) for ends in pairwise((min(starts), *cuts, max(stops)))]
+        starts = range(0, self.rows, self.step(size))
+        return [range(*ends) for ends in pairwise((*starts, self.rows))]
+
+    def cut(self, rows: range) -> Tile:
+        """Each output and each sum has its share of `rows`. The rest has what those need."""
+        if not self.has_windows:
+            inputs, outputs = [rows] * len(self.inputs), [rows] * len(self.outputs)
+            parts = (Part(len(rows)),) * len(self.body)
+            return Tile(rows, len(rows) * self.row_size, inputs, outputs, parts)
+
+        def share(axis: Axis) -> range:
+            return range(*(end * axis.rows // self.rows for end in (rows.start, rows.stop)))
+
+        def crop(key: Hashable, axis: Axis | None, wanted: range) -> Crop | None:
+            if axis is None or (has := held[key]) == wanted:
+                return None
+            own = range(wanted.start - has.start, wanted.stop - has.start)
+            return Crop(axis._replace(rows=len(has)), own)
+
+        outputs = [share(axis) if axis else rows for _, axis in self.outputs]
+        held: dict[Hashable, range] = {v: share(axis) for v, axis in self.outputs if axis}
+        steps, size = [], 0
+        for op, flow in reversed(self.body.items()):
+            source, result = (next(filter(None, axes), None) for axes in flow[:2])
+            wanted = [held[value] for value in op.results if value in held]
+            read = made = _hull(wanted) if wanted else share(result or source)  # type: ignore[arg-type]
+            if flow.window and source and result:
+                read, made = flow.window.rows_for(made, source, result)
+            held.update(dict.fromkeys(op.results, made))
+            for key, value, axis in zip(self.keys_of(op), op.inputs, flow.inputs, strict=True):
+                if axis:
+                    held[key] = _hull([held.get(key, read), read])
+                    size = max(size, value.numel // axis.rows * len(held[key]))
+            size = max(size, op.results[0].numel // result.rows * len(made) if result else 0)
+            steps.append((op, flow, read, made))
+        parts = tuple(
+            Part(len(made), tuple(map(crop, self.keys_of(op), flow.inputs, repeat(read))))
+            for op, flow, read, made in reversed(steps)
+        )
+        crops = tuple(crop(*port, own) for port, own in zip(self.outputs, outputs, strict=True))
+        inputs = [held.get(port, rows) for port in self.inputs]
+        return Tile(rows, size, inputs, outputs, parts, crops)
 
 
-def largest_size(ops: Sequence[Op]) -> int:
-    """The elements of the largest tensor that `ops` make, or that a convolution has to copy."""
-    made = (value for op in ops for value in op.results if not value.base)
-    copied = (op.inputs[0] for op in ops if op.func is CONVOLUTION)
-    return max((value.numel for value in (*made, *copied)), default=0)
-
-
-def find_loop(ops: Sequence[Op], end: int, size: int, seed: Operand | None = None) -> Loop | None:
-    """The loop that spares the most bytes, with tiles of about `size` elements.
-
-    It grows from `seed`, or else from one of the largest tensors that `ops` make.
-    """
-    values = (value for op in ops for value in op.results if not value.base)
-    seeds = [seed] if seed else sorted(values, key=lambda value: -value.numel)
-    if seed and seed.op and seed.op.kernel.is_heavy:  # which may allow only a coarse axis
-        seeds += [op.results[0] for op in seed.users if op in ops and not op.is_view][:1]
-
-    def worth(loop: Loop) -> float:
-        """A few large tiles leave a peak that no plan can lower, so they count for less."""
-        return spared(loop, size) * (1 - max(size, loop.row_size) / loop.size) ** 2
-
-    best: Loop | None = None
-    for _ in range(_MAX_SEEDS):
-        if not seeds:
-            break
-        first, *seeds = seeds
-        loops = (loop for loop in loops_through(ops, end, first) if len(loop.tiles(size)) > 1)
-        best = max(filter(None, (best, *loops)), key=worth, default=None)
-        done = best.made if best and best.row_size <= 2 * size else ()
-        seeds = [v for v in seeds if v.numel >= BIG * first.numel and v not in done]
-    return best
-
-
-def spared(loop: Loop, size: int) -> float:
-    """The bytes that need not exist at once, with tiles of `size` elements.
-
-    A convolution that goes by its output's channels reads all its input for each tile. That counts
-    against it.
-    """
-    share = max(size, loop.row_size) / loop.size
-    whole = sum(v.nbytes for v in loop.inner) + sum(op.kernel.workspace for op in loop.body)
-    convolutions = ((op, flow) for op, flow in loop.body.items() if op.func is CONVOLUTION)
-    reread = sum(op.inputs[0].nbytes for op, flow in convolutions if not flow.inputs[0])
-    return (whole - 2 * reread / share) * (1 - share)
-
-
-def loops_through(ops: Sequence[Op], end: int, seed: Operand) -> Iterator[Loop]:
-    """One for each dimension of `seed`, or of a shape that it may take; the outermost first."""
-    values = (value for op in ops for value in op.results)
-    shapes = {seed.shape: None} | {v.shape: None for v in values if v.numel == seed.numel}
-    # Along channels, a row is a whole block, so that no tile of a convolution is padded.
-    block = CHANNEL_BLOCK if any(op.func is CONVOLUTION for op in ops) else 1
-    axes = {
-        Axis(dim, range(size // inner), inner=inner).reshaped(shape, seed.shape): None
-        for shape in shapes
-        for dim, size in enumerate(shape)
-        if seed.numel and size > (inner := math.gcd(size, block) if dim == 1 else 1)
-    }
-    ranked = sorted(filter(None, axes), key=lambda axis: -seed.stride[axis.dim] * axis.inner)
-    return filter(None, (_grow(ops, end, seed, axis) for axis in ranked))
-
-
-def _grow(ops: Sequence[Op], end: int, seed: Operand, axis: Axis) -> Loop | None:
-    assert seed.op is not None
-    if not (flow := _usable(seed.op, seed, axis, end)):
-        return None
-    body, big = {seed.op: flow}, BIG * seed.numel
-    _push(ops, body, end)
-    _pull(ops, body, end, big)
-    _prune(ops, body, big)
-    # Batch norm can be replayed quickly from its input, so tiles pay only if they spare that too.
-    if any(takes_statistics(op) and op.inputs[0].op not in body for op in body):
-        return None
-
-    before, after = [], []
-    late = {value for op in body for value in op.results}
-    for op in (op for op in ops if op not in body):
-        if late.isdisjoint(op.inputs):
-            before.append(op)
-        else:
-            after.append(op)
-            late.update(op.results)
-    loop = Loop(before, {op: body[op] for op in ops if op in body}, after, end)
-    # Outputs are put together one by one, so they can share memory neither with each other nor
-    # within themselves.
-    outputs = [value for value, _ in loop.outputs]
-    are_apart = len({value.root for value in outputs}) == len(outputs) > 0
-    return loop if are_apart and all(v.stride == v.packed_stride for v in outputs) else None
-
-
-def _usable(op: Op, value: Operand, axis: Axis, end: int) -> Flow | None:
-    flow = flow_through(op, value, axis)
-    if flow and not flow.is_sum:
-        spoilt = (v for v, found in zip(op.results, flow.results, strict=True) if not found)
-        if any(v.users or v.last_read > end for v in spoilt):
-            return None
-    return flow
-
-
-def _push(ops: Sequence[Op], body: dict[Op, Flow], end: int) -> None:
-    """Adds the ops that can go on from a tile."""
-    axes: dict[Operand, Axis | None] = {}  # None: it is not there until the loop is over
-    for op in ops:
-        fed = [(index, axes[value]) for index, value in enumerate(op.inputs) if value in axes]
-        if fed:
-            index, axis = fed[0]
-            flow = axis and _usable(op, op.inputs[index], axis, end)
-            if flow and all(axis and flow.inputs[index] == axis for index, axis in fed):
-                body[op] = flow
-            else:
-                axes.update(dict.fromkeys(op.results))
-        if op in body:
-            axes.update(zip(op.results, body[op].results, strict=True))
-
-
-def _pull(ops: Sequence[Op], body: dict[Op, Flow], end: int, big: float) -> None:
-    """Adds the ops that make a large tensor which the body, and only the body, reads in tiles."""
-    for op in reversed(ops):
-        if op in body or not op.results or op.results[0].numel < big:
-            continue
-        wanted = {
-            (value, body[user].inputs[index] if user in body else None)
-            for value in op.results
-            for user in value.users
-            for index, given in enumerate(user.inputs)
-            if given is value and user.position <= end
-        }
-        value, axis = next(iter(wanted), (None, None))
-        flow = value and axis and _usable(op, value, axis, end)
-        if flow and all(a and flow.results[op.results.index(v)] == a for v, a in wanted):
-            body[op] = flow
-
-
-def _prune(ops: Sequence[Op], body: dict[Op, Flow], big: float) -> None:
-    """Takes out the views at either edge, which must stay views, and the small ops at the end.
-
-    The sum of a head's loss stays in, so that the gradient of the loop is known but for a factor.
-    """
-    has_product = any(op.kernel.is_heavy for op in body)
-    for op in ops:
-        if op in body and op.is_view and op.inputs[0].op not in body:
-            del body[op]
-    for op in reversed(ops):
-        is_last = not any(user in body for value in op.results for user in value.users)
-        result = op.results[0] if op in body and body[op].is_sum and has_product else None
-        is_last &= not (result and result.numel == 1 and result.requires_grad)
-        if is_last and (op.is_view or all(v.numel < big for v in (*op.inputs, *op.results))):
-            body.pop(op, None)
+def _hull(ranges: Sequence[range]) -> range:
+    return range(min(rows.start for rows in ranges), max(rows.stop for rows in ranges))

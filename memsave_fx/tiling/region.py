@@ -19,8 +19,9 @@ from memsave_fx.ir.lru import LRU
 from memsave_fx.ir.tensors import exact_kind_of, is_dense
 from memsave_fx.ops.guard import GuardPolicy
 from memsave_fx.tiling.calls import CONSTANTS, TracedCall, trace_function, trace_module
+from memsave_fx.tiling.find import find_loop, largest_size
 from memsave_fx.tiling.forward_grads import find_early
-from memsave_fx.tiling.loop import Tiling, find_loop, largest_size
+from memsave_fx.tiling.loop import Tiling
 from memsave_fx.tiling.tiles import Compiler, TileLoop
 
 Way = Callable[[Any], Any] | None
@@ -54,7 +55,7 @@ class TracedGraph(nn.Module):
 
 def tiled(tiling: Tiling, compiler: Compiler | None, policy: GuardPolicy, trace: TracedCall) -> Way:
     size = tiling.of(largest_size(trace.ops))
-    if not (loop := find_loop(trace.ops, 0, size)):
+    if not (loop := find_loop(trace.ops, 0, size, is_stretch=tiling.is_stretch)):
         return None
     early = find_early(loop) if tiling.is_early else None
     return partial(trace.run, TileLoop(loop, size, compiler, policy, early).run)

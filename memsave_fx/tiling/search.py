@@ -10,11 +10,13 @@ from functools import cached_property, partial
 
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidate, Form, Kind
+from memsave_fx.tiling.body import Body
 from memsave_fx.tiling.calls import TracedCall, trace_module
 from memsave_fx.tiling.cpu_kernels import faster_way
-from memsave_fx.tiling.flow import has_rule, takes_statistics
+from memsave_fx.tiling.find import CONVOLUTION, find_loop, spared
 from memsave_fx.tiling.forward_grads import find_early
-from memsave_fx.tiling.loop import BIG, CONVOLUTION, Loop, Tiling, find_loop, spared
+from memsave_fx.tiling.loop import BIG, Loop, Tiling
+from memsave_fx.tiling.rules import has_rule, takes_statistics
 from memsave_fx.tiling.survey import Survey, stays_outside
 from memsave_fx.trace.dataflow import Op, Operand
 from memsave_fx.trace.recorder import Recorder
@@ -23,6 +25,7 @@ from memsave_fx.trace.traits import Trait, traits_of
 SMALLEST = 2**17  # no tensor of up to this many elements is tiled
 _PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels, between two regions
 _EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forward pass
+_TIGHTEST = 3
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
@@ -48,12 +51,20 @@ class Tiler:
         return found
 
     def offer(self, tightness: int) -> Form:
-        """The regions that cost little time; with `tightness`, also the largest tensors'."""
+        """The regions that cost little time; with `tightness`, also the largest tensors'.
+
+        Past `_TIGHTEST`, whole stretches of layers come first, in ever more tiles.
+        """
+        stretched, tightness = tightness - _TIGHTEST, min(tightness, _TIGHTEST)
         search = _Search(self, tightness)
+        if stretched > 0:
+            search.count = 4 * 2**stretched
+            search.try_seeds(search.seeds(SMALLEST), search.stretch)
+            search.count = 0
         for position, call in self._modules.items():
             values = [value for op in call.ops for value in op.results]
             if values and (largest := max(values, key=lambda value: value.numel)).numel > SMALLEST:
-                loop = find_loop(call.ops, 0, search.tile_size(largest, 0, call.ops))
+                loop = find_loop(call.ops, 0, search.tile_size(largest, 0))
                 if loop and search.is_cheap_and_pays(loop):
                     search.claim(range(position, position + 1), loop, {position})
         search.try_seeds(search.seeds(SMALLEST), search.cheap)
@@ -69,6 +80,11 @@ def _size(ops: Iterable[Op]) -> int:
     return sum(1 + len(op.inputs) for op in ops)
 
 
+def _is_small(op: Op, big: float) -> bool:
+    """Whether it may as well run whole. A mask that is drawn is packed into bits."""
+    return op.kernel.is_random or all(value.numel < big for value in op.inputs + op.results)
+
+
 def _rebuilt(loop: Loop) -> int:
     """The bytes of concatenations that come back anyway, as the gradients of their parts."""
     joins = (v.op for v in loop.inner if v.op and not v.is_saved)
@@ -82,6 +98,10 @@ def is_head(op: Op, largest: int) -> bool:
     return is_product and op.results[0].numel >= max(largest / 4, 2 * op.inputs[-2].numel)
 
 
+def _is_attention(op: Op) -> bool:
+    return Trait.ATTENTION in traits_of(op.func)
+
+
 def _is_slow_to_rerun(op: Op) -> bool:
     """A kernel that has a faster way in tiles takes less time twice there than once whole."""
     return op.kernel.is_heavy and not faster_way(op)
@@ -90,7 +110,8 @@ def _is_slow_to_rerun(op: Op) -> bool:
 class _Search:
     def __init__(self, tiler: Tiler, tightness: int) -> None:
         self.regions: list[Candidate] = []
-        self.least = 0  # elements in the tile of a convolution, whose every call is dear
+        self.least = 0  # elements in a tile
+        self.count = 0  # of the tiles of a stretch, while those are sought
         self._survey, self._device = tiler.survey, tiler.device
         self._tightness = tightness
         self._has_budget = tiler.has_budget
@@ -104,10 +125,11 @@ class _Search:
         """Each tile reads all the weights and makes a gradient for them, so it must not be tiny."""
         return Tiling(max(self._device.tile, weights // 4), self._device.tile // 32)
 
-    def tile_size(self, largest: Operand, weights: int, ops: Iterable[Op]) -> int:
+    def tile_size(self, largest: Operand, weights: int) -> int:
+        if self.count:
+            return largest.numel // self.count
         sizes = self._sizes(weights)
-        least = self.least if any(op.func is CONVOLUTION for op in ops) else 0
-        return max(sizes.least, least, sizes.of(largest.numel) // 4**self._tightness)
+        return max(sizes.least, self.least, sizes.of(largest.numel) // 4**self._tightness)
 
     def _time(self, ops: Iterable[Op]) -> int:
         return sum(self._device.time(op.kernel) for op in ops)
@@ -122,11 +144,13 @@ class _Search:
         dropped = sum(value.nbytes for value in loop.inner if value.is_saved)
         read = [value for value, axis in loop.inputs if axis]
         is_expanding = sum(value.nbytes for value in read) <= largest / 2
-        if is_expanding and not loop.is_differentiated and 2 * loop.size >= self._largest:
+        if is_expanding and 2 * loop.size >= self._largest:
             dropped = sum(value.nbytes for value in loop.inner)  # which may still set the peak
         if dropped < sum(value.nbytes for value in read if not value.root.is_saved):
             return False
-        heavy, end = list(filter(_is_slow_to_rerun, loop.body)), len(self._survey.nodes) - 1
+        wanted = Body(loop, is_compiled=False, keeps_picks=True).wanted
+        heavy = [op for op in loop.body if _is_slow_to_rerun(op) and op.results[0] in wanted]
+        end = len(self._survey.nodes) - 1
         # What the graph returns is built anyway, so it does not count.
         passed_on = sum(value.nbytes for value, _ in loop.outputs if value.last_read < end)
         if passed_on > largest / 4:
@@ -135,6 +159,7 @@ class _Search:
         if is_expanding:
             starts = [op for op in heavy if loop.made.keys().isdisjoint(op.inputs)]
             free = [op for op in starts if op is heavy[0] or is_head(op, loop.size)]
+            free += [op for op in heavy[:1] if op.results[0].numel == loop.size]
             heavy = [op for op in heavy if op not in free]
         return dropped >= largest / 2 and self._time(heavy) <= self._time(loop.body) / 4
 
@@ -164,13 +189,19 @@ class _Search:
 
     def cheap(self, seed: Operand) -> Iterator[tuple[range, Loop, bool]]:
         def is_light(op: Op) -> bool:
-            return not op.kernel.is_heavy and not takes_statistics(op)
+            return not (op.kernel.is_heavy or op.kernel.is_random or takes_statistics(op))
 
         def is_affordable(op: Op) -> bool:
             is_free = op is seed.op or is_head(op, seed.numel)
-            return not takes_statistics(op) and (is_free or not self._is_compute_bound(op))
+            is_wall = op.kernel.is_random or takes_statistics(op) or _is_attention(op)
+            return not is_wall and (is_free or not self._is_compute_bound(op))
 
-        for admits in is_affordable, is_light:
+        def starts_at_seed(op: Op) -> bool:
+            return is_affordable(op) and (is_light(op) or op.index >= seed.op.index)  # type: ignore[union-attr]
+
+        assert seed.op is not None
+        ways = [is_affordable, starts_at_seed, is_light]
+        for admits in ways if seed.op.kernel.is_heavy else ways[::2]:
             for window, loop in self._loop(seed, BIG * seed.numel, admits):
                 yield window, loop, self.is_cheap_and_pays(loop)
 
@@ -180,10 +211,20 @@ class _Search:
             if takes_statistics(op):
                 maker = op.inputs[0].root.op
                 return op.inputs[0].numel < floor or bool(maker and maker.func is CONVOLUTION)
-            return not op.kernel.is_heavy or any(v.numel > floor for v in (*op.inputs, *op.results))
+            if op.kernel.is_random:
+                return 8 * op.results[0].numel > floor
+            is_large = any(value.numel > floor for value in op.inputs + op.results)
+            return not op.kernel.is_heavy or (is_large and not _is_attention(op))
 
         for window, loop in self._loop(seed, floor, admits):
             yield window, loop, spared(loop, 0) - _rebuilt(loop) > seed.nbytes / 4
+
+    def stretch(self, seed: Operand) -> Iterator[tuple[range, Loop, bool]]:
+        """All the layers round `seed` in which rows do not mix."""
+        for window, loop in self._loop(seed, BIG * seed.numel, lambda op: not takes_statistics(op)):
+            heavy = sum(op.kernel.is_heavy for op in loop.body)
+            is_fine = loop.share(0) <= 1 / 4
+            yield window, loop, is_fine and heavy > 2 and spared(loop, 0) > 4 * seed.nbytes
 
     def _loop(
         self, seed: Operand, big: float, admits: Callable[[Op], bool]
@@ -192,8 +233,7 @@ class _Search:
 
         def is_open(position: int) -> bool:
             return position in self._free and all(
-                admits(op) and (has_rule(op) or all(v.numel < big for v in op.inputs + op.results))
-                for op in self._free[position]
+                admits(op) and (has_rule(op) or _is_small(op, big)) for op in self._free[position]
             )
 
         def reach(step: int) -> int:
@@ -210,7 +250,7 @@ class _Search:
                 start = max((wall + 1 for wall in walls if wall <= at), default=window.start)
                 window = range(start, min((w for w in walls if w >= at), default=window.stop))
                 continue
-            loop = find_loop(ops, window[-1], self.tile_size(seed, 0, ops), seed)
+            loop = find_loop(ops, window[-1], self.tile_size(seed, 0), seed, self.count > 0)
             if loop is None:
                 return
             positions = [op.position for op in loop.body]
@@ -250,9 +290,15 @@ class _Search:
         if self._survey.is_changed_later(window, body):
             return False
         weights = sum(value.numel for value, axis in loop.inputs if axis is None)
-        sizes = self._sizes(weights)._replace(is_early=self._goes_early(loop))
+        sizes = self._sizes(weights)._replace(
+            is_early=self._goes_early(loop), is_stretch=self.count > 0
+        )
         if self._has_budget:
-            size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights, loop.body)
+            size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
+            if self.least and not self.count:  # nor would less beside what crosses its edge whole
+                edge = sum(value.nbytes for value, axis in loop.inputs + loop.outputs if axis)
+                inner = max(edge, sum(value.nbytes for value in loop.inner))
+                size = max(size, loop.size * edge // (inner << self._tightness))
             # In whole rows, so that a smaller input never gets a larger tile than was planned for.
             sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
         window = range(window.start, self._end_of_results(window[-1]))

@@ -75,6 +75,8 @@ def _may_move(survey: Survey, moved: list[int]) -> bool:
         is_changed = any(survey.last_writes.get(storage, -1) >= position for storage in outside)
         if position not in survey.ops or is_changed:
             return False
+        if any(op.kernel.is_random for op in survey.ops[position]):
+            return False
     names = (str(node.target) for node in survey.nodes[: moved[-1]] if node.op == "call_function")
     return not any(word in name for name in names for word in _UNSEEN_MODES)
 

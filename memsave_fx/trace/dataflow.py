@@ -18,6 +18,7 @@ from torch import Tensor
 from memsave_fx.compat import private
 from memsave_fx.ir.tensors import Layout, is_plain, tensors_in
 from memsave_fx.ir.trace import Kernel, Storage
+from memsave_fx.ops.dropout import draw_bits
 from memsave_fx.trace.kernels import run_kernel
 from memsave_fx.trace.lowering import lower, out_of_place
 from memsave_fx.trace.traits import Trait, is_mutating, named_arguments, traits_of
@@ -67,14 +68,20 @@ class Operand:
 class Op:
     func: Any
     args: list[Any]  # with values in the place of tensors
-    kwargs: dict[str, Any]
+    kwargs: dict[str, Any]  # likewise
     inputs: list[Operand]
     kernel: Kernel
     position: int  # of the node that ran it
     records_grad: bool
     is_movable: bool  # whether it can run at another time, or twice, to the same effect
+    index: int  # among the ops
     overwrites: Operand | None = None  # if so, `func` is the form that does not
     results: list[Operand] = field(default_factory=list)
+
+    @property
+    def packet(self) -> Any:
+        """`func` without its overload."""
+        return getattr(self.func, "overloadpacket", self.func)
 
     @property
     def is_view(self) -> bool:
@@ -88,9 +95,11 @@ class Op:
     def argument(self, name: str) -> Any:
         return named_arguments(self.func, self.args, self.kwargs).get(name)
 
-    def filled(self, operands: Sequence[Tensor]) -> list[Any]:
-        """`args`, with `operands` for `inputs`."""
-        return _fill(self.args, iter(operands))
+    def filled(self, operands: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """`args` and `kwargs`, with `operands` for `inputs`."""
+        rest = iter(operands)
+        args, named = _fill(self.args, rest), self.kwargs
+        return args, named and dict(zip(named, _fill([*named.values()], rest), strict=True))
 
 
 def _fill(args: Sequence[Any], operands: Iterator[Tensor]) -> list[Any]:
@@ -134,14 +143,15 @@ class Dataflow:
     def note(self, func: Any, args: Any, kwargs: Any, result: Any, kernel: Kernel) -> None:
         inputs: list[Operand] = []
         described, results = self._described(args, inputs), list(tensors_in(result))
-        op = self._op(func, described, kwargs, inputs, kernel, results)
-        # Tiles and Inductor's kernels are written for real numbers.
-        op.is_movable &= all(
-            is_plain(t) and not t.is_complex() for t in tensors_in((args, results))
-        )
-        if lowered := op.is_movable and lower(self._emit, func, described, kwargs):
+        named = dict(zip(kwargs, self._described([*kwargs.values()], inputs), strict=True))
+        op = self._op(func, described, named, inputs, kernel, results)
+        op.is_movable &= all(map(is_plain, tensors_in((args, kwargs, results))))
+        if lowered := op.is_movable and lower(self._emit, func, described, named):
             values = list(lowered)
+            if is_mutating(func, args, kwargs):
+                self._note_overwrite(self._ops[-1], inputs[0], args[0])
         else:
+            op.is_movable &= not kernel.is_random
             values = op.results
             self._ops.append(op)
             if is_mutating(func, args, kwargs):
@@ -166,13 +176,11 @@ class Dataflow:
         is_movable = (
             Trait.ATEN in traits
             and Trait.READS_STORAGE not in traits
-            and not kernel.is_random
             and not private.in_autograd_function()  # whose backward is not that of its kernels
             and not private.is_transformed()
             and bool(results)
-            and not (kwargs and tensors_in(kwargs))
         )
-        op = Op(func, args, kwargs, inputs, kernel, self.position, grad, is_movable)
+        op = Op(func, args, kwargs, inputs, kernel, self.position, grad, is_movable, len(self._ops))
         # Autograd has yet to mark the results.
         # Even under `no_grad`, a view of a weight says that it requires a gradient.
         passes = (grad or Trait.VIEW in traits) and Trait.CUTS_HISTORY not in traits
@@ -182,14 +190,22 @@ class Dataflow:
         ]
         return op
 
-    def _emit(self, func: Any, *args: Any, **kwargs: Any) -> Operand:
-        """Adds an op that never ran, and returns its first result."""
+    def _emit(self, func: Any, *args: Any, gives: Layout | None = None, **kwargs: Any) -> Operand:
+        """Adds an op that never ran, and returns its first result.
+
+        A `func` that is no kernel of torch's comes with the layout that it `gives`.
+        """
         inputs, mode = [a for a in args if type(a) is Operand], private.active_fake_mode()
         with private.no_dispatch_modes(), mode or private.new_fake_mode() as mode:
-            fakes = iter([private.fake_empty(mode, *value.layout) for value in inputs])
-            result, kernel = run_kernel(func, tuple(_fill(args, fakes)), kwargs)
-        self._ops.append(self._op(func, [*args], kwargs, inputs, kernel, [*tensors_in(result)]))
-        return self._ops[-1].results[0]
+            if gives:
+                result = private.fake_empty(mode, *gives)
+                kernel = Kernel(func.__name__, gives.nbytes, is_random=func is draw_bits)
+            else:
+                fakes = iter([private.fake_empty(mode, *value.layout) for value in inputs])
+                result, kernel = run_kernel(func, tuple(_fill(args, fakes)), kwargs)
+        self._ops.append(op := self._op(func, [*args], kwargs, inputs, kernel, tensors_in(result)))
+        op.is_movable |= gives is not None
+        return op.results[0]
 
     def _bind(self, tensor: Tensor, value: Operand, storage: Storage | None) -> Operand:
         if storage and (root := self._roots.setdefault(storage, value)) is not value:
@@ -207,7 +223,11 @@ class Dataflow:
         ):
             op.is_movable = False
             return
-        op.func, op.overwrites = func, op.inputs[0].root
+        op.func = func
+        self._note_overwrite(op, op.inputs[0], target)
+
+    def _note_overwrite(self, op: Op, old: Operand, target: Tensor) -> None:
+        op.overwrites = old.root
         self._overwritten[op.overwrites] = op
         del self._roots[self._storage_of(target)]
 
@@ -216,7 +236,7 @@ class Dataflow:
         live = []
         for op in reversed(self._ops):
             is_read = any(v.users or v.last_read > op.position for v in op.results)
-            if is_read or op.overwrites or not op.is_movable:
+            if is_read or op.overwrites or op.kernel.is_random or not op.is_movable:
                 live.append(op)
                 for value in op.inputs:
                     value.users.append(op)

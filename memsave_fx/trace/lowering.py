@@ -1,17 +1,21 @@
 """Kernels that cannot go tile by tile as they are, written with kernels that can.
 
 A mean or a reduced loss becomes a sum, in at least float32, and a division that follows the loop.
+Dropout draws its whole mask beforehand, as bits, since no tile can draw its own part of it.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from memsave_fx.compat import private
+from memsave_fx.ir.tensors import Layout
+from memsave_fx.ops.dropout import draw_bits, spread_bits
 from memsave_fx.trace.traits import Trait, named_arguments, traits_of
 
 aten = torch.ops.aten
@@ -133,11 +137,47 @@ def _pick_from_rows(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
     return emit(aten.clone.default, emit(aten.squeeze.dim, picked, 1))
 
 
+def _mask(emit: Emit, like: Any, dtype: torch.dtype, p: float, is_fused: bool) -> Any:
+    def contiguous(length: int, dtype: torch.dtype) -> Layout:
+        shape = *like.shape[:-1], length
+        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return Layout(torch.Size(shape), stride, dtype, like.device)
+
+    length = like.shape[-1]
+    drawn = emit(
+        draw_bits, like.layout, p, is_fused, gives=contiguous(-(-length // 8), torch.uint8)
+    )
+    return emit(spread_bits, drawn, length, dtype, gives=contiguous(length, dtype))
+
+
+def _is_packed(value: Any) -> bool:
+    return not value.base and value.numel > 1 and value.stride == value.packed_stride
+
+
+def _bernoulli(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
+    """Into a new tensor, as a CPU's dropout and stochastic depth draw."""
+    target = given["self"]
+    is_new = target.op and Trait.UNSET in traits_of(target.op.func) and _is_packed(target)
+    if func is not aten.bernoulli_.float or given["generator"] or not is_new:
+        return None
+    return _mask(emit, target, target.dtype, given["p"], False)
+
+
+def _fused_dropout(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
+    input, p = given["input"], given["p"]
+    if given["train"] is False or not 0 < p < 1 or not _is_packed(input):
+        return None
+    mask = _mask(emit, input, torch.bool, p, True)
+    return emit(aten.mul.Scalar, emit(aten.mul.Tensor, input, mask), 1 / (1 - p)), mask
+
+
 _RULES: dict[Any, Callable[[Emit, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys((aten.sum, aten.mean), _sum_or_mean),
     **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
     **dict.fromkeys((aten.nll_loss_forward, aten.nll_loss2d_forward), _nll_loss),
     **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full), _new),
     aten.eye: _eye,
+    aten.bernoulli_: _bernoulli,
+    aten.native_dropout: _fused_dropout,
     aten.index: _pick_from_rows,
 }

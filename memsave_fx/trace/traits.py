@@ -115,6 +115,7 @@ _TABLE = (
     (Trait.SAFE_ON_ZEROS | Trait.REDUCTION, _REDUCTIONS),
     (Trait.SAFE_ON_ZEROS | Trait.FFT, "_fft_c2c _fft_c2r _fft_r2c"),
     (Trait.CUTS_HISTORY, "detach empty_like full_like ones_like zeros_like"),
+    (Trait.CUTS_HISTORY, "new_empty new_empty_strided new_full new_ones new_zeros"),
     (Trait.READS_STORAGE, "as_strided as_strided_copy as_strided_scatter"),
     (Trait.SCRATCH, "_embedding_bag _embedding_bag_forward_only nll_loss_forward"),
     (Trait.SCRATCH, "nll_loss2d_forward cudnn_batch_norm miopen_batch_norm"),

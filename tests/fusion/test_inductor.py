@@ -13,12 +13,12 @@ from memsave_fx import MemsaveError
 from memsave_fx.compat import private
 from memsave_fx.fusion.inductor import Compiled, compile_function
 from memsave_fx.tiling.calls import trace_function
-from memsave_fx.tiling.loop import find_loop
+from memsave_fx.tiling.find import find_loop
 from memsave_fx.tiling.tiles import TileLoop
 from tests import models
 from tests.helpers import Net, frozen, image, step, step_peak
 from tests.runtime.test_surroundings import after_writing
-from tests.tiling.test_flow import results
+from tests.tiling.test_rules import results
 from tests.tiling.test_tile import WORDS, entropy, language_model, tokens
 
 

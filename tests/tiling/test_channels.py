@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import memsave_fx
-from memsave_fx.tiling.flow import takes_statistics
+from memsave_fx.tiling.rules import takes_statistics
 from tests.helpers import Net, frozen, image, step, step_peak
-from tests.tiling.test_flow import check_loops
+from tests.tiling.test_rules import check_loops
 from tests.tiling.test_tile import assert_near, check, double
 
 

@@ -315,7 +315,7 @@ def broadcasting(body=formula):
 
 def test_broadcast_operands_and_an_uneven_last_tile(way, loops):
     check(way, *broadcasting(), **ONLY_TILES)
-    assert len({len(tile) for tile in loops[0].tiles}) == 2
+    assert len({len(tile.rows) for tile in loops[0].tiles}) == 2
 
 
 def test_layout_is_eagers(way, loops):

@@ -94,6 +94,14 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass wants the gradient that leads to `node`."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf whose gradient `torch.autograd.grad` is to return
+        return True
+
+
 def keeps_graph() -> bool:
     """Whether the backward pass in progress, if any, leaves the graph fit for another."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -16,6 +16,7 @@ from memsave_fx.passes.respell import (
     checkpoints,
     layout,
     multihead,
+    norms,
     recurrent,
     statistics,
     tied,
@@ -23,6 +24,7 @@ from memsave_fx.passes.respell import (
     unread,
 )
 from memsave_fx.passes.rules import rule_for
+from memsave_fx.tiling.remake import emit_remake
 from memsave_fx.tiling.sink import emit_sink
 
 
@@ -69,4 +71,6 @@ _EDITS: dict[Kind, Callable[[fx.Node, Candidate], None]] = {
     Kind.RESHAPE: layout.emit_reshape,
     Kind.RESTORE_STRIDES: layout.emit_old_strides,
     Kind.DEFER_STATISTICS: statistics.emit,
+    Kind.SPLIT_NORM: norms.emit,
+    Kind.REMAKE: emit_remake,
 }

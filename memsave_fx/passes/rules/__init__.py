@@ -24,4 +24,4 @@ _RULE_OF_OP = {op: rule for rule in RULES for op in rule.replacements}
 
 def rule_for(node: fx.Node) -> Rule | None:
     call = canonical(node)
-    return _RULE_OF_OP[call.op] if call else None
+    return _RULE_OF_OP.get(call.op) if call else None
