@@ -66,7 +66,9 @@ _changed: list[Any] = []
 
 
 @contextlib.contextmanager
-def tracing(broken: breaks.BrokenCalls, has_limit: bool = False) -> Iterator[None]:
+def tracing(
+    broken: breaks.BrokenCalls, integers: breaks.Integers, has_limit: bool = False
+) -> Iterator[None]:
     """For the trace of one frame. The lock keeps the rules from the traces of other threads.
 
     Without `has_limit`, it is for the caller to count the recompiles.
@@ -88,6 +90,7 @@ def tracing(broken: breaks.BrokenCalls, has_limit: bool = False) -> Iterator[Non
         (variables.TorchInGraphFunctionVariable, "call_function", _is_traced),
         (torch._dynamo.utils, "warn_once", _warning),
         (builder.VariableBuilder, "_wrap", _generator),
+        (builder.VariableBuilder, "wrap_literal", partial(breaks.literal, integers)),
         (misc.DebuggingVariable, "call_function", _log),
         (base.MutationType, "__init__", _note_made),
         (side_effects.SideEffects, "mutation", _note_changed),

@@ -74,7 +74,7 @@ def _frames_can_be_skipped() -> bool:
 
 
 def _rules_apply() -> bool:
-    with as_eager.tracing({}):
+    with as_eager.tracing({}, {}):
         return True
 
 

@@ -29,6 +29,7 @@ from memsave_fx.planner.simulate import LOSS_TENSORS, Schedule, simulate
 from memsave_fx.planner.wiring import wire
 
 _PROBE_TO_EXPLAIN = 2**30  # how far probes may exceed a budget that is going to be refused
+_FIRST_ORDER_SHARE = 1 / 4  # of what a graph takes under gradients of gradients
 _MOST_CHOICES = 48  # for one of several graphs
 _LIFTED = "A graph runs without Inductor, which would lift its peak above eager's."
 _CUT_SHORT = "The search reached its limit of work, and took the best plan that it had by then."
@@ -59,6 +60,7 @@ class Goal(NamedTuple):
     role: Role
     is_for_bucket: bool = False  # whether the inputs are the longest of many, and not real ones
     eager: Footprint | None = None  # of the shortest inputs that it is for, if not the traced ones
+    has_trained_data: bool = False  # whether the step may differentiate by an input, and then again
 
     @property
     def is_whole(self) -> bool:
@@ -196,7 +198,8 @@ class _Planner:
         """No replays, in the form that would be best if the graph had `budget` to itself."""
         eager = self.goal.eager or self.search.eager()
         levels, limit = self._levels(0, Surroundings()), budget.in_bytes(eager.own_peak)
-        best = (limit and levels.within(limit)) or levels.leanest()
+        share = _FIRST_ORDER_SHARE if self.goal.has_trained_data else 1
+        best = (limit and levels.within(share * limit)) or levels.leanest()
         return self._plan(self._for_the_tape(best), eager=eager)
 
     def _for_the_tape(self, schedule: Schedule) -> Schedule:

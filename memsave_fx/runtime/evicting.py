@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import heapq
+import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,12 +46,15 @@ from memsave_fx.trace.forecast import Forecast, Forecasts, settle
 from memsave_fx.trace.traits import Trait, traits_of, written_tensors
 
 aten = torch.ops.aten
+T = TypeVar("T")
+_LOOP = "a loop over tiles"
 _FETCH = "fetch from the offload store"
 _SAVE_THEIR_RESULT = {
     getattr(aten, f"{name}_").default for name in ("relu", "leaky_relu", "elu", "sigmoid", "tanh")
 }
 _TINY = 2048  # bytes. To evict a storage of this size would save little more than its check.
 _CHAIN_WEIGHT = 0.5  # how much it counts to join a long chain of replays
+_LONG_REPLAY = 32  # kernels
 _RANKINGS = 8  # the values are ranked anew this often while a limit's worth of bytes is evicted
 
 
@@ -91,6 +95,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self._lock = threading.RLock()
         self._mark = object()  # of the nodes whose saves have been taken over
         self._clock = 0
+        self._highest_level = 0  # since a loop over tiles began
         self._tolerance = 0.0
         self._context: Context | None = None
         self._stream = private.current_stream_id()
@@ -170,6 +175,36 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             self._catch_hidden_save(args[0])
         self.limit.note(ledger.held)
         return result
+
+    def run_loop(self, loop: object, kind: Hashable, run: Callable[[], T]) -> T:
+        """Runs a loop over tiles, which has no effect but its results.
+
+        Following its many kernels takes long. So where there is room, and the same `kind` of call
+        has been followed before, it counts as one kernel. Its results then cannot be evicted.
+        """
+        known, limit, ledger = (
+            self._forecasts.of_loops.setdefault(loop, {}),
+            self.limit,
+            self.ledger,
+        )
+        if self.is_closed or self._is_replaying or self.has_evicted:
+            return run()
+        need = known.get(kind)
+        if need is None or not limit.learned.had_room or ledger.held + need > limit.target:
+            start = self._highest_level = ledger.held
+            results = run()
+            if not self.has_evicted:
+                known[kind] = self._highest_level - start
+            return results
+        with private.no_mode(self), self._lock:
+            self._before_kernel(loop, [], Forecast(Kernel(_LOOP), need, 0, 0, is_plain=False))
+            limit.note(ledger.held + need, _LOOP)
+            results = run()
+            for tensor in tensors_in(results):
+                if storage_id(tensor) not in ledger.values:
+                    self._add_result(tensor)
+                    self.roots.append(weakref.ref(tensor))
+        return results
 
     def _catch_hidden_save(self, tensor: Tensor) -> None:
         """Call it once `tensor` is changed in place, by a kernel whose result autograd saves next.
@@ -281,6 +316,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if forecast.workspace_margin:
             self._unmeasured[forecast] = max(ledger.held, self._unmeasured.get(forecast, 0))
         self.limit.note(ledger.held + forecast.need, forecast.kernel.name)
+        level = ledger.held + forecast.need + forecast.workspace_margin
+        self._highest_level = max(self._highest_level, level)
 
     def _free(self, need: int) -> None:
         """Evicts until `need` more bytes fit, or nothing more can go."""
@@ -302,10 +339,25 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
     def _rank(self) -> None:
         self._take_over_saves()
         held = [value for value in list(self.ledger.values.values()) if value.holds]
-        found = filter(None, map(self._eviction, held))
-        self._ranked = [(self._score(e), i, weakref.ref(e.value)) for i, e in enumerate(found)]
+        costs = ((value, value.cost or self._cost_now(value)) for value in held)
+        self._ranked = [
+            (self._score(value, cost), number, weakref.ref(value))
+            for number, (value, cost) in enumerate(costs)
+            if cost is not None
+        ]
         heapq.heapify(self._ranked)
         self._evicted_since_ranking = 0
+
+    def _cost_now(self, value: LiveValue) -> float | None:
+        """That of a long replay is remembered until its turn comes, as it takes long to find."""
+        if not value.is_idle(value.full_holds()):
+            return None
+        if not (eviction := self._eviction(value)):
+            value.cost = math.inf if value.maker else None
+            return value.cost
+        cost = self._cost(eviction)
+        value.cost = cost if len(eviction.missing) > _LONG_REPLAY else None
+        return cost
 
     def _eviction(self, value: LiveValue) -> Eviction | None:
         """By a replay, or by offloading if that is quicker."""
@@ -326,16 +378,16 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         cost = sum(call.forecast.time + self.limit.device.replay for call in eviction.missing)
         return cost + _CHAIN_WEIGHT * sum(chain.cost for chain in eviction.joined)
 
-    def _score(self, eviction: Eviction) -> float:
+    def _score(self, value: LiveValue, cost: float) -> float:
         """What is cheap to make for its size, and has lain unread for long, goes first."""
-        cost, value = self._cost(eviction), eviction.value
         return (cost + 1) / max(value.nbytes, 1) / (1 + self._clock - value.touched) ** 0.5
 
     def _evict_next(self) -> bool:
         _, number, reference = heapq.heappop(self._ranked)
         if not (value := reference()) or not (eviction := self._eviction(value)):
             return False
-        if self._ranked and (score := self._score(eviction)) > 1.1 * self._ranked[0][0]:
+        score, value.cost = self._score(value, self._cost(eviction)), None
+        if self._ranked and score > 1.1 * self._ranked[0][0]:
             heapq.heappush(self._ranked, (score, number, reference))  # a neighbour has gone since
             return False
         return self._evict(eviction)

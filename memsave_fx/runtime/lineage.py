@@ -42,6 +42,7 @@ class LiveValue:
     port: int = 0  # among the results of its maker
     holds: list[weakref.ref[Hold]] = field(default_factory=list)
     touched: int = 0  # when it was last made or read
+    cost: float | None = None  # of evicting it, when that was last found to be high
     unset: int = 0  # the bytes that no kernel was seen to write
     is_checked: bool = True
     is_written: bool = False

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from memsave_fx.ir.budget import SLACK
 from memsave_fx.ir.lru import LRU
 from memsave_fx.ir.plan import NO_FOOTPRINT, Footprint, Plan
 from memsave_fx.planner import share
@@ -18,6 +19,7 @@ from memsave_fx.runtime.runner import Plans
 
 _MOST_PATHS = 16  # in one tree. With more, every step is followed.
 _HEADROOM = 1 / 4  # of the limit. It is left free at each graph break, for a path that is new.
+_SCALARS = SLACK // 8  # bytes. A plan's replays may keep a few that a followed step lets go of.
 _TOLERANCE = 1.05  # for "min", how far plans may lie above the peak of a step that is followed
 
 
@@ -159,7 +161,8 @@ class Paths:
 
 def within(fork: Fork | None, visit: Visit) -> Fork | None:
     """`fork`, unless `visit` has held more than its record."""
-    return fork if fork and fork.forward.merged(visit.forward) == fork.forward else None
+    excess = map(int.__sub__, visit.forward, fork.forward) if fork else ()
+    return fork if all(size <= _SCALARS for size in excess) else None
 
 
 def _inputs_of_choice(tree: _Tree) -> set[Hashable]:

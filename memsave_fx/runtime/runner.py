@@ -123,6 +123,9 @@ class Runner:
         if role in (Role.FOLLOWED, Role.EVALUATION):  # no tape can follow Inductor's kernels
             options = options.without_inductor()
         goal = Goal(options.budget, self.device_for(inputs), role, is_for_bucket=not is_exact)
+        if role is Role.FOLLOWED:
+            data = (t for t in tensors_in(inputs) if not isinstance(t, torch.nn.Parameter))
+            goal = goal._replace(has_trained_data=any(t.requires_grad and t.is_leaf for t in data))
         try:
             if shortest:
                 goal = goal._replace(eager=eager_footprint(self.graph, shortest, options, goal))

@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from memsave_fx.capture import input_hook
-from memsave_fx.compat import as_eager, frames, private
+from memsave_fx.compat import as_eager, breaks, frames, private
 from memsave_fx.errors import CaptureError
 from memsave_fx.ir import source
 from memsave_fx.ir.tensors import tensors_in
@@ -58,12 +58,17 @@ class TraceFilter:
         self._words: int | None = None
         self._traces = Counter[CodeType]()  # without gradients
         self._trainings = Counter[CodeType | tuple[CodeType, int]]()  # in all, and by module
+        self._integers: breaks.Integers = {}
         self._failed = Counter[CodeType]()
         self._waits = Counter[CodeType]()  # how many more calls run without a new try
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a compiled model starts afresh. Code objects cannot be pickled."""
-        return vars(self) | {n: Counter() for n, v in vars(self).items() if isinstance(v, Counter)}
+        return (
+            vars(self)
+            | {n: Counter() for n, v in vars(self).items() if isinstance(v, Counter)}
+            | {"_integers": {}}
+        )
 
     def __call__(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code = frame.f_code
@@ -122,7 +127,7 @@ class TraceFilter:
         filter_token, hook_token = _tracing.set(self), input_hook.is_tracing.set(True)
         try:
             broken = scope.broken_calls if (scope := running.get()) else {}
-            with as_eager.tracing(broken, has_limit=self._leaves_limit_to_dynamo()):
+            with as_eager.tracing(broken, self._integers, has_limit=self._leaves_limit_to_dynamo()):
                 return trace()
         finally:
             _tracing.reset(filter_token)

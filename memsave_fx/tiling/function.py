@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +15,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from memsave_fx.compat import private
 from memsave_fx.devices import checks
 from memsave_fx.devices.context import Context
+from memsave_fx.ir.tensors import exact_kind_of
 from memsave_fx.ops.guard import GuardPolicy, WithValues, saving_instead
 from memsave_fx.tiling.loop import Loop, Port, Tile
+
+T = TypeVar("T")
 
 Sums = dict[int, Any]
 """By position among the ports, what the tiles so far add up to; at first None."""
@@ -34,6 +38,14 @@ class TileFunction(Protocol):
 
     def for_backward(self, pieces: Sequence[Tensor], tile: Tile) -> Sequence[Tensor | None]:
         """The outputs with their history. Their numbers may be unset."""
+
+
+def as_one_kernel(loop: Loop, kind: Hashable, tensors: Sequence[Any], run: Callable[[], T]) -> T:
+    """Lets a tape that follows every kernel spare itself those of the tiles, where it can."""
+    modes = private.dispatch_modes() if private.dispatch_mode_count() else [None]
+    if not (run_loop := getattr(modes[-1], "run_loop", None)):
+        return run()
+    return run_loop(loop, (kind, *map(exact_kind_of, tensors)), run)
 
 
 def pieces_of(tensors: Sequence[Any], ports: Sequence[Port], rows: Sequence[range]) -> list[Any]:
@@ -109,6 +121,7 @@ class _Derivative:
         self.loop, self.policy = self.function.loop, self.function.policy
         self.inputs = self.function.inputs + self.function.outputs
         self.outputs = self.function.inputs
+        self.kind: Hashable = getattr(self.function, "kind", None), *self.needs
 
     def each_tile(self, inputs: Sequence[Tensor]) -> Iterator[Tile]:
         return self.function.each_tile(inputs)
@@ -183,7 +196,8 @@ class _Differentiated(private.Function):
             for position, tensor in enumerate(inputs[: len(derivative.needs)])
             if any(ctx.needs_input_grad) and tensor is not None and private.base_of(tensor).is_leaf
         }
-        return tuple(derivative.results(inputs))
+        run = partial(derivative.results, inputs)
+        return tuple(as_one_kernel(derivative.loop, derivative.kind, inputs, run))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -21,6 +21,7 @@ from memsave_fx.tiling.body import Adder, Body, call_whole, run_whole
 from memsave_fx.tiling.forward_grads import Early
 from memsave_fx.tiling.function import (
     Sums,
+    as_one_kernel,
     differentiate,
     edges,
     gather,
@@ -226,7 +227,8 @@ class _Tiled(private.Function):
         if tiled.early and any(needs) and not modes.is_capturing():
             found, ctx.units = tiled.results_and_gradients(inputs, needs)
         else:
-            found = tiled.results(dict(zip(values, inputs, strict=True)))
+            run = partial(tiled.results, dict(zip(values, inputs, strict=True)))
+            found = as_one_kernel(tiled.loop, "results", (), run)
         outputs = [value for value, _ in tiled.outputs]
         ctx.mark_non_differentiable(*(found[v] for v in outputs if not v.requires_grad))
         ctx.set_materialize_grads(False)
@@ -264,7 +266,8 @@ class _Tiled(private.Function):
         del units
         with ctx.context.entered(), torch.set_grad_enabled(create_graph):
             if is_plain:
-                found = tiled.gradients(old, live, needs, grads)
+                run = partial(tiled.gradients, old, live, needs, grads)
+                found = as_one_kernel(tiled.loop, ("gradients", *needs, *live), grads, run)
             elif live:
                 with torch.enable_grad():
                     earlier = list(map(WithValues.apply, inputs, map(Tensor.detach, old)))

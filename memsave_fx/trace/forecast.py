@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class Forecasts:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Forecast] = {}
+        # For each loop over tiles, the bytes that each kind of call was seen to take.
+        self.of_loops = WeakKeyDictionary[object, dict[Hashable, int]]()
 
     def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Forecast:
         if (signature := signature_of(func, args, kwargs)) is None:
