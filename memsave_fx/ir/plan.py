@@ -29,6 +29,7 @@ class Kind(enum.StrEnum):
     TILE = enum.auto()
     FUSE = enum.auto()
     PIECES = enum.auto()  # of a recurrent layer, along time
+    PICKS = enum.auto()  # from one tensor, which then share a gradient
     TIE = enum.auto()  # an embedding to the other use of its weight
 
 
@@ -47,7 +48,9 @@ Form = tuple[Candidate, ...]
 
 
 def only_respells(form: Form) -> bool:
-    return not any(c.kind in (Kind.SWAP, Kind.TILE, Kind.FUSE, Kind.PIECES) for c in form)
+    return not any(
+        c.kind in (Kind.SWAP, Kind.TILE, Kind.FUSE, Kind.PIECES, Kind.PICKS) for c in form
+    )
 
 
 def opens_checkpoints(form: Form) -> bool:

@@ -20,6 +20,7 @@ from memsave_fx.passes.respell import (
     layout,
     multihead,
     norms,
+    picks,
     recurrent,
     statistics,
     tied,
@@ -82,18 +83,17 @@ def _spellings(
             return found
 
         @cache
-        def norm_edits(are_split: bool) -> Form:
+        def with_norms(earlier: Form, offer_edits: Callable[[Traced, Options], Form]) -> Form:
             """Only tight levels pay for the traces that show which norms can be tiled."""
-            earlier = norm_edits(False) if are_split else ()
-            traced = trace_of(respellings + moves() + earlier)
-            found = earlier + (norms if are_split else statistics).offer(traced, options)
+            found = earlier + offer_edits(trace_of(respellings + moves() + earlier), options)
             return found if tiler_after(moves() + found) else earlier
 
         @cache
         def regions(level: int) -> Form:
             if not level or "tile" not in options.enabled:
                 return offer_groups(survey(), ()) if is_fused else ()
-            deferred = norm_edits(level > 2) if level > 1 else ()
+            deferred = with_norms((), statistics.offer) if level > 1 else ()
+            deferred = with_norms(deferred, norms.offer) if level > 2 else deferred
             tiler = tiler_after(moves() + deferred)
             assert tiler
             found = tiler.offer(level - 1)
@@ -101,6 +101,7 @@ def _spellings(
             pieces = (
                 recurrent.offer(traced, options, 4 ** min(level - 1, 3), found) if level > 1 else ()
             )
+            pieces += picks.offer(tiler.survey.traced, options, found)
             return moves() + _inside(deferred, found) + pieces + found
 
         swaps, refusals = offer_swaps(traced, options, device)

@@ -26,6 +26,7 @@ SMALLEST = 2**17  # no tensor of up to this many elements is tiled
 _PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels, between two regions
 _EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forward pass
 _TIGHTEST = 3
+_PAIRING, _JOINT_LAYERS = 16, 2
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
@@ -98,6 +99,17 @@ def is_head(op: Op, largest: int) -> bool:
     return is_product and op.results[0].numel >= max(largest / 4, 2 * op.inputs[-2].numel)
 
 
+def _reads_pairs(op: Op) -> bool:
+    """Whether a few light ops make the largest input of `op` out of far smaller tensors."""
+    largest = max(op.inputs, key=lambda value: value.numel, default=None)
+    large = [largest] if largest else []
+    for value in large:
+        if not value.op or value.op.kernel.is_heavy or len(large) > _PAIRING:
+            return False
+        large += (v for v in value.op.inputs if _PAIRING * v.root.numel > large[0].numel)
+    return bool(large)
+
+
 def _is_attention(op: Op) -> bool:
     return Trait.ATTENTION in traits_of(op.func)
 
@@ -153,6 +165,10 @@ class _Search:
         end = len(self._survey.nodes) - 1
         # What the graph returns is built anyway, so it does not count.
         passed_on = sum(value.nbytes for value, _ in loop.outputs if value.last_read < end)
+        # Pairs of rows that meet in a small network are made from next to nothing.
+        is_joint = _PAIRING * sum(value.nbytes for value in read) <= largest <= dropped
+        if is_joint and passed_on <= largest / 4 and len(heavy) <= _JOINT_LAYERS:
+            return True
         if passed_on > largest / 4:
             return not heavy and dropped >= 4 * largest  # recomputing alone does as well for less
         # A large tensor is made and reduced again, which is worth a rerun of the product behind it.
@@ -192,7 +208,7 @@ class _Search:
             return not (op.kernel.is_heavy or op.kernel.is_random or takes_statistics(op))
 
         def is_affordable(op: Op) -> bool:
-            is_free = op is seed.op or is_head(op, seed.numel)
+            is_free = op is seed.op or is_head(op, seed.numel) or _reads_pairs(op)
             is_wall = op.kernel.is_random or takes_statistics(op) or _is_attention(op)
             return not is_wall and (is_free or not self._is_compute_bound(op))
 
