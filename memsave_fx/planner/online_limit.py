@@ -23,7 +23,6 @@ class Learned:
 
     eager: int = 0
     least: int = 0
-    had_room: bool = False  # whether the latest one evicted nothing
 
 
 class OnlineLimit:
@@ -101,4 +100,3 @@ class OnlineLimit:
     def remember(self) -> None:
         self.learned.eager = self.eager
         self.learned.least = self._least
-        self.learned.had_room = not self.largest_evicted

@@ -13,9 +13,9 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -46,8 +46,6 @@ from memsave_fx.trace.forecast import Forecast, Forecasts, settle
 from memsave_fx.trace.traits import Trait, traits_of, written_tensors
 
 aten = torch.ops.aten
-T = TypeVar("T")
-_LOOP = "a loop over tiles"
 _FETCH = "fetch from the offload store"
 _SAVE_THEIR_RESULT = {
     getattr(aten, f"{name}_").default for name in ("relu", "leaky_relu", "elu", "sigmoid", "tanh")
@@ -95,7 +93,6 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self._lock = threading.RLock()
         self._mark = object()  # of the nodes whose saves have been taken over
         self._clock = 0
-        self._highest_level = 0  # since a loop over tiles began
         self._tolerance = 0.0
         self._context: Context | None = None
         self._stream = private.current_stream_id()
@@ -120,10 +117,30 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if _is_free(func) or self.is_closed or private.is_compiling_here():
             return func(*args, **kwargs)
         with self._lock:
-            return func(*args, **kwargs) if self._is_replaying else self._run(func, args, kwargs)
+            if self._is_replaying:
+                return func(*args, **kwargs)
+            return self._run(func, args, kwargs, self._forecasts.of(func, args, kwargs))
 
-    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        ledger, forecast = self.ledger, self._forecasts.of(func, args, kwargs)
+    def run_as_kernel(
+        self, owner: object, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Any]
+    ) -> Any:
+        """For a `function` that has no effect but its results, such as a loop over tiles.
+
+        Its own kernels are not followed, and it is replayed whole.
+        """
+        if self.is_closed or self._is_replaying or not all(map(is_plain, tensors_in(tensors))):
+            return function(*tensors)
+
+        def room_for(need: int) -> int:
+            self._free(need)
+            return self.limit.target - self.ledger.held
+
+        with self._lock, private.no_mode(self), private.no_subclass_overrides():
+            forecast = self._forecasts.of_function(owner, kind, function, tensors, room_for)
+            return self._run(_unfollowed, (function, *tensors), {}, forecast)
+
+    def _run(self, func: Any, args: Any, kwargs: Any, forecast: Forecast) -> Any:
+        ledger = self.ledger
         tensors, is_opaque = list[Tensor](), private.may_write_unseen(func)
         if self._is_forward:
             arguments = without_tensors(args, tensors), without_tensors(kwargs, tensors)
@@ -175,36 +192,6 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             self._catch_hidden_save(args[0])
         self.limit.note(ledger.held)
         return result
-
-    def run_loop(self, loop: object, kind: Hashable, run: Callable[[], T]) -> T:
-        """Runs a loop over tiles, which has no effect but its results.
-
-        Following its many kernels takes long. So where there is room, and the same `kind` of call
-        has been followed before, it counts as one kernel. Its results then cannot be evicted.
-        """
-        known, limit, ledger = (
-            self._forecasts.of_loops.setdefault(loop, {}),
-            self.limit,
-            self.ledger,
-        )
-        if self.is_closed or self._is_replaying or self.has_evicted:
-            return run()
-        need = known.get(kind)
-        if need is None or not limit.learned.had_room or ledger.held + need > limit.target:
-            start = self._highest_level = ledger.held
-            results = run()
-            if not self.has_evicted:
-                known[kind] = self._highest_level - start
-            return results
-        with private.no_mode(self), self._lock:
-            self._before_kernel(loop, [], Forecast(Kernel(_LOOP), need, 0, 0, is_plain=False))
-            limit.note(ledger.held + need, _LOOP)
-            results = run()
-            for tensor in tensors_in(results):
-                if storage_id(tensor) not in ledger.values:
-                    self._add_result(tensor)
-                    self.roots.append(weakref.ref(tensor))
-        return results
 
     def _catch_hidden_save(self, tensor: Tensor) -> None:
         """Call it once `tensor` is changed in place, by a kernel whose result autograd saves next.
@@ -264,8 +251,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             call.results[port] = weakref.ref(value), placement(tensor)
             self._tolerance = max(self._tolerance, tolerance_for(str(tensor.dtype)[6:]))
             is_scratch = port > 0 and Trait.SCRATCH in traits
-            is_noisy = Trait.UNORDERED in traits and (not tensor.is_cpu or Trait.RACES in traits)
-            value.is_checked = is_checked and not (is_scratch or is_noisy)
+            value.is_checked = is_checked and not (is_scratch or call.forecast.is_noisy)
             if Trait.UNSET in traits:  # which reads no value of its arguments
                 kind = {"dtype": tensor.dtype, "device": tensor.device}
                 call.func, call.arguments = (
@@ -316,8 +302,6 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         if forecast.workspace_margin:
             self._unmeasured[forecast] = max(ledger.held, self._unmeasured.get(forecast, 0))
         self.limit.note(ledger.held + forecast.need, forecast.kernel.name)
-        level = ledger.held + forecast.need + forecast.workspace_margin
-        self._highest_level = max(self._highest_level, level)
 
     def _free(self, need: int) -> None:
         """Evicts until `need` more bytes fit, or nothing more can go."""
@@ -524,6 +508,12 @@ def noting_exposure() -> Iterator[None]:
         for name in ("numpy", "data_ptr", "__dlpack__"):
             stack.enter_context(wrapped(Tensor, name, noting))
         yield
+
+
+def _unfollowed(function: Callable[..., Any], *tensors: Any) -> Any:
+    top = private.dispatch_modes()[-1] if private.dispatch_mode_count() else None
+    with private.no_mode(top if isinstance(top, EvictingTape) else None):
+        return function(*tensors)
 
 
 def _handed_over(holds: list[Hold], _: Tensor) -> Hold:

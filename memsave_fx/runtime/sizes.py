@@ -14,6 +14,7 @@ from memsave_fx.options import Options
 _NEAR = 0.75
 _FAR = 8
 _LONG = 1 / 4  # of the largest open size. A smaller one, such as the batch's, counts as no length.
+_ALWAYS_LONG = 512  # as a graph's nodes are, beside its edges
 
 
 class Bucket(NamedTuple):
@@ -28,7 +29,7 @@ def bucket_of(sizes: Sequence[int], options: Options) -> Bucket | None:
     budget = options.budget
     if not sizes or not budget or not budget.is_limit or options.compiler == "inductor":
         return None
-    lengths = {size for size in sizes if size >= _LONG * max(sizes)}
+    lengths = {size for size in sizes if size >= min(_LONG * max(sizes), _ALWAYS_LONG)}
     bits = 2 if len(lengths) == 1 and budget.share is None else 3
     widths = [
         1 << max(0, (size - 1).bit_length() - bits) if size in lengths else 1 for size in sizes

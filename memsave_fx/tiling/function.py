@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,11 +14,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from memsave_fx.compat import private
 from memsave_fx.devices import checks
 from memsave_fx.devices.context import Context
-from memsave_fx.ir.tensors import exact_kind_of
 from memsave_fx.ops.guard import GuardPolicy, WithValues, saving_instead
 from memsave_fx.tiling.loop import Loop, Port, Tile
-
-T = TypeVar("T")
 
 Sums = dict[int, Any]
 """By position among the ports, what the tiles so far add up to; at first None."""
@@ -40,12 +36,13 @@ class TileFunction(Protocol):
         """The outputs with their history. Their numbers may be unset."""
 
 
-def as_one_kernel(loop: Loop, kind: Hashable, tensors: Sequence[Any], run: Callable[[], T]) -> T:
-    """Lets a tape that follows every kernel spare itself those of the tiles, where it can."""
-    modes = private.dispatch_modes() if private.dispatch_mode_count() else [None]
-    if not (run_loop := getattr(modes[-1], "run_loop", None)):
-        return run()
-    return run_loop(loop, (kind, *map(exact_kind_of, tensors)), run)
+def as_one_kernel(
+    loop: Loop, kind: Hashable, function: Callable[..., list[Any]], tensors: Sequence[Any]
+) -> list[Any]:
+    """Calls a `function` of `tensors` alone, so that an evicting tape need not follow each tile."""
+    top = private.dispatch_modes()[-1] if private.dispatch_mode_count() else None
+    run_as_kernel = getattr(top, "run_as_kernel", None)
+    return run_as_kernel(loop, kind, function, tensors) if run_as_kernel else function(*tensors)
 
 
 def pieces_of(tensors: Sequence[Any], ports: Sequence[Port], rows: Sequence[range]) -> list[Any]:
@@ -136,8 +133,8 @@ class _Derivative:
             roots = edges(self.function.for_backward(leaves, tile))
         return differentiate(roots, leaves, self.needs, grads, torch.is_grad_enabled())
 
-    def results(self, tensors: Sequence[Any]) -> list[Tensor | None]:
-        tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
+    def results(self, *given: Any) -> list[Tensor | None]:
+        tensors = [None if tensor is None else tensor.detach() for tensor in given]
         sums: Sums = dict.fromkeys(range(len(self.outputs)))
         with without_outer_hooks():
             for tile in self.each_tile([tensor for tensor in tensors if tensor is not None]):
@@ -196,8 +193,7 @@ class _Differentiated(private.Function):
             for position, tensor in enumerate(inputs[: len(derivative.needs)])
             if any(ctx.needs_input_grad) and tensor is not None and private.base_of(tensor).is_leaf
         }
-        run = partial(derivative.results, inputs)
-        return tuple(as_one_kernel(derivative.loop, derivative.kind, inputs, run))
+        return tuple(as_one_kernel(derivative.loop, derivative.kind, derivative.results, inputs))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -99,13 +99,20 @@ class TileLoop:
         body = {op: flow for op, flow in self.loop.body.items() if op not in self.loop.head}
         return TileLoop(Loop((), body, (), self.loop.end), self._size // 8, self._compiler)
 
-    def results(self, tensors: Values, may_split: bool = True) -> Values:
-        """The outputs of the loop and the picks, without autograd."""
-        if may_split and self.loop.head:
-            for op in self.loop.head:
-                tensors[op.results[0]] = call_whole(op, tensors).detach()
-            return tensors | self._after_head.results(tensors, may_split=False)
-        inputs, picks = [tensors[value] for value, _ in self.loop.inputs], self.body.picks
+    def results(self, *inputs: Tensor) -> list[Tensor]:
+        """The outputs of the loop and then the picks, without autograd."""
+        if not self.loop.head:
+            return self._results_of_tiles(inputs)
+        tensors = {value: tensor for (value, _), tensor in zip(self.inputs, inputs, strict=True)}
+        for op in self.loop.head:
+            tensors[op.results[0]] = call_whole(op, tensors).detach()
+        rest = self._after_head
+        found = rest._results_of_tiles([tensors[value] for value, _ in rest.loop.inputs])
+        tensors.update(zip((value for value, _ in rest.outputs), found, strict=False))
+        return [tensors[value] for value, _ in self.outputs]
+
+    def _results_of_tiles(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        picks = self.body.picks
         ports = self.outputs + picks
         sums: Sums = dict.fromkeys(range(len(ports)))
 
@@ -115,12 +122,10 @@ class TileLoop:
         for tile in self.each_tile(inputs):
             found = self._call((), results, pieces_of(inputs, self.inputs, tile.inputs), tile, {})
             gather(sums, found, ports, tile.outputs + [tile.rows] * len(picks), may_overlap=False)
-        return {value: sums[position] for position, (value, _) in enumerate(ports)}
+        return [*sums.values()]
 
-    def results_and_gradients(
-        self, inputs: Sequence[Tensor], needs: Sequence[bool]
-    ) -> tuple[Values, list[Any]]:
-        """With the gradients of `inputs` for a gradient of ones on the `early` output."""
+    def results_and_gradients(self, needs: Sequence[bool], *inputs: Tensor) -> list[Any]:
+        """The outputs, and then the inputs' gradients for one of ones on the `early` output."""
         assert self.early
         position = self.early.output
 
@@ -139,17 +144,17 @@ class TileLoop:
             found = self._call(kind, both, pieces_of(inputs, self.inputs, tile.inputs), tile, sums)
             gather(results, found, self.outputs, tile.outputs, may_overlap=False)
             gather(sums, found, self.inputs, tile.inputs, self.loop.has_windows)
-        return {value: results[i] for i, (value, _) in enumerate(self.outputs)}, [*sums.values()]
+        return [*results.values(), *sums.values()]
 
     def gradients(
-        self,
-        inputs: Sequence[Tensor],
-        live: dict[int, Tensor],
-        needs: Sequence[bool],
-        grads: Sequence[Tensor | None],
+        self, needs: Sequence[bool], positions: Sequence[int], *tensors: Any
     ) -> list[Any]:
-        """`live` has, by position, the present form of each of the `inputs` that is a copy."""
-        positions = tuple(live)
+        """Takes the inputs, the gradients of the outputs, and then some inputs as they are now.
+
+        Those are the ones at `positions`, which are given first as copies from the forward pass.
+        """
+        inputs, rest = tensors[: len(needs)], tensors[len(needs) :]
+        grads, live = rest[: len(self.outputs)], rest[len(self.outputs) :]
 
         def of_tile(tile: Tile, add: Adder, *given: Tensor) -> list[Tensor | None]:
             rest = iter(given[len(needs) :])
@@ -168,7 +173,7 @@ class TileLoop:
         for tile in self.each_tile(inputs):
             read, made = self.rows(tile)
             given = pieces_of(inputs, self.inputs, read)
-            for position, tensor in live.items():
+            for position, tensor in zip(positions, live, strict=True):
                 given += pieces_of([tensor], [self.inputs[position]], [read[position]])
             given += tensors_in(pieces_of(grads, self.outputs, made))
             found = self._call(kind, of_tile, given, tile, sums)
@@ -222,24 +227,21 @@ def _with_factors(function: Callable[..., Any], weights: list[int], *tensors: Te
 class _Tiled(private.Function):
     @staticmethod
     def forward(ctx: Any, tiled: TileLoop, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.units, needs = None, ctx.needs_input_grad[1:]
-        values = [value for value, _ in tiled.loop.inputs]
-        if tiled.early and any(needs) and not modes.is_capturing():
-            found, ctx.units = tiled.results_and_gradients(inputs, needs)
-        else:
-            run = partial(tiled.results, dict(zip(values, inputs, strict=True)))
-            found = as_one_kernel(tiled.loop, "results", (), run)
-        outputs = [value for value, _ in tiled.outputs]
-        ctx.mark_non_differentiable(*(found[v] for v in outputs if not v.requires_grad))
+        needs, count = ctx.needs_input_grad[1:], len(tiled.outputs)
+        is_early = tiled.early and any(needs) and not modes.is_capturing()
+        function = partial(tiled.results_and_gradients, needs) if is_early else tiled.results
+        found = as_one_kernel(tiled.loop, is_early and needs, function, inputs)
+        outputs, rest = found[:count], found[count:]
+        ctx.units, picks = (rest, []) if is_early else (None, rest)
+        pairs = zip(outputs, tiled.outputs, strict=True)
+        ctx.mark_non_differentiable(*(t for t, (value, _) in pairs if not value.requires_grad))
         ctx.set_materialize_grads(False)
-        pairs = zip(inputs, values, strict=True)
-        saved = [tensor if value in tiled.body.wanted else None for tensor, value in pairs]
-        # The caller may write to an output, which eager's backward of a pick would not mind.
-        picks = [found[v].clone() if v in outputs else found[v] for v, _ in tiled.body.picks]
+        pairs = zip(inputs, tiled.loop.inputs, strict=True)
+        saved = [tensor if value in tiled.body.wanted else None for tensor, (value, _) in pairs]
         ctx.save_for_backward(*saved, *picks)
         ctx.tiled, ctx.context = tiled, Context(inputs)
         ctx.guard = Guard(saved, tiled.small, tiled.policy.subject)
-        return tuple(found[value] for value in outputs)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -266,8 +268,9 @@ class _Tiled(private.Function):
         del units
         with ctx.context.entered(), torch.set_grad_enabled(create_graph):
             if is_plain:
-                run = partial(tiled.gradients, old, live, needs, grads)
-                found = as_one_kernel(tiled.loop, ("gradients", *needs, *live), grads, run)
+                function = partial(tiled.gradients, needs, (*live,))
+                given = *old, *grads, *live.values()
+                found = as_one_kernel(tiled.loop, ((*live,), *needs), function, given)
             elif live:
                 with torch.enable_grad():
                     earlier = list(map(WithValues.apply, inputs, map(Tensor.detach, old)))
