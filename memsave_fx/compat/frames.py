@@ -75,7 +75,7 @@ def guard_backend(backend: Callable[..., Any], decider_for: Callable[[Any], Deci
     make = private.found(lambda: torch._dynamo.eval_frame._optimize_catch_errors)
 
     def make_guarded(*args: Any, **kwargs: Any) -> Any:
-        context = make(*args, **kwargs)
+        context: Any = make(*args, **kwargs)
         inner: Any = context.callback
         while hasattr(inner, "_torchdynamo_orig_backend"):
             inner = inner._torchdynamo_orig_backend

@@ -198,9 +198,19 @@ class _Planner:
         """No replays, in the form that would be best if the graph had `budget` to itself."""
         eager = self.goal.eager or self.search.eager()
         levels, limit = self._levels(0, Surroundings()), budget.in_bytes(eager.own_peak)
-        share = _FIRST_ORDER_SHARE if self.goal.has_trained_data else 1
-        best = (limit and levels.within(share * limit)) or levels.leanest()
+        best = (limit and levels.within(limit)) or levels.leanest()
+        if limit and self.goal.has_trained_data and not self.candidates.opened:
+            # No trace shows gradients of gradients, and the tape can evict little under them.
+            tighter = levels.within(_FIRST_ORDER_SHARE * limit) or levels.leanest()
+            best = tighter if self._is_tiled(tighter) else best
+        # The other graphs need room too, so it does not go without the tiles that cost little.
+        if not self._is_tiled(best) and self.candidates.regions(1) and not self.candidates.opened:
+            best = usual if self._is_tiled(usual := levels.default()) else best
         return self._plan(self._for_the_tape(best), eager=eager)
+
+    def _is_tiled(self, schedule: Schedule) -> bool:
+        form = self.search.forms[schedule.problem]
+        return any(candidate.kind in (Kind.TILE, Kind.PICKS) for candidate in form)
 
     def _for_the_tape(self, schedule: Schedule) -> Schedule:
         """The tape chooses the replays, but only a plan is sure to stay under checkpoints."""

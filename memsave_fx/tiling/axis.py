@@ -63,11 +63,6 @@ class Window(NamedTuple):
         read = range(first + front * self.step, stop - back * self.step)
         return read, range(front * self.gain, result.rows - back * self.gain)
 
-    def halo(self, source: Axis, result: Axis) -> float:
-        """The share of its input that it reads beyond the rows of a tile."""
-        read, _ = self.rows_for(range(result.rows // 2, result.rows // 2 + 1), source, result)
-        return max(0, len(read) - self.step) / source.rows
-
 
 class Flow(NamedTuple):
     """How an op runs on one tile. An input with no axis is read whole by every tile."""
@@ -76,3 +71,12 @@ class Flow(NamedTuple):
     results: tuple[Axis | None, ...]  # one with no axis is of no use, unless the op sums
     is_sum: bool = False  # whether the result is the sum of those of the tiles
     window: Window | None = None  # None if each row is made from the same row of the inputs
+
+    @property
+    def halo(self) -> float:
+        """The share of its first input that it reads beyond the rows of a tile."""
+        if not (self.window and (source := self.inputs[0]) and (result := self.results[0])):
+            return 0
+        middle = range(result.rows // 2, result.rows // 2 + 1)
+        read, _ = self.window.rows_for(middle, source, result)
+        return max(0, len(read) - self.window.step) / source.rows

@@ -64,13 +64,17 @@ def find_loop(
 def spared(loop: Loop, size: int) -> float:
     """The bytes that need not exist at once, with tiles of `size` elements.
 
-    A convolution that goes by its output's channels reads all its input for each tile. That counts
+    A layer that goes by its output's channels reads all its input for each tile. That counts
     against it.
     """
     share = loop.share(size)
     whole = sum(v.nbytes for v in loop.inner) + sum(op.kernel.workspace for op in loop.body)
-    convolutions = ((op, flow) for op, flow in loop.body.items() if op.func is CONVOLUTION)
-    reread = sum(op.inputs[0].nbytes for op, flow in convolutions if not flow.inputs[0])
+    reread = 0
+    for op, flow in loop.body.items():
+        if op.func is CONVOLUTION and not flow.inputs[0]:
+            reread += op.inputs[0].nbytes
+        elif op.kernel.name.endswith("mm") and not flow.inputs[-2]:
+            reread += op.inputs[-2].nbytes * (2 * op.inputs[-2].numel > op.results[0].numel)
     return (whole - 2 * reread / share) * (1 - share)
 
 
@@ -144,8 +148,7 @@ class _Growth:
 
     def halo(self) -> float:
         """About what share of all rows the windows so far add to a tile."""
-        flows = (flow for flow in self.body.values() if flow.window)
-        return sum(flow.window.halo(flow.inputs[0], flow.results[0]) for flow in flows)  # type: ignore[union-attr,arg-type]
+        return sum(flow.halo for flow in self.body.values())
 
     def _push(self) -> None:
         """Adds the ops that can go on from a tile."""

@@ -146,32 +146,38 @@ class _Derivative:
 
 
 def gradients(
-    function: TileFunction, inputs: Sequence[Any], needs: Sequence[bool], grads: Sequence[Any]
-) -> Sequence[Tensor | None]:
-    """Those of the `inputs`, tile by tile. With gradients on, they can be differentiated again."""
-    if any(grad is not None and private.is_batched(grad) for grad in grads):
-        return in_one_tile(function, inputs, needs, grads, {})  # which no piece can be copied from
-    return _Differentiated.apply(_Derivative(function, needs), *inputs, *grads)
-
-
-def in_one_tile(
     function: TileFunction,
+    context: Context,
     inputs: Sequence[Any],
     needs: Sequence[bool],
     grads: Sequence[Any],
     live: Mapping[int, Tensor],
 ) -> Sequence[Tensor | None]:
-    """As `gradients`. `live` has, by position, what backward reads in the place of an input."""
-    tile, create_graph = function.loop.cut(range(function.loop.rows)), torch.is_grad_enabled()
-    with torch.enable_grad():
+    """Those of the `inputs`. With gradients on, they can be differentiated again.
+
+    `live` has, by position, what backward reads in the place of an input that was changed unseen.
+    That, and a batch of gradients, are rare enough to take one tile.
+    """
+    create_graph = torch.is_grad_enabled()
+    if not live and not are_batched(grads):
+        with context.entered(), torch.set_grad_enabled(create_graph):
+            return _Differentiated.apply(_Derivative(function, needs), *inputs, *grads)
+    tile = function.loop.cut(range(function.loop.rows))
+    with context.entered(), torch.enable_grad():
         # On aliases, so that an input made from another is not differentiated twice.
-        aliases = [None if t is None else WithValues.apply(t, t.detach()) for t in inputs]
+        pairs = zip(inputs, map(live.get, range(len(inputs)), inputs), strict=True)
+        aliases = [
+            old if old is None else WithValues.apply(new, old.detach()) for old, new in pairs
+        ]
         leaves = _requiring(aliases, needs)
         with saving_instead((leaves[position], tensor) for position, tensor in live.items()):
             pieces = pieces_of(leaves, function.inputs, function.rows(tile)[0])
             roots = edges(function.for_backward(pieces, tile))
-        shares = pieces_of(grads, function.outputs, function.rows(tile)[1])
-    return differentiate(roots, leaves, needs, shares, create_graph)
+    return differentiate(roots, leaves, needs, grads, create_graph)
+
+
+def are_batched(grads: Sequence[Tensor | None]) -> bool:
+    return any(grad is not None and private.is_batched(grad) for grad in grads)
 
 
 def _requiring(tensors: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
@@ -201,6 +207,4 @@ class _Differentiated(private.Function):
         for position, claim in ctx.claims.items():
             claim.check(inputs[position])
         needs = [tensor is not None and next(wanted) for tensor in inputs]
-        create_graph = torch.is_grad_enabled()
-        with ctx.context.entered(), torch.set_grad_enabled(create_graph):
-            return None, *gradients(ctx.derivative, inputs, needs, grads)
+        return None, *gradients(ctx.derivative, ctx.context, inputs, needs, grads, {})

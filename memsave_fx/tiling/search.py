@@ -26,7 +26,8 @@ SMALLEST = 2**17  # no tensor of up to this many elements is tiled
 _PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels, between two regions
 _EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forward pass
 _TIGHTEST = 3
-_PAIRING, _JOINT_LAYERS = 16, 2
+_PAIRING = 16  # a tensor of pairs of rows is at least so many times the size of those rows
+_JOINT_LAYERS = 2  # of a network on such pairs, that the default reruns
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
 
@@ -160,22 +161,22 @@ class _Search:
             dropped = sum(value.nbytes for value in loop.inner)  # which may still set the peak
         if dropped < sum(value.nbytes for value in read if not value.root.is_saved):
             return False
-        wanted = Body(loop, is_compiled=False, keeps_picks=True).wanted
-        heavy = [op for op in loop.body if _is_slow_to_rerun(op) and op.results[0] in wanted]
-        end = len(self._survey.nodes) - 1
+        heavy, end = list(filter(_is_slow_to_rerun, loop.body)), len(self._survey.nodes) - 1
         # What the graph returns is built anyway, so it does not count.
         passed_on = sum(value.nbytes for value, _ in loop.outputs if value.last_read < end)
-        # Pairs of rows that meet in a small network are made from next to nothing.
-        is_joint = _PAIRING * sum(value.nbytes for value in read) <= largest <= dropped
-        if is_joint and passed_on <= largest / 4 and len(heavy) <= _JOINT_LAYERS:
-            return True
         if passed_on > largest / 4:
             return not heavy and dropped >= 4 * largest  # recomputing alone does as well for less
         # A large tensor is made and reduced again, which is worth a rerun of the product behind it.
         if is_expanding:
             starts = [op for op in heavy if loop.made.keys().isdisjoint(op.inputs)]
             free = [op for op in starts if op is heavy[0] or is_head(op, loop.size)]
-            free += [op for op in heavy[:1] if op.results[0].numel == loop.size]
+            if passed_on <= largest / _PAIRING:
+                wanted = Body(loop, is_compiled=False, keeps_picks=True).wanted
+                heavy = [op for op in heavy if op.results[0] in wanted]  # as the rest is not rerun
+                free += [op for op in heavy[:1] if op.results[0].numel == loop.size]
+                # Pairs of rows that meet in a small network are made from next to nothing.
+                is_pairing = _PAIRING * sum(value.nbytes for value in read) <= largest
+                free += heavy if is_pairing and len(heavy) <= _JOINT_LAYERS else ()
             heavy = [op for op in heavy if op not in free]
         return dropped >= largest / 2 and self._time(heavy) <= self._time(loop.body) / 4
 
@@ -270,7 +271,11 @@ class _Search:
             if loop is None:
                 return
             positions = [op.position for op in loop.body]
-            searched, window = window, range(positions[0], positions[-1] + 1)
+            # The region must see for itself that a sum starts from zeros.
+            starts = (op.inputs[0].op for op, flow in loop.body.items() if flow.is_sum)
+            zeros = (op for op in starts if op and Trait.CONSTANT in traits_of(op.func))
+            positions += (op.position for op in zeros if op.position in window)
+            searched, window = window, range(min(positions), max(positions) + 1)
             if window == searched:
                 yield window, loop
                 return

@@ -16,17 +16,17 @@ from torch import Tensor
 from memsave_fx.compat import modes, private
 from memsave_fx.devices.context import Context
 from memsave_fx.ir.tensors import tensors_in
-from memsave_fx.ops.guard import Guard, GuardPolicy, WithValues, saving_instead
+from memsave_fx.ops.guard import Guard, GuardPolicy, saving_instead
 from memsave_fx.tiling.body import Adder, Body, call_whole, run_whole
 from memsave_fx.tiling.forward_grads import Early
 from memsave_fx.tiling.function import (
     Sums,
+    are_batched,
     as_one_kernel,
     differentiate,
     edges,
     gather,
     gradients,
-    in_one_tile,
     needed,
     pieces_of,
     without_outer_hooks,
@@ -251,8 +251,7 @@ class _Tiled(private.Function):
         needs = needed(ctx) + [False] * len(tiled.body.picks)
         copied, old = list(ctx.guard.copies), ctx.guard.as_they_were(inputs)
         units, ctx.units = ctx.units, None
-        is_batched = any(grad is not None and private.is_batched(grad) for grad in grads)
-        is_plain = not ((create_graph := torch.is_grad_enabled()) or is_batched)
+        is_plain = not (torch.is_grad_enabled() or are_batched(grads))
         reached = [position for position, grad in enumerate(grads) if grad is not None]
         is_early = is_plain and units and reached == [tiled.early.output]
         # Comparing makes the host wait for a GPU, so there it is done only where it must be.
@@ -266,20 +265,19 @@ class _Tiled(private.Function):
             scale = partial(tiled.early.scaled, grad=grads[tiled.early.output])
             return None, *(None if unit is None else scale(i, unit) for i, unit in enumerate(units))
         del units
-        with ctx.context.entered(), torch.set_grad_enabled(create_graph):
-            if is_plain:
-                function = partial(tiled.gradients, needs, (*live,))
-                given = *old, *grads, *live.values()
-                found = as_one_kernel(tiled.loop, ((*live,), *needs), function, given)
-            elif live:
-                with torch.enable_grad():
-                    earlier = list(map(WithValues.apply, inputs, map(Tensor.detach, old)))
-                found = in_one_tile(tiled, earlier, needs, grads, live)
-            else:
-                found = gradients(tiled, inputs, needs, grads)
-        return None, *found[:count]
+        if not is_plain:
+            # The history is that of the inputs themselves, and not that of their copies.
+            given = [old[i] if i in live else tensor for i, tensor in enumerate(inputs)]
+            return None, *gradients(tiled, ctx.context, given, needs, grads, live)[:count]
+        function, tensors = (
+            partial(tiled.gradients, needs, (*live,)),
+            (*old, *grads, *live.values()),
+        )
+        with ctx.context.entered():
+            return None, *as_one_kernel(tiled.loop, ((*live,), *needs), function, tensors)[:count]
 
 
+@torch.inference_mode(False)
 def _zeros(value: Operand) -> Tensor:
     """In the place of an input whose numbers backward does not read. It takes no memory."""
     return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)

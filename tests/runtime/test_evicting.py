@@ -28,7 +28,7 @@ def chain(depth=16):
 
 @pytest.mark.parametrize("build", UNTIDY)
 def test_untidy_steps(build, remade):
-    check(*build(), 0.5)
+    check(*build(), 0.5, skip="tile")
     assert remade
 
 

@@ -47,7 +47,7 @@ def activated(activation, depth=2):
 
 
 def test_activation_keeps_only_its_input(way, loops, device):
-    size = 48 if device == "cpu" else 512
+    size = 96 if device == "cpu" else 512
     model, x = activated(FractionalSELU).to(device), double(11, 8, size, size).to(device)
     lean = check(way, model, x)
     assert len(set(loops)) == 2
