@@ -88,6 +88,7 @@ class CheapTape(StagedTape):
         state, limit = self._state, self.limit
         state.has_foreign_writes |= self.ledger.has_seen_foreign_write
         state.needs_audit = state.has_foreign_writes
+        state.is_higher_order |= self.is_higher_order
         state.summary.note_peaks(limit.peak, limit.eager)
         state.resident.set(limit.peak, limit.eager)
         if trial:

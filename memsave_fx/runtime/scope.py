@@ -162,8 +162,8 @@ class Scope:
             return self._run_whole(*found, call.inputs)
         options = self._settle()
         if state.is_higher_order or (follower and follower.tape.is_higher_order):
-            # Swaps save nothing under gradients of gradients.
-            enabled = options.enabled & {"recompute", "tile"}
+            # Under gradients of gradients, swaps save nothing and tiles double the arithmetic.
+            enabled = options.enabled & {"recompute", *["tile"] * bool(options.budget)}
             options = replace(options.without_inductor(), enabled=enabled)
         runner, plans = self.plans_for(call, options, Role.FOLLOWED if follower else Role.PART)
         run = partial(self._run_plan, runner, call.inputs)

@@ -193,9 +193,8 @@ def potential():
     return Net(energy, layers=nn.ModuleList(filters)).double(), loss
 
 
-@pytest.mark.parametrize("budget", [None, True])
-def test_forces_are_trained_in_tiles(loops, budget):
-    check_step(*potential(), 0.25, budget=budget, steps=3)
+def test_forces_are_trained_in_tiles_under_a_budget(loops):
+    check_step(*potential(), 0.25, budget=True, steps=3)
     assert "index_add" in kernels(loops)
 
 
