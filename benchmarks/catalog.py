@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from benchmarks.fields import FIELDS
 from benchmarks.large import LARGE
 from benchmarks.tuning import TUNING
 from benchmarks.untidy import UNTIDY
 from benchmarks.workloads import MODELS, Workload
 
-WORKLOADS = MODELS | UNTIDY | TUNING | LARGE
+WORKLOADS = MODELS | UNTIDY | FIELDS | TUNING | LARGE
 
 
 def build(name: str, device: str) -> Workload:

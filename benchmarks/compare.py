@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.catalog import WORKLOADS
+from benchmarks.fields import FIELDS
 from benchmarks.measure import METHODS, Row, add_arguments, compare
 from benchmarks.present import draw, losses, table
 from benchmarks.tuning import TUNING
@@ -31,9 +32,21 @@ HEADS = dict.fromkeys(("gpt2", "llama-lora", "experts"), OWN_LOSS)
 HEADS |= {"checkpointed": ["linear-ce"], "preference": LIGER, "distill": LIGER}
 OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:0.20", "budget:min", "memsave-inductor"]
 STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12", "step-inductor"]
+# For each field, its usual remedy and then a tight budget.
+REMEDIES = {
+    "sentences": ["chunks", "step:0.04"],
+    "points": ["chunks", "step:0.20"],
+    "transducer": ["checkpoint", "step:0.35"],
+    "decoder": ["checkpoint", "step:0.22"],
+    "forces": ["checkpoint", "step:0.20"],
+    "fourier": ["checkpoint", "step:0.25"],
+    "ode": ["checkpoint", "step:0.06"],
+}
 
 
 def methods_for(workload: str) -> list[str]:
+    if workload in FIELDS:
+        return ["step", *REMEDIES[workload]]
     has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta", "checkpointed")
     # Selective checkpoints refuse a model that changes a convolution's result in place.
     by_block = ["checkpoint"] if workload == "efficientnet" else BY_BLOCK
@@ -65,7 +78,7 @@ def main() -> None:
     torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
     args.results.parent.mkdir(parents=True, exist_ok=True)
 
-    for workload in args.workloads or MODELS | UNTIDY | TUNING:
+    for workload in args.workloads or MODELS | UNTIDY | FIELDS | TUNING:
         known = {row["method"] for row in read(args.results) if row["workload"] == workload}
         wanted = methods_for(workload) if args.methods is None else args.methods
         if args.methods is None and set(wanted) & set(LIGER) and not find_spec("liger_kernel"):

@@ -57,5 +57,6 @@ PEERS: dict[str, Callable[[Workload], None]] = {
     "hf-checkpoint": transformers_own,
     "linear-ce": partial(fused_head, "linear-ce"),
     "liger": partial(fused_head, "liger"),
+    "chunks": partial(fused_head, "chunks"),
     "chunker": chunker,
 }
