@@ -40,6 +40,7 @@ step, step:F: memsave_fx.step round the model and its loss; the same within a bu
 step-inductor, step-inductor:F: the same two with Inductor
 checkpoint, selective: every block, by hand; the same, keeping products and convolutions
 hf-checkpoint: Transformers' gradient checkpointing
+chunks: the batch or the distances in pieces, by hand
 linear-ce, liger, chunker: F.linear_cross_entropy, Liger's chunked losses, Inductor's auto-chunker
 A+B: two of the peers in the three lines above, together
 inductor, inductor:F, aot:F: PyTorch alone; F is its activation_memory_budget

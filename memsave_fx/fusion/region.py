@@ -16,9 +16,9 @@ from memsave_fx.fusion.partition import partition
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ops import bits
 from memsave_fx.ops.guard import Guard, GuardPolicy, saving_instead
-from memsave_fx.tiling.body import run_whole
 from memsave_fx.tiling.calls import TracedCall
 from memsave_fx.tiling.region import Way
+from memsave_fx.tiling.whole import run_whole
 from memsave_fx.trace.dataflow import Operand
 
 

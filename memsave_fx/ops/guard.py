@@ -88,9 +88,10 @@ def saving_instead(
         if id(tensor) in instead:
             return instead[id(tensor)][1].detach()
         offset, new = instead.get(id(private.base_of(tensor)), (None, tensor))
-        if offset == tensor.storage_offset():
-            return new.detach().as_strided(tensor.shape, tensor.stride())
-        return tensor.detach()
+        if offset is None:
+            return tensor.detach()
+        start = new.storage_offset() + tensor.storage_offset() - offset
+        return new.detach().as_strided(tensor.shape, tensor.stride(), start)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
 

@@ -511,7 +511,7 @@ def noting_exposure() -> Iterator[None]:
 
 
 def _unfollowed(function: Callable[..., Any], *tensors: Any) -> Any:
-    top = private.dispatch_modes()[-1] if private.dispatch_mode_count() else None
+    top = private.innermost_mode()
     with private.no_mode(top if isinstance(top, EvictingTape) else None):
         return function(*tensors)
 

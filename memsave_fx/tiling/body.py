@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from memsave_fx.ir.tensors import tensors_in
-from memsave_fx.ops.guard import WithValues, saving_instead
+from memsave_fx.ops.guard import saving_instead
 from memsave_fx.tiling.axis import Flow
 from memsave_fx.tiling.cpu_kernels import faster_way, hollow
 from memsave_fx.tiling.links import named_dims
 from memsave_fx.tiling.loop import BIG, Crop, Loop, Port, Tile
-from memsave_fx.tiling.rules import VIEWS, Rule, is_reshape, rule_for
+from memsave_fx.tiling.rules import Rule, is_reshape, rule_for
+from memsave_fx.tiling.whole import call_with
 from memsave_fx.trace.dataflow import Op, Operand
 
 aten = torch.ops.aten
@@ -55,7 +56,7 @@ class _Caller:
         if self._resize:
             self._resize(args, self._flow, self._shape(rows))
         with hollow(op, self._shape(rows)) if is_skipped else contextlib.nullcontext():
-            return _call(op, args, kwargs)
+            return call_with(op, args, kwargs)
 
 
 class _Instruction(NamedTuple):
@@ -65,14 +66,14 @@ class _Instruction(NamedTuple):
     done: list[Hashable]  # what can go once it has run
     is_unread: bool  # whether backward does without the numbers of its result
     is_idle: bool  # whether no gradient depends on it, as for a metric
-    picks: list[Port]  # its results, if the forward pass keeps them
+    selections: list[Port]  # its results, if the forward pass keeps them
     weight: int | None  # among the inputs, if it is a product that can add to that one's gradient
 
 
 class Body:
-    def __init__(self, loop: Loop, is_compiled: bool, keeps_picks: bool) -> None:
+    def __init__(self, loop: Loop, is_compiled: bool, keeps_selections: bool) -> None:
         self.loop = loop
-        self.picks: list[Port] = []  # what selecting reductions have picked, and from where
+        self.selections: list[Port] = []  # what selecting reductions have selected, and from where
         self.wanted: set[Operand] = set()  # by backward, or for the making of what it wants
         self._instructions: list[_Instruction] = []
         read: set[Hashable] = {value for value, _ in loop.outputs}
@@ -81,35 +82,39 @@ class Body:
             rule = rule_for(op)
             assert rule
             is_idle = leading.isdisjoint(op.results)
-            is_picked = keeps_picks and not is_idle and _is_worth_keeping(op, rule)
-            picks = list(zip(op.results, flow.results, strict=True)) if is_picked else []
+            is_selected = keeps_selections and not is_idle and _is_worth_keeping(op, rule)
+            # A second derivative needs the history of what the first one reads.
+            is_selected &= not (op.results[0].requires_grad and op.results[0] in self.wanted)
+            selections = list(zip(op.results, flow.results, strict=True)) if is_selected else []
             is_unread = rule.reads is not None and self.wanted.isdisjoint(op.results)
             is_unread &= all(v.dtype.is_floating_point or v.dtype.is_complex for v in op.results)
             if not is_idle:
                 leading.update(op.inputs)
-            if not (is_idle or is_picked):
+            if not (is_idle or is_selected):
                 self.wanted.update(rule.reads(op) if rule.reads and is_unread else op.inputs)
-            self.picks += picks
+            self.selections += selections
             operands = loop.keys_of(op)
             done = [*{*operands, *op.results} - read]
             call = _Caller(op, flow, rule, faster_way(op, is_compiled))
             weight = _weight_of(loop, op, flow)
-            instruction = _Instruction(op, call, operands, done, is_unread, is_idle, picks, weight)
+            instruction = _Instruction(
+                op, call, operands, done, is_unread, is_idle, selections, weight
+            )
             self._instructions.insert(0, instruction)
             read.update(operands)
 
     def results(self, pieces: Sequence[Tensor], tile: Tile) -> list[Tensor]:
-        """The outputs and then the picks, without autograd."""
+        """The outputs and then the selections, without autograd."""
         tensors: dict[Hashable, Tensor] = dict(zip(self.loop.inputs, pieces, strict=True))
         for instruction, part in zip(self._instructions, tile.parts, strict=True):
             operands = _cropped([tensors[key] for key in instruction.operands], part.crops)
             result = instruction.call(operands, part.rows)
             del operands
             _store(tensors, instruction, result)
-            if instruction.picks:
-                tensors.update(zip(instruction.picks, result, strict=True))
+            if instruction.selections:
+                tensors.update(zip(instruction.selections, result, strict=True))
             del result
-        return self._outputs(tensors, tile) + [tensors[port] for port in self.picks]
+        return self._outputs(tensors, tile) + [tensors[port] for port in self.selections]
 
     def record(
         self,
@@ -119,17 +124,17 @@ class Body:
         for_results: bool = False,
         live: Mapping[Hashable, Tensor] | None = None,
     ) -> list[Any]:
-        """The outputs with their history, from the inputs and then the picks.
+        """The outputs with their history, from the inputs and then the selections.
 
         Only `for_results` are their numbers set. The gradient of a product's weight may be left
         to `add`, and not be returned by autograd. `live` has, by port, what the backward of such a
         product reads in place of a copy.
         """
         live = live or {}
-        ports = self.loop.inputs + self.picks
+        ports = self.loop.inputs + self.selections
         tensors: dict[Hashable, Tensor] = dict(zip(ports, pieces, strict=True))
         for instruction, part in zip(self._instructions, tile.parts, strict=True):
-            op, call, keys, done, is_unread, is_idle, picks, weight = instruction
+            op, call, keys, done, is_unread, is_idle, selections, weight = instruction
             if is_idle and not for_results:
                 for key in done:
                     tensors.pop(key, None)
@@ -137,8 +142,8 @@ class Body:
             operands = _cropped([tensors[key] for key in keys], part.crops)
             is_unread &= not for_results
             is_summed = add and weight is not None and all(t.requires_grad for t in operands[-2:])
-            if picks:
-                result = _pick_again(op, operands[0], *(tensors[port] for port in picks))
+            if selections:
+                result = _select_again(op, operands[0], *(tensors[port] for port in selections))
             elif is_idle or not op.records_grad:
                 with torch.no_grad():
                     result = call(operands, part.rows, may_be_faster=False)
@@ -180,44 +185,18 @@ def _cropped(tensors: list[Any], crops: Sequence[Crop | None]) -> list[Any]:
     return tensors
 
 
-def _call(op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    result = op.func(*args, **kwargs)
-    return result.to(op.results[0].dtype) if op.overwrites else result
-
-
-def call_whole(op: Op, tensors: Mapping[Operand, Tensor]) -> Any:
-    args, kwargs = op.filled([tensors[value] for value in op.inputs])
-    if op.func in VIEWS:
-        return args[0].reshape(op.results[0].shape)  # the layout may not be the traced one
-    return _call(op, args, kwargs)
-
-
-def run_whole(ops: Sequence[Op], tensors: dict[Operand, Tensor], end: int, later: set[Op]) -> None:
-    """Leaves in `tensors` what `later` ops read, and what is read after the position `end`."""
-    pending = later | set(ops)
-    for op in ops:
-        with torch.set_grad_enabled(op.records_grad):
-            result = call_whole(op, tensors)
-        tensors.update(zip(op.results, tensors_in(result), strict=True))
-        del result
-        pending.remove(op)
-        for value in {*op.inputs, *op.results}:
-            if value.last_read <= end and pending.isdisjoint(value.users):
-                del tensors[value]
-
-
 def _is_worth_keeping(op: Op, rule: Rule) -> bool:
     kept = sum(value.nbytes for value in op.results)
     return rule.selects and len(op.results) == 2 and kept <= BIG * op.inputs[0].nbytes
 
 
-def _pick_again(op: Op, source: Tensor, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """The results of a selecting reduction with their history. It needs no numbers of `source`."""
+def _select_again(op: Op, source: Tensor, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The results of a selecting reduction with their history, whose numbers may be unset."""
     if not op.results[0].requires_grad:
         return values, indices
     (dim,) = named_dims(op)
     places = indices if indices.dim() == source.dim() else indices.unsqueeze(dim)
-    return WithValues.apply(source.gather(dim, places).view(values.shape), values), indices
+    return source.gather(dim, places).view(values.shape), indices
 
 
 def _weight_of(loop: Loop, op: Op, flow: Flow) -> int | None:

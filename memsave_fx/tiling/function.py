@@ -40,8 +40,7 @@ def as_one_kernel(
     loop: Loop, kind: Hashable, function: Callable[..., list[Any]], tensors: Sequence[Any]
 ) -> list[Any]:
     """Calls a `function` of `tensors` alone, so that an evicting tape need not follow each tile."""
-    top = private.dispatch_modes()[-1] if private.dispatch_mode_count() else None
-    run_as_kernel = getattr(top, "run_as_kernel", None)
+    run_as_kernel = getattr(private.innermost_mode(), "run_as_kernel", None)
     return run_as_kernel(loop, kind, function, tensors) if run_as_kernel else function(*tensors)
 
 
@@ -145,7 +144,7 @@ class _Derivative:
         return [None if total is None else total.to(value.dtype) for total, (value, _) in pairs]
 
 
-def gradients(
+def differentiable_gradients(
     function: TileFunction,
     context: Context,
     inputs: Sequence[Any],
@@ -207,4 +206,6 @@ class _Differentiated(private.Function):
         for position, claim in ctx.claims.items():
             claim.check(inputs[position])
         needs = [tensor is not None and next(wanted) for tensor in inputs]
-        return None, *gradients(ctx.derivative, ctx.context, inputs, needs, grads, {})
+        return None, *differentiable_gradients(
+            ctx.derivative, ctx.context, inputs, needs, grads, {}
+        )

@@ -100,7 +100,10 @@ def _other_factor(op: Op) -> Iterable[Operand]:
 
 
 def _quotient(op: Op) -> Iterable[Operand]:
-    return op.inputs if any(v.requires_grad for v in op.inputs[1:]) else op.inputs[1:]
+    divisor = op.args[1]  # either may be a number
+    if not isinstance(divisor, Operand):
+        return ()
+    return op.inputs if divisor.requires_grad else [divisor]
 
 
 # The arguments for a tile

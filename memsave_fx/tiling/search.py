@@ -171,7 +171,7 @@ class _Search:
             starts = [op for op in heavy if loop.made.keys().isdisjoint(op.inputs)]
             free = [op for op in starts if op is heavy[0] or is_head(op, loop.size)]
             if passed_on <= largest / _PAIRING:
-                wanted = Body(loop, is_compiled=False, keeps_picks=True).wanted
+                wanted = Body(loop, is_compiled=False, keeps_selections=True).wanted
                 heavy = [op for op in heavy if op.results[0] in wanted]  # as the rest is not rerun
                 free += [op for op in heavy[:1] if op.results[0].numel == loop.size]
                 # Pairs of rows that meet in a small network are made from next to nothing.

@@ -17,21 +17,22 @@ from memsave_fx.compat import modes, private
 from memsave_fx.devices.context import Context
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ops.guard import Guard, GuardPolicy, saving_instead
-from memsave_fx.tiling.body import Adder, Body, call_whole, run_whole
+from memsave_fx.tiling.body import Adder, Body
 from memsave_fx.tiling.forward_grads import Early
 from memsave_fx.tiling.function import (
     Sums,
     are_batched,
     as_one_kernel,
+    differentiable_gradients,
     differentiate,
     edges,
     gather,
-    gradients,
     needed,
     pieces_of,
     without_outer_hooks,
 )
 from memsave_fx.tiling.loop import Loop, Tile
+from memsave_fx.tiling.whole import call_whole, run_whole
 from memsave_fx.trace.cost import adjusted
 from memsave_fx.trace.dataflow import Operand
 
@@ -43,7 +44,7 @@ Compiler = Callable[[Callable[..., Any], Sequence[Tensor]], Callable[..., Any]]
 
 @dataclass(eq=False, repr=False)
 class TileLoop:
-    """A loop with its tiles. Its `inputs` are those of backward: the loop's, and then the picks."""
+    """A loop with its tiles. Its `inputs` are those of backward, which end with the selections."""
 
     loop: Loop
     _size: int  # of a tile, in elements
@@ -54,9 +55,9 @@ class TileLoop:
     def __post_init__(self) -> None:
         loop = self.loop
         self.tiles = [loop.cut(rows) for rows in loop.tiles(self._size)]
-        keeps_picks = not (self.early or loop.head or loop.has_windows)
-        self.body = Body(loop, bool(self._compiler), keeps_picks)
-        self.inputs, self.outputs = loop.inputs + self.body.picks, loop.outputs
+        keeps_selections = not (self.early or loop.head or loop.has_windows)
+        self.body = Body(loop, bool(self._compiler), keeps_selections)
+        self.inputs, self.outputs = loop.inputs + self.body.selections, loop.outputs
         largest = max((value.nbytes for value in loop.made), default=0)
         self.small = self.policy.small((value.nbytes for value, _ in loop.inputs), largest)
         self._compiled: dict[Hashable, tuple[Callable[..., Any], list[int]]] = {}
@@ -88,7 +89,7 @@ class TileLoop:
                 yield tile
 
     def rows(self, tile: Tile) -> tuple[list[range], list[range]]:
-        return tile.inputs + [tile.rows] * len(self.body.picks), tile.outputs
+        return tile.inputs + [tile.rows] * len(self.body.selections), tile.outputs
 
     def for_backward(self, pieces: Sequence[Tensor], tile: Tile) -> Sequence[Tensor | None]:
         return self.body.record(pieces, tile)
@@ -100,7 +101,7 @@ class TileLoop:
         return TileLoop(Loop((), body, (), self.loop.end), self._size // 8, self._compiler)
 
     def results(self, *inputs: Tensor) -> list[Tensor]:
-        """The outputs of the loop and then the picks, without autograd."""
+        """The outputs of the loop and then the selections, without autograd."""
         if not self.loop.head:
             return self._results_of_tiles(inputs)
         tensors = {value: tensor for (value, _), tensor in zip(self.inputs, inputs, strict=True)}
@@ -112,8 +113,8 @@ class TileLoop:
         return [tensors[value] for value, _ in self.outputs]
 
     def _results_of_tiles(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        picks = self.body.picks
-        ports = self.outputs + picks
+        selections = self.body.selections
+        ports = self.outputs + selections
         sums: Sums = dict.fromkeys(range(len(ports)))
 
         def results(tile: Tile, _: Adder, *pieces: Tensor) -> list[Tensor]:
@@ -121,7 +122,9 @@ class TileLoop:
 
         for tile in self.each_tile(inputs):
             found = self._call((), results, pieces_of(inputs, self.inputs, tile.inputs), tile, {})
-            gather(sums, found, ports, tile.outputs + [tile.rows] * len(picks), may_overlap=False)
+            gather(
+                sums, found, ports, tile.outputs + [tile.rows] * len(selections), may_overlap=False
+            )
         return [*sums.values()]
 
     def results_and_gradients(self, needs: Sequence[bool], *inputs: Tensor) -> list[Any]:
@@ -232,13 +235,13 @@ class _Tiled(private.Function):
         function = partial(tiled.results_and_gradients, needs) if is_early else tiled.results
         found = as_one_kernel(tiled.loop, is_early and needs, function, inputs)
         outputs, rest = found[:count], found[count:]
-        ctx.units, picks = (rest, []) if is_early else (None, rest)
+        ctx.units, selections = (rest, []) if is_early else (None, rest)
         pairs = zip(outputs, tiled.outputs, strict=True)
         ctx.mark_non_differentiable(*(t for t, (value, _) in pairs if not value.requires_grad))
         ctx.set_materialize_grads(False)
         pairs = zip(inputs, tiled.loop.inputs, strict=True)
         saved = [tensor if value in tiled.body.wanted else None for tensor, (value, _) in pairs]
-        ctx.save_for_backward(*saved, *picks)
+        ctx.save_for_backward(*saved, *selections)
         ctx.tiled, ctx.context = tiled, Context(inputs)
         ctx.guard = Guard(saved, tiled.small, tiled.policy.subject)
         return tuple(outputs)
@@ -248,7 +251,7 @@ class _Tiled(private.Function):
         tiled, count = ctx.tiled, len(ctx.tiled.loop.inputs)
         pairs = zip(ctx.saved_tensors, tiled.inputs, strict=True)
         inputs = [_zeros(value) if tensor is None else tensor for tensor, (value, _) in pairs]
-        needs = needed(ctx) + [False] * len(tiled.body.picks)
+        needs = needed(ctx) + [False] * len(tiled.body.selections)
         copied, old = list(ctx.guard.copies), ctx.guard.as_they_were(inputs)
         units, ctx.units = ctx.units, None
         is_plain = not (torch.is_grad_enabled() or are_batched(grads))
@@ -268,7 +271,9 @@ class _Tiled(private.Function):
         if not is_plain:
             # The history is that of the inputs themselves, and not that of their copies.
             given = [old[i] if i in live else tensor for i, tensor in enumerate(inputs)]
-            return None, *gradients(tiled, ctx.context, given, needs, grads, live)[:count]
+            return None, *differentiable_gradients(tiled, ctx.context, given, needs, grads, live)[
+                :count
+            ]
         function, tensors = (
             partial(tiled.gradients, needs, (*live,)),
             (*old, *grads, *live.values()),

@@ -164,8 +164,9 @@ def _bernoulli(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
 
 
 def _fused_dropout(emit: Emit, func: Any, given: dict[str, Any]) -> Any:
+    """Of a new tensor, as a GPU's draws depend on how the input is aligned."""
     input, p = given["input"], given["p"]
-    if given["train"] is False or not 0 < p < 1 or not _is_packed(input):
+    if given["train"] is False or not 0 < p < 1 or not (input.op and _is_packed(input)):
         return None
     mask = _mask(emit, input, torch.bool, p, True)
     return emit(aten.mul.Scalar, emit(aten.mul.Tensor, input, mask), 1 / (1 - p)), mask

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import memsave_fx
+from memsave_fx.passes.respell.picks import pick
 from tests.helpers import Net
 from tests.steps import eagerly, outcome
 from tests.tiling.test_tile import assert_near, check, double, share
@@ -143,7 +144,7 @@ def lattice(is_broken):
             torch._dynamo.graph_break()
         total = scores.gather(3, words.expand(-1, 48, -1, -1)).exp().mean()
         for place in range(3):
-            total = total + scores[:, place::7, :, 0].logsumexp(1).mean()
+            total = total + (total + scores[:, place::7, :, 0]).logsumexp(1).mean()
         return total
 
     return nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 120)).double(), loss
@@ -168,6 +169,27 @@ def test_picks_have_eagers_second_derivatives_and_may_go_unused(rewrite):
     model = Net(picks)
     lean = check(rewrite, model, x, skip="recompute")
     assert_near(derivatives(lean), derivatives(model))
+    assert "picks_pick" in lean.code
+
+
+def test_picks_stay_views_and_have_separate_backward_passes(backend):
+    def picks(self, x):
+        table = self.table
+        return table.gather(1, index), table.gather(1, index + 1), table[0] * x
+
+    def gradients(run, model):
+        x.grad = None
+        outputs = run(x)
+        model.table.data.mul_(3)
+        for output in reversed(outputs):
+            output.sum().backward()
+        return x.grad, model.table.grad
+
+    index, x = torch.randint(4, (500, 6)), double(400)
+    model = Net(picks, table=nn.Parameter(double(500, 400).detach()))
+    eager, lean = copy.deepcopy(model), backend(model)
+    assert_near(gradients(lean, model), gradients(eager, eager))
+    assert any(node.target is pick for graph in backend.graphs for node in graph.nodes)
 
 
 # Gradients of gradients

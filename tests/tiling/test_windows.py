@@ -7,6 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from memsave_fx.ops.guard import GuardPolicy
+from memsave_fx.tiling.calls import trace_function
+from memsave_fx.tiling.find import loops_through
+from memsave_fx.tiling.tiles import TileLoop
 from tests.helpers import Net, frozen, image, step_peak
 from tests.tiling.test_rules import check_loops
 from tests.tiling.test_tile import assert_near, check, double
@@ -119,3 +123,27 @@ def test_a_large_mean_does_not_spoil_the_variance(rewrite, loops):
     model[0].bias += 100
     check(rewrite, model, image(1, 16, 128, 96), budget="min", tolerance=1e-3)
     assert slides(loops)
+
+
+def test_a_write_through_data_shows_in_the_rows_of_a_halo_too():
+    def two(x, wide, narrow):
+        return (F.conv1d(x, wide, padding=1) + F.conv1d(x, narrow)).sin()
+
+    def gradients(run):
+        x, *weights = (tensor.detach().clone().requires_grad_() for tensor in inputs)
+        loss = run(x, *weights).sum()
+        x.data.mul_(3)
+        return torch.autograd.grad(loss, weights)
+
+    inputs = [double(1, 1, 40), double(64, 1, 3), double(64, 1, 1)]
+    trace = trace_function(two, inputs)
+    loop = next(loop for loop in loops_through(trace.ops, 0, trace.ops[0].results[0]) if loop.halo)
+    tiled = TileLoop(loop, 1, policy=GuardPolicy(share=1))
+    assert_near(gradients(lambda *given: trace.run(tiled.run, given)), gradients(two))
+
+
+def test_a_norm_that_changes_the_layout_is_not_split(rewrite):
+    norm = nn.InstanceNorm2d(16)
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), norm, nn.Dropout(), nn.Conv2d(16, 16, 3)).double()
+    x = double(2, 128, 48, 16).detach().permute(0, 3, 1, 2).requires_grad_()
+    check(rewrite, model.to(memory_format=torch.channels_last), x, budget="min")

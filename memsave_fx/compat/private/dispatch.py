@@ -81,3 +81,7 @@ def current_stream_id() -> int:
     if not torch.cuda.is_initialized():
         return 0
     return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+
+
+def innermost_mode() -> Any:
+    return dispatch_modes()[-1] if dispatch_mode_count() else None

@@ -33,7 +33,8 @@ def offer(traced: Traced, options: Options) -> Form:
         is_large = (
             len(input.shape) > 2 and input.shape[0] <= _MOST_SAMPLES and input.numel > SMALLEST
         )
-        if is_large and result and node.args[:1] == (given["input"],):
+        is_laid_out_alike = traced.trace.nodes[node.name].strides[:1] == [input.stride]
+        if is_large and is_laid_out_alike and result and node.args[:1] == (given["input"],):
             is_widened = result.dtype != str(input.dtype)[6:]  # by autocast
             # The node that will scale and shift, by which a region is known to hold this edit.
             readers = [user.name for user in node.users if user.args[1:] == (0,)]
@@ -56,8 +57,8 @@ def _arguments(node: fx.Node) -> dict[str, Any] | None:
 def emit(node: fx.Node, candidate: Candidate) -> None:
     given, is_batch_norm = _arguments(node), node.target is normalise_batch
     assert given
-    input, affine = given["input"], (given.get("weight"), given.get("bias"), given.get("eps", 1e-5))
-    arguments = input, *affine, given.get("num_groups"), is_batch_norm
+    input, weight, eps = given["input"], given.get("weight"), given.get("eps", 1e-5)
+    arguments = input, weight, eps, given.get("num_groups"), is_batch_norm
     if is_batch_norm:  # whose other results stay where they are
         retarget(node, statistics, *arguments)
         parts, (node,) = node, (user for user in node.users if user.args[1:] == (0,))
@@ -66,19 +67,20 @@ def emit(node: fx.Node, candidate: Candidate) -> None:
     with node.graph.inserting_before(node):
         line = call_beside(node, operator.getitem, parts, 0, name="line")
         item = partial(call_beside, node, operator.getitem, line)
-        scale, shift = item(0, name="scale"), item(1, name="shift")
-    retarget(node, scale_and_shift, input, scale, shift, bool(candidate.numbers[0]))
+        mean, scale = item(0, name="centre"), item(1, name="scale")
+    retarget(
+        node, scale_and_shift, input, mean, scale, given.get("bias"), bool(candidate.numbers[0])
+    )
 
 
 def statistics(
     input: Tensor,
     weight: Tensor | None,
-    bias: Tensor | None,
     eps: float,
     groups: int | None,
     is_batch_norm: bool,
 ) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor, int]:
-    """The scale and the shift; and then what `normalise_batch` gives beside its output."""
+    """The mean and the scale; and then what `normalise_batch` gives beside its output."""
     dims = (0,) * is_batch_norm + tuple(range(2, input.dim()))
     mean, variance = (part.flatten(1) for part in _Moments.apply(input, dims))
     if groups:
@@ -88,14 +90,16 @@ def statistics(
         mean, variance = shared.flatten(1), spread.expand_as(means).flatten(1)
     inverse = (variance + eps).rsqrt()
     scale = inverse if weight is None else inverse * weight
-    shift = -mean * scale if bias is None else bias - mean * scale
     shape = *scale.shape, *(1,) * (input.dim() - 2)
     count = input.numel() // input.size(1)
-    return (scale.view(shape), shift.view(shape)), mean[0].detach(), inverse[0].detach(), count
+    return (mean.view(shape), scale.view(shape)), mean[0].detach(), inverse[0].detach(), count
 
 
-def scale_and_shift(input: Tensor, scale: Tensor, shift: Tensor, is_widened: bool) -> Tensor:
-    output = input * scale + shift
+def scale_and_shift(
+    input: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None, is_widened: bool
+) -> Tensor:
+    output = (input - mean) * scale
+    output = output if bias is None else output + bias.view(mean.shape[1:])
     return output if is_widened else output.to(input.dtype)
 
 
@@ -117,4 +121,4 @@ class _Moments(private.Function):
     def backward(ctx: Any, of_mean: Tensor, of_variance: Tensor) -> tuple[Tensor, None]:
         input, mean = ctx.saved_tensors
         slope = 2 * of_variance / ctx.count
-        return (input * slope).add_(of_mean / ctx.count - slope * mean), None
+        return (input - mean).mul_(slope).add_(of_mean / ctx.count), None

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from memsave_fx.compat import private
 from memsave_fx.ir.graph import COMMENT
 from memsave_fx.ir.plan import Candidate, Form, Kind
+from memsave_fx.ops.common import unchanged
 from memsave_fx.options import Options
 from memsave_fx.passes.respell import call_beside, nodes_of, retarget
 from memsave_fx.tiling.search import SMALLEST
@@ -21,7 +22,7 @@ _BASIC = (int, slice, type(None), type(...))
 
 
 def offer(traced: Traced, options: Options, taken: Form) -> Form:
-    """For the sources that only picks read, none of which is in a region of `taken`."""
+    """For each tensor of which little is read, the picks that are in no region of `taken`."""
     free = {node.name for node in nodes_of(traced, options)}
     free -= {name for region in taken for name in region.nodes}
     records, found = traced.trace.nodes, []
@@ -32,7 +33,7 @@ def offer(traced: Traced, options: Options, taken: Form) -> Form:
             continue
         value, storage = calls[0].tensors[0], records[picks[0].name].reads[0][0]
         is_large = value.numel > SMALLEST and value.requires_grad and value.dtype.is_floating_point
-        # A pick is a copy here, and in eager it may be a view. So no write may tell them apart.
+        # To autograd a pick is no view here, so nobody may write to it or to its source.
         is_fixed = storage and not storage.version and not storage.is_output
         is_alike = (
             len({call.settings for call in calls}) == 1 and calls[0].arguments[0][0] is Tensor
@@ -76,18 +77,18 @@ class _Pick(private.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, source: Tensor, where: Any, index: Tensor | None) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(index)
+        # Not by `save_for_backward`, as the backward pass of a later pick comes through here too.
+        ctx.index, ctx.version = index, 0 if index is None else private.version(index)
         ctx.where, ctx.shape = where, source.shape
-        picked = source[where].clone() if index is None else source.gather(where, index)
+        picked = source[where].detach() if index is None else source.gather(where, index)
         return picked, source.new_empty_strided(source.shape, (0,) * source.dim())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, total: Tensor | None) -> tuple[Tensor | None, ...]:
-        (index,) = ctx.saved_tensors
         if grad is not None:
             total = grad.new_zeros(ctx.shape) if total is None else total
-            if index is None:
+            if ctx.index is None:
                 total[ctx.where].add_(grad)
             else:
-                total.scatter_add_(ctx.where, index, grad)
+                total.scatter_add_(ctx.where, unchanged(ctx.index, ctx.version), grad)
         return total, None, None, None
