@@ -29,7 +29,6 @@ from memsave_fx.planner.simulate import LOSS_TENSORS, Schedule, simulate
 from memsave_fx.planner.wiring import wire
 
 _PROBE_TO_EXPLAIN = 2**30  # how far probes may exceed a budget that is going to be refused
-_FIRST_ORDER_SHARE = 1 / 4  # of what a graph takes under gradients of gradients
 _MOST_CHOICES = 48  # for one of several graphs
 _LIFTED = "A graph runs without Inductor, which would lift its peak above eager's."
 _CUT_SHORT = "The search reached its limit of work, and took the best plan that it had by then."
@@ -195,22 +194,16 @@ class _Planner:
         return self._plan(leanest, budget=int(limit), warning=warning or None)
 
     def _form(self, budget: Budget) -> Plan:
-        """No replays, in the form that would be best if the graph had `budget` to itself."""
+        """No replays, in a form that leaves most of `budget` to the rest of the step.
+
+        A step that is refused cannot be tried again, so this errs on the side of tiles.
+        """
         eager = self.goal.eager or self.search.eager()
         levels, limit = self._levels(0, Surroundings()), budget.in_bytes(eager.own_peak)
-        best = (limit and levels.within(limit)) or levels.leanest()
-        if limit and self.goal.has_trained_data and not self.candidates.opened:
-            # No trace shows gradients of gradients, and the tape can evict little under them.
-            tighter = levels.within(_FIRST_ORDER_SHARE * limit) or levels.leanest()
-            best = tighter if self._is_tiled(tighter) else best
-        # The other graphs need room too, so it does not go without the tiles that cost little.
-        if not self._is_tiled(best) and self.candidates.regions(1) and not self.candidates.opened:
-            best = usual if self._is_tiled(usual := levels.default()) else best
-        return self._plan(self._for_the_tape(best), eager=eager)
-
-    def _is_tiled(self, schedule: Schedule) -> bool:
-        form = self.search.forms[schedule.problem]
-        return any(candidate.kind in (Kind.TILE, Kind.PICKS) for candidate in form)
+        best = limit and levels.within(limit)
+        if limit and best and not self.candidates.opened:
+            best = levels.roomy(best, limit, keeps_all=self.goal.has_trained_data)
+        return self._plan(self._for_the_tape(best or levels.leanest()), eager=eager)
 
     def _for_the_tape(self, schedule: Schedule) -> Schedule:
         """The tape chooses the replays, but only a plan is sure to stay under checkpoints."""

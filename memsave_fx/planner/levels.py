@@ -11,12 +11,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from operator import attrgetter
 
 from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidates, Footprint, Form, opens_checkpoints
-from memsave_fx.ir.trace import Trace
+from memsave_fx.ir.trace import FOREVER, Trace
 from memsave_fx.planner.evict import Effort
 from memsave_fx.planner.ladder import Ladder
 from memsave_fx.planner.problem import Problem, Surroundings
@@ -30,6 +30,7 @@ _USUAL, _TIGHT, _LEVELS = 2, 5, 15
 _MODEST_COST, _HIGH_COST = 0.35, 0.6
 _WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
 _MOST_SPEEDUP = 2  # beyond this, the estimate of what respellings spare is not relied on
+_LITTLE = 0.3  # of a limit, for one of the graphs that share it
 _MARGIN = 0.98  # a level must lower the peak, or the price, by this much
 _STEP_DOWN, _MOST_STEPS = 0.9, 8  # by which to go under the peak of the user's checkpoints
 
@@ -159,6 +160,25 @@ class Levels:
                     break
             if rung := first(ladders, math.inf):
                 return rung
+        return None
+
+    def roomy(self, schedule: Schedule, limit: float, keeps_all: bool) -> Schedule | None:
+        """`schedule` or else the top of the first tighter form, that needs little of `limit`.
+
+        With `keeps_all`, as under gradients of gradients, no replay is counted on.
+        """
+
+        def ladders() -> Iterator[Ladder]:
+            yield from self._usual
+            yield from self._tight[len(self._usual) :]
+            yield from self._stretched()
+
+        for ladder in dropwhile(lambda each: each.problem is not schedule.problem, ladders()):
+            trace = ladder.problem.trace
+            late = (s for s in trace.storages if s.born > trace.forward_end and not s.is_external)
+            gradients = sum(s.nbytes for s in late if s.freed == FOREVER)  # which every form has
+            if (ladder.top.peak if keeps_all else ladder.floor) - gradients <= _LITTLE * limit:
+                return schedule if ladder.problem is schedule.problem else ladder.top
         return None
 
     def aimed_at(self, limit: float) -> Schedule | None:

@@ -189,7 +189,7 @@ def test_picks_stay_views_and_have_separate_backward_passes(backend):
     model = Net(picks, table=nn.Parameter(double(500, 400).detach()))
     eager, lean = copy.deepcopy(model), backend(model)
     assert_near(gradients(lean, model), gradients(eager, eager))
-    assert any(node.target is pick for graph in backend.graphs for node in graph.nodes)
+    assert any(node.target is pick for graph in backend.graphs for node in graph.graph.nodes)
 
 
 # Gradients of gradients

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import memsave_fx
 from memsave_fx.ops.guard import GuardPolicy
 from memsave_fx.tiling.calls import trace_function
 from memsave_fx.tiling.find import loops_through
 from memsave_fx.tiling.tiles import TileLoop
 from tests.helpers import Net, frozen, image, step_peak
+from tests.steps import outcome
 from tests.tiling.test_rules import check_loops
 from tests.tiling.test_tile import assert_near, check, double
 
@@ -89,6 +91,20 @@ def test_one_huge_sample_is_no_floor(way, loops, shape):
     budget = step_peak(model, model, x) // 3
     assert step_peak(check(way, model, x, budget=budget, tolerance=1e-4), model, x) <= budget
     assert slides(loops)
+
+
+def test_the_minimum_of_a_step_with_a_break_works_when_it_is_given():
+    def loss(model):
+        hidden = model[0](x)
+        torch._dynamo.graph_break()
+        return model[1](hidden).square().mean()
+
+    wide = lambda: (nn.Conv2d(4, 32, 3, padding=1), nn.GELU(), nn.Conv2d(32, 4, 3, padding=1))
+    model, x = nn.Sequential(nn.Sequential(*wide()), nn.Sequential(*wide())), image(1, 4, 160, 160)
+    with pytest.raises(memsave_fx.BudgetError) as refusal:
+        memsave_fx.step(lambda: loss(model), budget=20_000)()
+    for budget in (refusal.value.minimum, 2 * refusal.value.minimum):
+        assert outcome(model, memsave_fx.step(lambda: loss(model), budget=budget))[0] <= budget
 
 
 NORMS = {
