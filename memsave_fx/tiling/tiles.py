@@ -16,6 +16,7 @@ from torch import Tensor
 from memsave_fx.compat import modes, private
 from memsave_fx.devices.context import Context
 from memsave_fx.ir.tensors import tensors_in
+from memsave_fx.ir.trace import Kernel
 from memsave_fx.ops.guard import Guard, GuardPolicy, saving_instead
 from memsave_fx.tiling.body import Adder, Body
 from memsave_fx.tiling.forward_grads import Early
@@ -83,9 +84,15 @@ class TileLoop:
         counts = [(first, 1), *((tile, 1) for tile in rest[-1:])]
         if between := rest[:-1]:
             counts.insert(1, (max(between, key=lambda tile: tile.size), len(between)))
+        outer = private.backward_pass_id()
+
+        def priced(count: int, kernel: Kernel) -> Kernel:
+            """The kernels of a tile's own backward pass take no Python."""
+            is_interpreted = not self._compiler and private.backward_pass_id() == outer
+            return kernel._replace(repeats=count, is_interpreted=is_interpreted)
+
         for tile, count in counts:
-            fields = {"repeats": count, "is_interpreted": not self._compiler}
-            with adjusted(lambda kernel, fields=fields: kernel._replace(**fields)):  # type: ignore[misc]
+            with adjusted(partial(priced, count)):
                 yield tile
 
     def rows(self, tile: Tile) -> tuple[list[range], list[range]]:

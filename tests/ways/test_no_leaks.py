@@ -73,7 +73,7 @@ def test_planning_lets_go_of_what_it_probes_with(no_collector):
 
 def test_module_that_is_traced_at_each_call_leaves_no_tensors(rewrite, loops, no_collector):
     model = nn.Sequential(nn.Conv2d(8, 8, 1), FractionalSELU(branches=True), nn.Conv2d(8, 1, 1))
-    x = image(16, 8, 48, 48)
+    x = image(16, 8, 96, 96)
     lean, counts = rewrite(model, x), []
     for _ in range(4):
         lean(x).sum().backward()
