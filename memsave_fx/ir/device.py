@@ -32,7 +32,7 @@ class Device(NamedTuple):
             busy += kernel.flops / (self.half_flops if kernel.is_half else self.flops)
         elif kernel.is_random:
             busy *= _RANDOM_PASSES
-        elif kernel.moved <= self.cache:
+        elif kernel.moved <= self.cache * min(2, kernel.repeats):  # tiles reuse warm memory
             busy /= 2
         return kernel.repeats * (python + self.launch + int(busy))
 

@@ -118,7 +118,7 @@ class Step:
             raise MemsaveError("No step has run yet. Run one, or use memsave_fx.explain().")
         if self._report is None:
             (args, kwargs), options, peak, limit = self._latest
-            state = StepState(options, sees_loss=True)
+            state = _QuietState(replace(options, strict=False), sees_loss=True)
             state.is_offloading = self.state.is_offloading
             limits = Limits(state)
             limits.store = self._fitter.store
@@ -129,6 +129,13 @@ class Step:
             report = replace(report, notes=(*notes,))
             self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
         return self._report
+
+
+class _QuietState(StepState):
+    """For the rehearsal of a step that has run, and has said all that there was to say."""
+
+    def warn(self, kind: object, message: str) -> None:
+        pass
 
 
 def graph_for(module: fx.GraphModule, inputs: object) -> CompiledGraph:

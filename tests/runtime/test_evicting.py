@@ -285,3 +285,12 @@ def test_what_another_thread_saves_is_told():
 
     with pytest.warns(UserWarning, match=r"cannot hold the budget for 2\.\d MiB.*another thread"):
         memsave_fx.step(loss, budget="10MiB")(torch.randn(1024, 64))
+
+
+def test_a_step_that_went_over_its_budget_has_a_report():
+    model = mlp(4)
+    train = memsave_fx.step(uncaptured(lambda x: model(x).square().mean()), budget="1MiB")
+    train(torch.randn(8, 64))
+    with pytest.warns(UserWarning, match="went over"):  # as it has added to the gradients
+        train(torch.randn(4096, 64))
+    assert train.report.measured_peak > train.report.budget

@@ -151,6 +151,14 @@ def test_logits_that_are_returned_may_get_a_gradient_too(loops):
     assert loops[-1].early
 
 
+def test_a_narrow_head_whose_logits_are_returned_is_tiled_by_default(backend, loops):
+    model = Net(lambda m, x: (z := m.head(x), F.cross_entropy(z, y)), head=nn.Linear(64, 16384))
+    x, y = torch.randn(1024, 64), torch.randint(16384, (1024,))
+    with pytest.warns(UserWarning, match="whole"):
+        backend(model)(x)
+    assert loops
+
+
 def language_model(is_tied):
     """It returns its logits, and its head is small enough beside them to be copied."""
 

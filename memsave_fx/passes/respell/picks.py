@@ -31,16 +31,15 @@ def offer(traced: Traced, options: Options, taken: Form) -> Form:
         calls: list[Any] = [traced.calls.get(pick.name) for pick in picks]
         if len(picks) < 2 or not all(calls) or not free.issuperset(pick.name for pick in picks):
             continue
+        if calls[0].arguments[0][0] is not Tensor:  # but a tuple
+            continue
         value, storage = calls[0].tensors[0], records[picks[0].name].reads[0][0]
         is_large = value.numel > SMALLEST and value.requires_grad and value.dtype.is_floating_point
         # To autograd a pick is no view here, so nobody may write to it or to its source.
         is_fixed = storage and not storage.version and not storage.is_output
-        is_alike = (
-            len({call.settings for call in calls}) == 1 and calls[0].arguments[0][0] is Tensor
-        )
-        ops = (op for op in traced.ops if op.inputs[:1] == [value])
-        is_sparse = 2 * sum(op.results[0].numel for op in ops) <= value.numel
-        if is_large and is_fixed and is_alike and is_sparse:
+        is_alike = len({call.settings for call in calls}) == 1
+        read = sum(result.numel for op in value.users for result in op.results)
+        if is_large and is_fixed and is_alike and 2 * read <= value.numel:
             found.append(Candidate(Kind.PICKS, tuple(pick.name for pick in picks)))
     return tuple(found)
 
