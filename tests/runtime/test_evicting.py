@@ -288,9 +288,9 @@ def test_what_another_thread_saves_is_told():
 
 
 def test_a_step_that_went_over_its_budget_has_a_report():
-    model = mlp(4)
-    train = memsave_fx.step(uncaptured(lambda x: model(x).square().mean()), budget="1MiB")
-    train(torch.randn(8, 64))
+    model = mlp(4, 256)
+    train = memsave_fx.step(uncaptured(lambda x: model(x).square().mean()), budget="4MiB")
+    train(torch.randn(128, 256))
     with pytest.warns(UserWarning, match="went over"):  # as it has added to the gradients
-        train(torch.randn(4096, 64))
+        train(torch.randn(4096, 256))
     assert train.report.measured_peak > train.report.budget

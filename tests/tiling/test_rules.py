@@ -37,7 +37,8 @@ FUNCTIONAL = """
 """
 WANTED = {*NAMES.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())}
 # Kernels of a GPU's, and those that the compositions below reach.
-ELSEWHERE = ("cudnn", "efficient", "flash_attention", "fused", "view_as_real", "bits", "index_put")
+ELSEWHERE = ("cudnn", "efficient", "flash_attention", "fused")
+ELSEWHERE += ("view_as_real", "bits", "index_put", "euclidean")
 MOST_SAMPLES = int(os.environ.get("MOST_SAMPLES", 8))
 EVERY_OP = "EVERY_OP" in os.environ  # takes some minutes
 OF_EVERYTHING = ("reduction_no_dim", "unbiased")  # variants that leave no dimension to tile
@@ -228,6 +229,7 @@ def test_code_that_is_more_than_its_kernels_has_no_trace(function):
         (lambda x, y: (z := x * y)[:3].sin() * z[3:], {"slice slides"}, set()),
         (lambda x, y: (x * y).repeat(1, 1, 8).min(2)[0].exp(), {"min", "repeat"}, set()),
         (lambda x, y: (x * y).repeat(1, 1, 16).topk(2)[0].sin(), {"topk"}, set()),
+        (lambda x, y: torch.cdist(x.view(-1, 5), y.repeat(1, 5)).sin(), {"_euclidean_dist"}, set()),
     ],
 )
 def test_compositions(function, inside, outside):
