@@ -136,10 +136,10 @@ def _marks(node: fx.Node, sizes: set[Any]) -> dict[str, bool]:
 
 def _check_handlers(graph: fx.Graph) -> None:
     """A graph runs outside the user's `try`, so a handler could not catch a kernel's error."""
-    for stack in {node.meta.get("stack_trace") or "" for node in graph.nodes if "call" in node.op}:
-        for file, number in _FRAME.findall(stack):
-            if has_handler(file, int(number)):
-                raise CaptureError(f"The `try` round {file}:{number} may catch a kernel's error.")
+    stacks = (node.meta.get("stack_trace") or "" for node in graph.nodes if "call" in node.op)
+    for file, number in dict.fromkeys(_FRAME.findall("\n".join(dict.fromkeys(stacks)))):
+        if has_handler(file, int(number)):
+            raise CaptureError(f"The `try` round {file}:{number} may catch a kernel's error.")
 
 
 def _check_sums(call: fx.Node) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import mmap
 import os
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -27,6 +29,8 @@ _NO_TRIM = (
     "may go over `memory`, though the tensors stay within it."
 )
 
+shared_maps = weakref.WeakSet[mmap.mmap]()  # of files. Their pages can go at any time.
+
 
 class Host:
     """Resident memory. The C library keeps freed blocks, which count until they are given back."""
@@ -42,6 +46,9 @@ class Host:
     def give_back(self) -> None:
         if trim := _malloc_trim():
             trim(0)
+        if self.held() > self._mark:  # as when all of an offloaded state is being saved
+            for each in list(shared_maps):
+                each.madvise(mmap.MADV_DONTNEED)
 
     def free(self) -> int:
         """This process's share of what the machine and its container have left."""

@@ -28,6 +28,7 @@ class Budget:
     is_strict: bool = True  # whether a step that cannot meet it is refused
     is_retained: bool = False  # whether backward has been seen to retain the graph
     is_resident: bool = False  # whether it is all that `memory` leaves, even for a probe
+    is_streamed: bool = False  # whether weights stream, so that a dispatch mode sees every kernel
     # If each weight's gradient is freed as it is made: the most bytes that its update takes.
     update: int | None = None
 

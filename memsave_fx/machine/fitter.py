@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.machine.limit import MemoryLimit, Needs
 from memsave_fx.machine.offload import OffloadStore
+from memsave_fx.machine.residency import Residency
 from memsave_fx.machine.scalers import is_bound_scale
 from memsave_fx.machine.updater import Updater
 from memsave_fx.machine.weights import listed_weights
@@ -40,6 +41,7 @@ class Fitter(Limits):
         self.memory = MemoryLimit(state.options)
         self.store = OffloadStore(state.options.offload) if state.options.offload else None
         self.updater: Updater | None = None
+        self.residency = Residency(self.store if state.options.memory is not None else None)
         self._code = code
         self._reached: list[object] | None = None
         self._needs = Needs()
@@ -49,12 +51,27 @@ class Fitter(Limits):
 
         def step(scope: Scope) -> T:
             result = scope.forward(function, args, kwargs)
-            scope.leave_backward(result)
+            self.leave_backward(scope, result)
             return result
 
         if records_gradients() or self.state.enables_gradients:
             return self.run((args, kwargs), step)
-        return step(Scope(Limits(self.state)))
+        with self.evaluating((args, kwargs)):
+            return step(Scope(Limits(self.state)))
+
+    def leave_backward(self, scope: Scope, result: object) -> None:
+        """For a caller who runs backward from `result`."""
+        scope.leave_backward(result)
+        self.residency.stream.follow_backward(result)
+
+    @contextlib.contextmanager
+    def evaluating(self, arguments: object) -> Iterator[None]:
+        """For a call without gradients, in which weights stream as they do in a step."""
+        if self.store and self.state.options.memory is not None and not self.memory.has_run:
+            self._begin(arguments)
+            self._stream_if_short(0)
+        with self.residency.stream.running():
+            yield
 
     def run(
         self, arguments: object, step: Callable[[Scope], T], loss_of: Callable[[T], Any] = id
@@ -74,8 +91,18 @@ class Fitter(Limits):
                 result = fitted()
                 with self.memory.bounding():
                     updater.finish()
-        self._say_why_ordinary()
+        if updater.tells_of_obstacles:
+            self._say_why_ordinary()
         return result
+
+    def prepare(self) -> None:
+        """Chooses the order before any step, as for state that is about to be loaded."""
+        self._begin(())
+        self._fit()
+
+    def drive(self, updater: Updater | None) -> None:
+        """From now on, for a trainer that makes its optimizer late."""
+        self.updater, self._reached = updater, None
 
     def backward(self, scope: Scope, backward: Callable[[Tensor], Any], loss: Tensor) -> None:
         """Runs the backward pass of a step that has an optimizer."""
@@ -92,15 +119,25 @@ class Fitter(Limits):
             eager = follower.tape.limit.eager
             updater.fit(lambda _: share * max(eager, updater.missing_gradients()))
         updater.backward(backward, loss, scope.is_one_graph)
+        if updater.has_fallen_back:
+            self._say_why_ordinary()
 
     def _given_options(self, held: int) -> Options:
-        return self.memory.options(self._needs, held)
+        return self.memory.options(self._with_weights(self._needs), held)
+
+    def _with_weights(self, needs: Needs) -> Needs:
+        """Those come during a step, so they are counted anew each time."""
+        residency = self.residency
+        return needs._replace(weights=residency.coming(), is_streamed=residency.is_streamed)
 
     def find_room(self) -> bool:
         updater = self.updater
-        is_found = updater.escalate() if updater else self.memory.forgo_state(self._needs)
+        if is_found := self.residency.start_streaming():
+            self.residency.stream.enter()
+        else:
+            is_found = updater.escalate() if updater else self.memory.forgo_state(self._needs)
         self._note_needs()
-        return self.memory.raise_budget(self._needs) or is_found
+        return self.memory.raise_budget(self._with_weights(self._needs)) or is_found
 
     def may_undo(self) -> bool:
         return not (self.updater and self.updater.has_changed)
@@ -125,6 +162,9 @@ class Fitter(Limits):
                     "Give a directory."
                 )
             self.memory.enter(device)
+        self.memory.sees_optimizer = bool(self.updater)
+        if self.state.options.memory is not None:
+            self.residency.begin(self._modules(), is_first=not self.memory.has_run)
         if self.updater:
             self.updater.begin(self._reached)
 
@@ -143,7 +183,15 @@ class Fitter(Limits):
         given = math.inf if not budget or budget.share is not None else budget.nbytes or 0
         if self.state.options.memory is None:
             return given - needs.staying
-        return min(given - needs.staying, self.memory.left(needs.coming))
+        return min(given - needs.staying, self._left(needs))
+
+    def _left(self, needs: Needs) -> int:
+        return self.memory.left(self._with_weights(needs).coming)
+
+    def _stream_if_short(self, state: int) -> None:
+        residency = self.residency
+        if residency.may_start and residency.is_short_of(self._left(Needs(state))):
+            residency.start_streaming()
 
     def _note_needs(self) -> None:
         if not self.updater:
@@ -151,12 +199,19 @@ class Fitter(Limits):
         elif self.updater.has_limit:
             self._needs = self.updater.needs()
 
-    def _fitted(self, arguments: object, step: Callable[[Scope], T]) -> T:
+    def _fit(self) -> int | None:
+        """Makes room by what costs the least time. Returns the least that the update needs."""
         updater = self.updater
+        self._note_needs()
+        self._stream_if_short(self._needs.coming + (updater.missing_gradients() if updater else 0))
         least = updater.fit(self._available) if updater and updater.has_limit else None
         self._note_needs()
+        return least
+
+    def _fitted(self, arguments: object, step: Callable[[Scope], T]) -> T:
+        updater, least = self.updater, self._fit()
         is_resident = self.state.options.memory is not None
-        if least is not None and is_resident and self.memory.left(self._needs.coming) < least:
+        if least is not None and is_resident and self._left(self._needs) < least:
             self._say_why_ordinary()
             if self.state.options.strict:
                 raise self.memory.refusal(least, is_bound=True)
@@ -166,6 +221,7 @@ class Fitter(Limits):
         try:
             with (
                 self.memory.bounding(),
+                self.residency.stream.running(),
                 updater.watching() if updater else contextlib.nullcontext(),
             ):
                 return step(scope)

@@ -35,10 +35,12 @@ class Needs(NamedTuple):
     update: int | None = None  # as in `Budget`
     is_retained: bool = False
     staying: int = 0  # the bytes of new gradients that stay, in spite of `update`
+    weights: int = 0  # the bytes of mapped weights that are yet to become resident
+    is_streamed: bool = False
 
     @property
     def coming(self) -> int:
-        return self.state + self.staying
+        return self.state + self.staying + self.weights
 
 
 class MemoryLimit:
@@ -46,12 +48,13 @@ class MemoryLimit:
 
     def __init__(self, options: Options) -> None:
         self.limit = 0
+        self.sees_optimizer = False
         self._options = options
         self._inside = 0  # the bytes that the step held as its budget was last asked for
         self._budgets: dict[tuple[int | None, bool], int] = {}
         self._memory: Host | Gpu = memory_of(torch.device("cpu"))
         self._beside: dict[str, int] = {}  # what was counted beside the latest budget
-        self._has_run = False
+        self.has_run = False
         self._staying = 0
         self._versions: list[int] | None = None  # of the weights, until an optimizer has run
         self._expects_state = True
@@ -68,8 +71,8 @@ class MemoryLimit:
         """For the tensors of a step, of which it holds `inside` bytes already."""
         self._beside = {
             "what the process holds already": self._memory.held() - inside,
-            "optimizer state and gradients that are yet to come": coming,
-            "planning and libraries": 0 if self._has_run else STARTUP,
+            "optimizer state, gradients and mapped weights that are yet to come": coming,
+            "planning and libraries": 0 if self.has_run else STARTUP,
         }
         room = self.limit - sum(self._beside.values())
         self._beside["the allocator's own use"] = allowance = self._memory.allowance(max(room, 0))
@@ -97,7 +100,7 @@ class MemoryLimit:
         kind = needs.update, needs.is_retained
         known = self._budgets.get(kind, 0)
         if not 0 < known <= (available := self.available(needs.coming, inside)) < 2 * known:
-            if not self._has_run:
+            if not self.has_run:
                 gc.collect()
             self._memory.give_back()
             available = self.available(needs.coming, inside)
@@ -132,7 +135,7 @@ class MemoryLimit:
                 yield
         except BudgetError as error:
             raise self.reworded(error) from None
-        self._has_run = True
+        self.has_run = True
         if forgone := self._forgone:
             self._forgone = 0
             warnings.warn(_NO_ROOM_FOR_STATE.format(format_bytes(forgone)), stacklevel=1)
@@ -158,10 +161,15 @@ class MemoryLimit:
         return BudgetError(
             f"The step does not fit in {format_bytes(self.limit)} of memory. It needs "
             f"{'at least ' * is_bound}{least} bytes ({format_bytes(least)}): {parts}. "
-            "Raise `memory`, use a smaller batch, or give "
-            f"memsave_fx.step the `optimizer` and a place to `offload` to.{unit_hint(self.limit)}",
+            f"{self._advice()}{unit_hint(self.limit)}",
             least,
         )
+
+    def _advice(self) -> str:
+        wanted = [] if self._options.offload else ["a place to `offload` to"]
+        wanted += [] if self.sees_optimizer else ["the `optimizer`, through memsave_fx.step"]
+        more = f" Or give memsave {' and '.join(wanted)}." if wanted else ""
+        return f"Raise `memory`, or use a smaller batch.{more}"
 
     def unseen_update(self, weights: Sequence[Tensor]) -> Needs:
         """For an optimizer that is out of sight. Its state has come once the weights change."""
@@ -176,15 +184,16 @@ class MemoryLimit:
 
     def forgo_state(self, needs: Needs) -> bool:
         """After a refusal. The room for state is a guess, so no step is refused for its sake."""
-        if self._expects_state and needs.coming:
+        if self._expects_state and needs.state:
             self._expects_state = False
-            self._forgone = needs.coming if self._options.strict else 0
+            self._forgone = needs.state if self._options.strict else 0
             return True
         return False
 
 
 def _for(budget: Budget, needs: Needs) -> Budget:
-    return replace(budget, update=needs.update, is_retained=needs.is_retained)
+    names = "update", "is_retained", "is_streamed"
+    return replace(budget, **{name: getattr(needs, name) for name in names})
 
 
 def _local_bytes(weight: Tensor) -> int:

@@ -21,6 +21,7 @@ from memsave_fx.ir.tensors import Layout, is_dense
 _HOOKED, _RETAINED = "memsave_hooked", "memsave_retained"  # keys of a node's `metadata`
 _CHECKPOINT, _TRACED_FUNCTION = "torch.utils.checkpoint", "memsave_fx.capture.functions"
 HOOK = "a hook in backward may read any weight or gradient"
+READER = "a checkpoint or an autograd function may read any weight in backward"
 
 
 @contextlib.contextmanager
@@ -58,6 +59,7 @@ def why_not_early(
         return "anomaly detection may stop backward halfway"
     has_known_checkpoints = is_captured and private.saved_tensor_hooks() is None
     captured = (_TRACED_FUNCTION, _CHECKPOINT) if has_known_checkpoints else (_TRACED_FUNCTION,)
+    found = None  # which comes last, as gradients may still be offloaded
     for node in nodes:
         leaf = getattr(node, "variable", None)
         is_hooked = _HOOKED in node.metadata or (leaf is not None and private.has_leaf_hooks(leaf))
@@ -71,8 +73,8 @@ def why_not_early(
             if is_twice and home in captured:
                 return "a checkpoint or an autograd function may not be run twice"
             if not (home in captured or _is_ours(home)):
-                return "a checkpoint or an autograd function may read any weight in backward"
-    return None
+                found = READER
+    return found
 
 
 def _is_ours(module: str) -> bool:

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.devices.copies import Courier
+from memsave_fx.devices.memory import shared_maps
+from memsave_fx.devices.pages import Pages
 from memsave_fx.errors import MemsaveError
 
 _FILE_BYTES = 2**28  # that one mapped file holds, unless a tensor needs more
@@ -51,7 +53,7 @@ class OffloadStore:
         return tempfile.TemporaryFile(dir=self._place, buffering=0)
 
     def like(self, tensor: Tensor) -> Tensor:
-        """An empty tensor on the shelf. It is an ordinary one of the host's."""
+        """An empty tensor in the store. It is an ordinary one of the host's."""
         layout = tensor.shape, torch.empty_like(tensor, device="meta").stride()
         if self._place == "cpu":
             where: dict[str, Any] = {"device": "cpu", "pin_memory": tensor.is_cuda}
@@ -62,7 +64,8 @@ class OffloadStore:
             with self._writing(length), self._new_file() as file:
                 os.posix_fallocate(file.fileno(), 0, length)  # or a full disk would be a crash
                 self._map, self._used = mmap.mmap(file.fileno(), length), 0
-        count = size // tensor.element_size()
+            shared_maps.add(self._map)
+        count = max(1, tensor.numel())
         flat = torch.frombuffer(self._map, dtype=tensor.dtype, count=count, offset=self._used)
         storage: Any = flat.untyped_storage()
         storage.drop_pages = partial(self._map.madvise, mmap.MADV_DONTNEED, self._used, size)
@@ -70,7 +73,7 @@ class OffloadStore:
         return flat.new_empty(0).set_(storage, 0, *layout)
 
     def holds(self, tensor: Tensor, device: torch.device) -> bool:
-        """Whether `tensor`, which belongs on `device`, is on the shelf."""
+        """Whether `tensor`, which belongs on `device`, is in the store."""
         return tensor.device != device or _is_mapped(tensor)
 
     def put(self, tensor: Tensor, place: Tensor | None = None) -> Tensor:
@@ -80,10 +83,16 @@ class OffloadStore:
         """
         place = self.like(tensor) if place is None else place
         if place is not tensor:
+            self.open(place)
             self._courier.send(tensor, place)
         if _is_mapped(place):
             place.untyped_storage().drop_pages()  # type: ignore[attr-defined]
         return place
+
+    def open(self, place: Tensor) -> None:
+        """Makes a place in a file resident, for code that is about to write all of it."""
+        if _is_mapped(place):
+            Pages.of(place.untyped_storage()).fetch(for_writing=True)
 
     def fetch(self, place: Tensor, device: torch.device) -> Tensor:
         """A copy on `device`."""

@@ -45,6 +45,8 @@ class OffloadedSums:
         """Makes the gradient of `weight` an ordinary tensor. One in a mapped file already is."""
         if isinstance(weight.grad, _Away):
             weight.grad = weight.grad.fetched()
+        elif self.holds(weight):
+            self._store.open(self._places[weight])
 
     def release(self, weight: Tensor) -> None:
         """Once its gradient has been read, takes the place out of resident memory again."""

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -64,6 +64,7 @@ class Updater:
     _store: OffloadStore | None
     has_limit: bool
     _has_own_backward: bool
+    tells_of_obstacles = True  # even if the step fits in the ordinary order
 
     def __post_init__(self) -> None:
         self.calls = 0  # since the last update
@@ -75,10 +76,11 @@ class Updater:
         self.updating: Callable[[Any], Any] = contextlib.nullcontext  # as in `StepScope`
         self._sums = OffloadedSums(self._store) if self._store else None
         self._has_offloaded_state = False
-        self._has_fallen_back = False  # whether a forward pass has ever shown an obstacle
+        self.has_fallen_back = False  # whether a forward pass has ever shown an obstacle
         self._weights: dict[Tensor, dict[str, Any]] = {}
         self._reached: Sequence[Any] = ()
         self._is_separable = False
+        self._may_update_early = True  # as far as the latest graph goes
         self._first_node = 0
         self._states = 0  # how many weights had state as this call began
         self._scaler: GradScaler | None = None  # that the latest loss was scaled with
@@ -118,16 +120,7 @@ class Updater:
             return
         inseparable = each.why_inseparable(self.optimizer)
         self._is_separable = not inseparable
-        if self._scaler:
-            self.obstacle = "a GradScaler must see all the gradients first"
-        elif torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.obstacle = "DDP and FSDP finish the gradients after backward has made them"
-        elif self._has_own_backward:
-            self.obstacle = "the function given as `backward` may change the gradients"
-        elif any(map(private.has_leaf_hooks, self._weights)):
-            self.obstacle = obstacles.HOOK
-        else:
-            self.obstacle = inseparable
+        self.obstacle = self._obstacle_outside_graph() or inseparable
         leanest = self._orders()[-1].gradients
         is_settled = self.order.gradients is Gradients.KEPT and is_captured  # by a plan that fits
         if loss is not None and leanest is not Gradients.KEPT and not is_settled:
@@ -136,6 +129,18 @@ class Updater:
             is_twice = leanest is Gradients.MEASURED
             self.obstacle = obstacles.why_not_early(nodes, self._first_node, is_captured, is_twice)
             self._readers.note_saves(nodes)
+            self._may_update_early = self.obstacle is None
+            if self.obstacle == obstacles.READER and self._store:
+                self.obstacle = None  # an offloaded gradient is still there for it
+
+    def _obstacle_outside_graph(self) -> str | None:
+        if self._scaler:
+            return "a GradScaler must see all the gradients first"
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return "DDP and FSDP finish the gradients after backward has made them"
+        if self._has_own_backward:
+            return "the function given as `backward` may change the gradients"
+        return obstacles.HOOK if any(map(private.has_leaf_hooks, self._weights)) else None
 
     @cached_property
     def _readers(self) -> obstacles.Readers:
@@ -162,7 +167,7 @@ class Updater:
         return (
             f"updates the weights after backward, since {self.obstacle}. So all {size} of their "
             "gradients are held at once"
-        ) + (", even if that breaks the limit." if self._has_fallen_back else ".")
+        ) + (", even if that breaks the limit." if self.has_fallen_back else ".")
 
     # Choosing the order
 
@@ -200,7 +205,7 @@ class Updater:
             is_free = (
                 self.order.gradients is Gradients.KEPT
                 and Order(Gradients.USED) in self._orders()
-                and not self._has_fallen_back
+                and not self.has_fallen_back
             )
             wanted = max(least, _ROOMY * size) if is_free else least
             if available(needs) >= wanted or not self.escalate():
@@ -243,28 +248,35 @@ class Updater:
 
     def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, is_captured: bool) -> None:
         """`is_captured` says whether all of the step is one graph."""
-        loss = loss / self.accumulate if self.accumulate > 1 else loss
+        loss = self._share_of(loss)
         if self._has_own_backward:  # which always has the ordinary order, and may scale the loss
             backward(loss)
             self._inspect(loss)
             return
         self._inspect(loss, is_captured)
         if self.obstacle and self.order.gradients is not Gradients.KEPT:
-            if not self._has_fallen_back:  # so that later steps are planned for it, if they fit so
+            if not self.has_fallen_back:  # so that later steps are planned for it, if they fit so
                 self.order = self.order._replace(gradients=Gradients.KEPT)
-            self._has_fallen_back = True
+            self.has_fallen_back = True
         if self.obstacle or self.order.gradients is Gradients.KEPT:
             backward(loss)
             return
         if self.order.gradients is Gradients.MEASURED:
             self._measure_norm(loss)
         is_used = self._is_last and (self.clip is None or self._norm is not None)
-        with self._hooked(self._use if is_used else self._offload):
+        with self._hooked(self._use if is_used and self._may_update_early else self._offload):
             backward(loss)
+
+    def _share_of(self, loss: Tensor) -> Tensor:
+        return loss / self.accumulate if self.accumulate > 1 else loss
 
     @property
     def _is_last(self) -> bool:
         return self.calls + 1 == self.accumulate
+
+    @property
+    def _wants_norm(self) -> bool:
+        return self.clip is not None
 
     def _measure_norm(self, loss: Tensor) -> None:
         """Finds the norm by a backward pass of its own, which leaves the gradients as they were."""
@@ -301,7 +313,7 @@ class Updater:
         self.has_changed = True
         places: list[Tensor] = []
         with self.updating(lambda: places):
-            if self.clip is not None and self._is_last:
+            if self._wants_norm and self._is_last and self._may_update_early:
                 self._sums.fetch(weight)
                 self._norms[weight] = _norm_of(weight.grad)
             places.append(self._sums.put(weight))
@@ -333,7 +345,12 @@ class Updater:
                 self._norms[weight] = _norm_of(weight.grad)
                 if self._sums and is_offloaded:
                     self._sums.put(weight)
-        return nn.utils.get_total_norm([self._norms[w] for w in self._weights if w in self._norms])
+        ordered = (weight for weight in self._norm_order() if weight in self._norms)
+        return nn.utils.get_total_norm([self._norms[weight] for weight in ordered])
+
+    def _norm_order(self) -> Iterable[Tensor]:
+        """The order of a sum decides how it rounds."""
+        return self._weights
 
     def _update(self, weight: Tensor) -> None:
         if weight.grad is None:
@@ -344,6 +361,8 @@ class Updater:
         with self.updating(lambda: tensors_in(optimizer.state.get(weight, ()))):
             if self._sums:
                 self._sums.fetch(weight)
+            if self._wants_norm and self._norm is None:
+                self._norms[weight] = _norm_of(weight.grad)
             if self.clip is not None and self._norm is not None:
                 nn.utils.clip_grads_with_norm_(weight, self.clip, self._norm)
             if self._store and self.order.offloads_state:
@@ -365,26 +384,33 @@ class Updater:
         if self._is_apart:
             if self.clip is not None and self._norm is None:
                 self._norm = self._total_norm()
-            for weight in self._weights:
-                self._update(weight)
-            state = self.optimizer.state
-            for weight in self._weights if len(state) > self._states else ():
-                if weight in state:  # in the order of the weights, and not in that of backward
-                    state[weight] = state.pop(weight)
-            self._settle()
+            self._update_the_rest()
             self.optimizer.step()  # with no gradient left, for the scheduler
         else:
             self._finish_as_usual()
         self.optimizer.zero_grad()
 
-    def _finish_as_usual(self) -> None:
-        optimizer, scaler = self.optimizer, self._scaler
+    def _update_the_rest(self) -> None:
+        for weight in self._weights:
+            self._update(weight)
+        state = self.optimizer.state
+        for weight in self._weights if len(state) > self._states else ():
+            if weight in state:  # in the order of the weights, and not in that of backward
+                state[weight] = state.pop(weight)
+        self._settle()
+
+    def _fetch_all(self) -> None:
+        """For the optimizer's own `step`."""
         if self._store and self._sums:
             for weight in self._weights:
                 self._sums.fetch(weight)
                 if self._has_offloaded_state:
-                    each.fetch_state(self._store, optimizer.state.get(weight, {}), weight)
+                    each.fetch_state(self._store, self.optimizer.state.get(weight, {}), weight)
         self._settle()
+
+    def _finish_as_usual(self) -> None:
+        optimizer, scaler = self.optimizer, self._scaler
+        self._fetch_all()
         is_wrapped = scaler and getattr(optimizer, "scaler", None) is scaler  # as by Accelerate
         if scaler and self.clip is not None:
             scaler.unscale_(optimizer.optimizer if is_wrapped else optimizer)  # type: ignore[attr-defined]

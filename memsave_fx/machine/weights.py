@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils import serialization
 
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.frames import package_of
+from memsave_fx.devices.pages import Pages, is_mapped
 from memsave_fx.ir.tensors import is_plain, tensors_in
 from memsave_fx.machine.offload import OffloadStore
 
@@ -169,6 +172,40 @@ def offload_state(store: OffloadStore, state: dict[str, Any], weight: Tensor) ->
         state[name] = store.put(tensor, tensor if store.holds(tensor, weight.device) else None)
 
 
+@contextlib.contextmanager
+def loading_offloaded(optimizer: Optimizer, store: OffloadStore) -> Iterator[None]:
+    """For a `load_state_dict`, which would put all the state on its weights' device at once.
+
+    It gets an empty tensor for each large one, and so tells the dtype that it would have made.
+    """
+    large: dict[Tensor, dict[str, Tensor]] = {}
+
+    def hold_back(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+        numbers = (number for group in given["param_groups"] for number in group["params"])
+        states = dict(given["state"])
+        for number, weight in zip(numbers, listed_weights(optimizer), strict=False):
+            if found := _large(states.get(number, {})):
+                large[weight] = found
+                states[number] = states[number] | {n: t.new_empty(0) for n, t in found.items()}
+        return given | {"state": states}
+
+    def offload(_: Optimizer) -> None:
+        for weight, found in large.items():
+            state = optimizer.state[weight]
+            for name, tensor in found.items():
+                state[name] = store.put(tensor.to(state[name].dtype))
+                if is_mapped(storage := tensor.untyped_storage()):
+                    Pages.of(storage).release()
+        store.settle()
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(hold_back),
+        optimizer.register_load_state_dict_post_hook(offload),
+        serialization.config.patch({"load.mmap": True}),
+    ):
+        yield
+
+
 def fetch_state(store: OffloadStore, state: dict[str, Any], weight: Tensor) -> None:
     """To the device of `weight`. State in a mapped file can be used where it is."""
     away = {name: t for name, t in _large(state).items() if t.device != weight.device}
@@ -179,6 +216,8 @@ def update_offloaded(optimizer: Optimizer, weight: Tensor, group: Any, store: Of
     state = optimizer.state[weight]
     places = {name: t for name, t in _large(state).items() if store.holds(t, weight.device)}
     fetch_state(store, state, weight)
+    for place in places.values():
+        store.open(place)
     update(optimizer, weight, group)
     for name, tensor in _large(state).items():
         state[name] = store.put(tensor, places.get(name))

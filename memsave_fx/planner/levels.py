@@ -248,6 +248,8 @@ class CheckpointedLevels(Levels):
         yield from self._under(self._top, self._opened.every_rung())
 
     def within(self, limit: float, is_retained: bool = False) -> Schedule | None:
+        if self._top.peak <= limit and not is_retained:  # so a long search could gain little
+            return self._either(super().within(limit), self._opened.aimed_at(self._top.peak))
         opened = self._opened.within(min(limit, self._top.peak), is_retained)
         return self._either(super().within(limit, is_retained), opened)
 

@@ -75,7 +75,10 @@ class CompiledGraph:
 
     def _runner(self, options: Options) -> Runner:
         if options not in self._runners:
-            self._runners[options] = self._make_runner(self._graph, options)
+            runner = self._make_runner(self._graph, options)
+            for earlier in self._runners.values():
+                runner.inherit(earlier)
+            self._runners[options] = runner
         return self._runners[options]
 
     def _runner_for(self, caller: Caller, options: Options) -> Runner:

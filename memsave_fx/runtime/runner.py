@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -76,6 +77,22 @@ class Runner:
         self._open_sizes = OpenSizes(graph)
         self._modules = LRU[tuple[Plan, BoundModule]](256)
         self._emitted = LRU[BoundModule](64)
+
+    def inherit(self, earlier: Runner) -> None:
+        """Takes the plans that still suit, from a runner for another share of the same `memory`."""
+        is_resident = self.options.budget and self.options.budget.is_resident
+        if is_resident and _apart_from_room(earlier.options) == _apart_from_room(self.options):
+            self._modules, self._emitted = earlier._modules, earlier._emitted
+            known = earlier.known.items.items()
+            self.known.items.update(pair for pair in known if pair[1] and self._suit(pair[1].plans))
+
+    def _suit(self, plans: list[Plan]) -> bool:
+        """What `memory` leaves differs a little in each run, and after each trace."""
+        budget, plan = self.options.budget, plans[0]
+        if not (budget and budget.is_resident and budget.nbytes and plan.footprint):
+            return False
+        peak = plan.footprint.retained_peak if budget.is_retained else plan.footprint.peak
+        return peak <= budget.nbytes < 2 * (plan.budget or 0) and not (plan.minimum or plan.warning)
 
     def plans_for(
         self, inputs: Sequence[Any], role: Role = Role.MODEL, prefix: Callable[[], str] = str
@@ -157,11 +174,17 @@ class Runner:
         self, inputs: Sequence[Any], options: Options, goal: Goal, prefix: str
     ) -> list[Plan]:
         start = time.perf_counter()
-        key = keys.stored_key(self.graph, inputs, goal, keys.situation(), options.to_dict())
-        if key and (stored := cache.load(key)):
+        is_resident = bool(options.budget and options.budget.is_resident)
+        is_shared = is_resident and goal.is_whole  # by all the budgets that its plan suits
+        named = _apart_from_room(options) if is_shared else options
+        settings = goal._replace(budget=named.budget), keys.situation(), named.to_dict()
+        key = keys.stored_key(self.graph, inputs, *settings)
+        if key and (stored := cache.load(key)) and (not is_shared or self._suit(stored)):
             _log.info("Loaded the plan for %s in %.2f s", self._name, time.perf_counter() - start)
             return stored
         plans = self.compile(inputs, options, goal).plans
+        if is_resident:
+            gc.collect()  # the traces, which the step has no room for
         if key and plans[0].footprint and not any(plan.is_provisional for plan in plans):
             cache.store(key, plans)
         return plans
@@ -188,3 +211,8 @@ class Runner:
             return plan, self._emitted.get(key, partial(emit, self.graph, plan, self.options))
 
         return self._modules.get(id(plan), find)[1]  # which spares hashing it
+
+
+def _apart_from_room(options: Options) -> Options:
+    budget = options.budget
+    return replace(options, budget=replace(budget, nbytes=None)) if budget else options

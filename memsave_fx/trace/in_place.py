@@ -36,7 +36,7 @@ class InPlaceKernels:
     def __init__(self) -> None:
         self._kernels: Collection[Any] = ()
         self._node: int | None = None  # the sequence number of the node for which they hold
-        self._has_other_mode = False
+        self.has_other_mode = False
 
     @contextlib.contextmanager
     def watching(self, loss: Tensor, recorder: private.TorchDispatchMode) -> Iterator[None]:
@@ -46,8 +46,8 @@ class InPlaceKernels:
         def expect(kernels: Collection[Any], *_: object) -> None:
             # A mode above the recorder, such as the evicting tape, is there in a real step too.
             # It may enter each node after this hook, so once it is seen it counts for the pass.
-            self._has_other_mode |= private.dispatch_modes()[-1] is not recorder
-            self._kernels = () if self._has_other_mode else kernels
+            self.has_other_mode |= private.dispatch_modes()[-1] is not recorder
+            self._kernels = () if self.has_other_mode else kernels
             self._node = private.running_sequence_number()
 
         with contextlib.ExitStack() as hooks:

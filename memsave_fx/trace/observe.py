@@ -73,7 +73,9 @@ def observe(
 ) -> Traced:
     """A step of `graph`, as far as it can be followed. Nothing real is run or changed."""
     recorder, nodes = Recorder(device), graph.body.nodes
-    recorder.update = options.budget.update if options.budget else None
+    if budget := options.budget:
+        recorder.update = budget.update
+        recorder.in_place.has_other_mode = budget.is_streamed
     if len(nodes) > MAX_NODES:
         recorder.step.stopped = (
             f"The graph has {len(nodes):,} nodes, and at most {MAX_NODES:,} can be planned. "

@@ -47,7 +47,7 @@ class Recorder(private.QuickMode):
         self.branch: bool | None = False  # the way that a branch on a value goes; None stops it
         self._device = device
         self._live = StorageTracker(self._on_free)
-        self._in_place = InPlaceKernels()
+        self.in_place = InPlaceKernels()
         self._overwrites: dict[Storage, Storage] = {}  # the result that may take each one's memory
         self._sequence_numbers: list[int] = []
         self._sequence_nodes: list[str | None] = []
@@ -129,7 +129,7 @@ class Recorder(private.QuickMode):
                 storage.copy_of = None
                 storage.may_be_unset = False
         self._note_results(result, traits, args, kwargs)
-        if self._in_place.may_overwrite(func, args, result):
+        if self.in_place.may_overwrite(func, args, result):
             self._note_overwrite(args[0], result)
         if self.dataflow:
             self.dataflow.note(func, args, kwargs, result, kernel)
@@ -196,7 +196,7 @@ class Recorder(private.QuickMode):
                 self.step.forward_end = self.step.now
                 roots = [root for root in roots if not root.dim()]  # as whoever has a loss holds it
                 if loss is not None:
-                    with self._in_place.watching(loss, self):
+                    with self.in_place.watching(loss, self):
                         leaves = backward_from(loss, self.update)
         except BudgetError:
             raise

@@ -54,7 +54,7 @@ class Step:
         self.state = StepState(options, sees_loss=True)
         self._backward = backward
         self._update = update
-        self._fitter = fitter = Fitter(self.state, (function, backward))
+        self.fitter = fitter = Fitter(self.state, (function, backward))
         if update:
             fitter.updater = Updater(*update, fitter.store, has_limit, bool(backward))
         self._filter = TraceFilter(self.state)
@@ -76,10 +76,11 @@ class Step:
             check_exclude(self.options, self.function, args, kwargs)
             self._has_checked_exclude = True
         if not torch.is_grad_enabled():
-            if self._filter.would_overflow((args, kwargs), self.function):
-                return Scope(Limits(self.state)).forward(self._compiled, args, kwargs)
-            return self.function(*args, **kwargs)
-        return self._fitter.run(
+            with self.fitter.evaluating((args, kwargs)):
+                if self._filter.would_overflow((args, kwargs), self.function):
+                    return Scope(Limits(self.state)).forward(self._compiled, args, kwargs)
+                return self.function(*args, **kwargs)
+        return self.fitter.run(
             (args, kwargs), functools.partial(self._call, args, kwargs), find_loss
         )
 
@@ -94,12 +95,12 @@ class Step:
         with scope.closed_on_error():
             loss = loss_in(result)
         if self._backward is False:
-            scope.leave_backward(loss)
+            self.fitter.leave_backward(scope, loss)
             return result
         result = replace_tensors(result, Tensor.detach)  # which frees what leads to no loss
         backward = self._backward or Tensor.backward
         if self.optimizer:
-            backward = functools.partial(self._fitter.backward, scope, backward)
+            backward = functools.partial(self.fitter.backward, scope, backward)
         scope.backward(loss, backward)
         return result
 
@@ -121,9 +122,9 @@ class Step:
             state = _QuietState(replace(options, strict=False), sees_loss=True)
             state.is_offloading = self.state.is_offloading
             limits = Limits(state)
-            limits.store = self._fitter.store
+            limits.store = self.fitter.store
             report = explain_compiled(Subject(self.function, args, kwargs, find_loss), limits)
-            if (updater := self._fitter.updater) and (note := updater.why_ordinary()):
+            if (updater := self.fitter.updater) and (note := updater.why_ordinary()):
                 report = replace(report, notes=(*report.notes, f"memsave {note}"))
             notes = dict.fromkeys((*report.notes, *self._filter.failures))
             report = replace(report, notes=(*notes,))

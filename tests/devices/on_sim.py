@@ -218,7 +218,7 @@ def test_sums_and_state_go_to_the_host_and_are_fetched_ahead(accumulate, clip, l
     loss = torch.compiler.disable(lambda x: model(x).square().sum())
     settings = {"accumulate": accumulate, "clip": clip, "offload": "cpu", "budget": "1MB"}
     train = memsave_fx.step(loss, optimizer=ours, **settings)
-    train._fitter.updater.order = Order(
+    train.fitter.updater.order = Order(
         Gradients.OFFLOADED if accumulate > 1 else Gradients.USED, True
     )
     for x in data:
@@ -236,7 +236,7 @@ def test_a_sum_on_the_host_is_still_the_gradient():
         train = memsave_fx.step(
             loss, optimizer=optimizer, accumulate=3, offload="cpu", budget="1MB"
         )
-        train._fitter.updater.order = Order(Gradients.OFFLOADED)
+        train.fitter.updater.order = Order(Gradients.OFFLOADED)
         halve = lambda: model.layers[2].weight.grad.mul_(0.5)
         for x, between in zip(
             updates.batches(3, SIM), (optimizer.zero_grad, halve, int), strict=True

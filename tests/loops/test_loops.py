@@ -33,7 +33,7 @@ def check(program, folder):
     except AssertionError as error:
         error.add_note(str(program))
         raise
-    updater = call._fitter.updater if isinstance(call, Step) else None
+    updater = call.fitter.updater if isinstance(call, Step) else None
     return updater.order.gradients if updater and not updater.obstacle else Gradients.KEPT
 
 

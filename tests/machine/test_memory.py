@@ -80,7 +80,7 @@ def test_auto_raises_after_running_out_and_lowers_its_limit():
     @memsave_fx.step(memory="auto")
     @torch.compiler.disable
     def train():
-        limits.append(train._fitter.memory.limit)
+        limits.append(train.fitter.memory.limit)
         loss = model(x).sum()
         if len(limits) < 3:
             raise torch.OutOfMemoryError("out of memory")

@@ -93,7 +93,7 @@ def check(model, make=ADAMW, is_captured=True, steps=3, accumulate=1, clip=None,
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_weight_is_updated_as_its_gradient_is_made(kind):
     train = check(network(), kind, is_captured=kind is optim.AdamW, budget=WEIGHTS, skip="tile")
-    assert train._fitter.updater.order == Order(Gradients.USED)
+    assert train.fitter.updater.order == Order(Gradients.USED)
     assert peak_bytes(lambda: train(batches(1)[0])) <= 0.75 * WEIGHTS
 
 
@@ -105,13 +105,13 @@ def test_a_large_weight_is_updated_in_pieces_with_the_same_bits(kind):
 
 def test_with_no_limit_it_is_the_ordinary_loop():
     train = check(network(), partial(optim.SGD, momentum=0.9), accumulate=2, clip=0.1)
-    assert train._fitter.updater.order == Order(Gradients.KEPT)
+    assert train.fitter.updater.order == Order(Gradients.KEPT)
 
 
 @pytest.mark.parametrize("is_captured", [True, False])
 def test_clipping_runs_backward_twice(is_captured):
     train = check(network(), is_captured=is_captured, clip=0.1, **TIGHT)
-    assert train._fitter.updater.order == Order(Gradients.MEASURED)
+    assert train.fitter.updater.order == Order(Gradients.MEASURED)
     assert peak_bytes(lambda: train(batches(1)[0])) <= TIGHT["budget"]
 
 
@@ -119,7 +119,7 @@ def test_clipping_runs_backward_twice(is_captured):
 def test_sums_of_gradients_wait_on_the_shelf(accumulate, clip, tmp_path, device):
     place, model = "cpu" if device == "cuda" else tmp_path, network(device=device)
     train = check(model, accumulate=accumulate, clip=clip, offload=place, **TIGHT)
-    assert train._fitter.updater.order == Order(Gradients.OFFLOADED)
+    assert train.fitter.updater.order == Order(Gradients.OFFLOADED)
     x = batches(1, device)[0]
     assert peak_bytes(lambda: [train(x) for _ in range(accumulate)], device) <= TIGHT["budget"]
     assert not [*tmp_path.iterdir()]
@@ -135,13 +135,13 @@ def test_state_on_the_shelf_is_saved_and_resumed(tmp_path, device):
             optimizer.load_state_dict(torch.load(tmp_path / "state"))
         loss = torch.compiler.disable(lambda x: model(x).square().sum())
         train = memsave_fx.step(loss, optimizer=optimizer, offload=place, **TIGHT)
-        train._fitter.updater.order = Order(Gradients.USED, offloads_state=True)
+        train.fitter.updater.order = Order(Gradients.USED, offloads_state=True)
         for x in part:
             train(x)
         torch.save(optimizer.state_dict(), tmp_path / "state")
     assert_same(state_of(model, optimizer), state_of(eager, theirs))
     weight = model.layers[0].weight
-    assert train._fitter.store.holds(optimizer.state[weight]["exp_avg"], weight.device)
+    assert train.fitter.store.holds(optimizer.state[weight]["exp_avg"], weight.device)
 
 
 def reads_it_early(m, x):
@@ -159,7 +159,7 @@ def replays_from_it(m, x):
 @pytest.mark.parametrize("body", [reads_it_early, replays_from_it])
 def test_a_weight_that_backward_still_reads_waits(body, is_captured):
     train = check(network(body), is_captured=is_captured, budget="min", skip="tile")
-    assert train._fitter.updater.order == Order(Gradients.USED)
+    assert train.fitter.updater.order == Order(Gradients.USED)
 
 
 class Mine(optim.SGD):
@@ -343,7 +343,7 @@ def test_a_tiled_head_is_updated_during_backward(clip, loops):
         nn.utils.clip_grad_norm_(eager.parameters(), clip or torch.inf)
         theirs.step(), theirs.zero_grad()
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
-    assert loops and train._fitter.updater.order.gradients is not Gradients.KEPT
+    assert loops and train.fitter.updater.order.gradients is not Gradients.KEPT
 
 
 def test_a_refusal_changes_nothing():

@@ -6,7 +6,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -179,5 +179,6 @@ def homes_of_hooks(node: Any) -> list[str]:
         handle = register(print)
         hooks = handle.hooks_dict_ref()
         handle.remove()
-        homes += [getattr(hook, "__module__", None) or "" for hook in hooks.values()]
+        functions = (hook.func if type(hook) is partial else hook for hook in hooks.values())
+        homes += [getattr(function, "__module__", None) or "" for function in functions]
     return homes

@@ -85,3 +85,30 @@ def current_stream_id() -> int:
 
 def innermost_mode() -> Any:
     return dispatch_modes()[-1] if dispatch_mode_count() else None
+
+
+def insert_outermost_mode(mode: ThreadMode) -> None:
+    """Under all the others, so that it sees the kernels that they run."""
+    _set_modes([mode, *_own_modes()])
+
+
+def remove_mode(mode: ThreadMode) -> None:
+    _set_modes([other for other in _own_modes() if other is not mode])
+
+
+def _own_modes() -> list[Any]:
+    """Torch keeps its own, such as the fake mode, apart from the stack."""
+    return [mode for mode in dispatch_modes() if not mode.is_infra_mode()]
+
+
+def _set_modes(wanted: list[Any]) -> None:
+    for _ in _own_modes():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in wanted:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
+    """Those that a subclass with kernels of its own says that it holds."""
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
+    return [part for name in names if isinstance(part := getattr(wrapper, name), torch.Tensor)]

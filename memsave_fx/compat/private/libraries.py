@@ -21,3 +21,12 @@ def trl_fused_head() -> tuple[ModuleType, str] | None:
             stacklevel=1,
         )
     return None
+
+
+# Methods of Transformers' `Trainer`.
+TRAINING_LOOP = "_inner_training_loop"
+LOAD_WEIGHTS = "_load_from_checkpoint"
+LOAD_STATE = "_load_optimizer_and_scheduler"
+SAVE = "_save_checkpoint"
+# With the loop, all that runs from the start of backward until the gradients are cleared.
+ROUND_THE_UPDATE = ("training_step", "_run_epoch", "_clip_grad_norm", "_get_grad_norm")

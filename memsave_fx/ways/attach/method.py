@@ -47,7 +47,10 @@ class Attached:
 class TrainersStep(Step):
     """It is for the trainer to say what a loss may be, such as None for a batch to skip."""
 
+    waiting: Scope | None = None  # for the trainer's backward, if the update is ours
+
     def _finish(self, scope: Scope, result: Any) -> Any:
         loss = find_loss(result)
-        scope.leave_backward(loss if isinstance(loss, Tensor) else None)
+        self.waiting = scope if self.fitter.updater else None
+        self.fitter.leave_backward(scope, loss if isinstance(loss, Tensor) else None)
         return result

@@ -17,6 +17,7 @@ from memsave_fx.devices.speeds import device_of
 from memsave_fx.options import Options
 from memsave_fx.runtime.scope import running
 from memsave_fx.ways.attach.method import Attached
+from memsave_fx.ways.attach.transformers_loop import LoadWeights, TrainingLoop
 from memsave_fx.ways.step import Step
 
 _is_loss_only = ContextVar("is_loss_only", default=False)
@@ -26,6 +27,15 @@ _WORDS = 128  # a block of the vocabulary has a multiple of this many
 
 def attach(trainer: Any, options: Options) -> None:
     _ComputeLoss.install(trainer, "compute_loss", options)
+    has_limit = bool(options.budget) or options.memory is not None
+    for kind, name, is_needed in (
+        (TrainingLoop, private.TRAINING_LOOP, has_limit),
+        (LoadWeights, private.LOAD_WEIGHTS, options.memory is not None),
+    ):
+        if is_needed:
+            kind.install(trainer, name, options)
+        elif isinstance(earlier := vars(trainer).get(name), kind):
+            earlier.remove()
     # Another `prediction_step` may read the outputs, whatever it is asked for.
     if type(trainer).prediction_step.__module__.startswith("transformers."):
         _PredictionStep.install(trainer, "prediction_step", options)
@@ -43,6 +53,7 @@ class _ComputeLoss(Attached):
         if _is_loss_only.get() and kwargs.get("return_outputs") and not torch.is_grad_enabled():
             step = self._loss_alone
             step.state.limit = self.step.state.limit
+            step.fitter = self.step.fitter  # which streams the weights
         with _smaller_blocks() if "tile" in self.options.enabled else contextlib.nullcontext():
             return step(*args, **kwargs)
 

@@ -1,0 +1,159 @@
+"""Frozen weights that are resident only round the kernels that read them.
+
+On a CPU each stays an ordinary tensor, mapped from its own file or from one in the offload store.
+So all other code sees every weight, and reading one that is not resident only takes longer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsave_fx.compat import private
+from memsave_fx.devices.pages import BLOCK, Pages, is_mapped
+from memsave_fx.ir.tensors import has_own_kernels, is_plain, tensors_in
+from memsave_fx.machine.offload import OffloadStore
+from memsave_fx.trace import saves
+from memsave_fx.trace.traits import Trait, traits_of
+
+_SMALL = 2**16  # bytes. A weight of this size is not worth moving.
+_MOST_AHEAD = 2**27  # bytes of the window that are for the next weight
+
+
+def parts_of(weights: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The plain tensors that hold the values of `weights`, some of which may be quantised."""
+    for weight in weights:
+        if has_own_kernels(type(weight)):
+            yield from parts_of(private.inner_tensors(weight))
+            continue
+        with private.no_subclass_overrides():
+            is_wanted = is_plain(weight) and not private.is_fake(weight)
+        if is_wanted:
+            yield weight
+
+
+class WeightStream(private.ThreadMode, private.QuickMode):
+    """A dispatch mode that keeps only the mapped tensors that were read last resident."""
+
+    def __init__(self, store: OffloadStore | None = None) -> None:
+        super().__init__()
+        self.window = 0  # the most bytes that are resident
+        self._store = store
+        self.pages: dict[int, Pages] = {}  # by storage
+        self._resident: dict[int, int] = {}  # the bytes of each, from the one that was read first
+        self._latest: tuple[int, int] = 0, 0  # the last two that were read
+        self._next: dict[tuple[int, int], int] = {}  # what came after each such pair
+        self._ahead: list[Future[None]] = []
+        self._is_running = False
+
+    @property
+    def coming(self) -> int:
+        """The bytes of the window that are yet to become resident."""
+        return max(0, self.window - sum(self._resident.values()))
+
+    def take(self, weights: Iterable[Tensor]) -> None:
+        """Streams these from now on, and takes them out of resident memory."""
+        known, self.pages = self.pages, {}
+        for tensor in parts_of(weights):
+            with private.no_subclass_overrides():
+                self._take(tensor, known)
+        self._resident.clear()
+        largest = max((pages.nbytes for pages in self.pages.values()), default=-BLOCK) + BLOCK
+        self.window = largest + min(largest, _MOST_AHEAD)
+
+    def _take(self, tensor: Tensor, known: dict[int, Pages]) -> None:
+        if self._store and _may_move(tensor):
+            tensor.data = self._store.put(tensor.detach())
+        key, storage = private.storage_id(tensor), tensor.untyped_storage()
+        if known.get(key) == (pages := Pages.of(storage)) or is_mapped(storage):
+            self.pages[key] = pages
+            pages.release()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """For a block in which `enter` may be called."""
+        was_running, self._is_running = self._is_running, True
+        try:
+            self.enter()
+            yield
+        finally:
+            self._is_running = was_running
+            if not was_running:
+                private.remove_mode(self)
+                self._release_down_to(0)
+
+    @private.never_compiled
+    def enter(self, _: object = None) -> None:
+        if self.pages and self not in private.dispatch_modes():
+            private.insert_outermost_mode(self)
+
+    def follow_backward(self, result: object) -> None:
+        """For a caller who runs it. Autograd puts the modes back after each node."""
+        roots = [tensor.grad_fn for tensor in tensors_in(result)] if self.pages else []
+        for node in saves.walk(roots, self):
+            if node.next_functions:  # a leaf's node outlives the step
+                node.register_prehook(self.enter)
+
+    @private.never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if any(map(has_own_kernels, types)):
+            return NotImplemented  # a subclass comes back as kernels on plain tensors
+        with private.no_subclass_overrides():
+            if _reads_values(func):
+                keys = (private.storage_id(t) for t in tensors_in(args) if _has_storage(t))
+                if read := [key for key in keys if key in self.pages]:
+                    self._fetch(read)
+            return func(*args, **(kwargs or {}))
+
+    def _fetch(self, keys: Sequence[int]) -> None:
+        """For one kernel. Every step reads in the same order, so the next can be fetched too."""
+        for key in keys:
+            if key != self._latest[1]:
+                self._next[self._latest] = key
+                self._latest = self._latest[1], key
+        sizes = {key: self.pages[key].nbytes + BLOCK for key in keys}
+        ahead = self._next.get(self._latest, 0)
+        if pages := None if ahead in self._resident else self.pages.get(ahead):
+            is_room = sum(sizes.values()) + pages.nbytes + BLOCK <= self.window
+            sizes |= {ahead: pages.nbytes + BLOCK} if is_room else {}
+        for key in sizes:
+            self._resident.pop(key, None)
+        self._release_down_to(self.window - sum(sizes.values()))
+        self._resident |= sizes
+        if pages and ahead in sizes:
+            self._ahead = [_reader().submit(pages.fetch)]
+
+    def _release_down_to(self, most: int) -> None:
+        while self._resident and sum(self._resident.values()) > most:
+            wait(self._ahead)
+            del self._resident[key := next(iter(self._resident))]
+            self.pages[key].release()
+
+
+def _may_move(tensor: Tensor) -> bool:
+    """Only if torch allocated its memory, and no other tensor or array can see that."""
+    storage = tensor.untyped_storage()
+    is_own = storage.resizable() and not storage.is_shared() and private.tensors_on(tensor) == 1
+    return tensor.is_cpu and is_own and _SMALL < tensor.nbytes == storage.nbytes()
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return private.layout_of(tensor) is torch.strided
+
+
+@cache
+def _reads_values(func: Any) -> bool:
+    return Trait.VIEW not in traits_of(func) and getattr(func, "namespace", "") != "prim"
+
+
+@cache
+def _reader() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "memsave")
