@@ -63,7 +63,7 @@ def _guarded_answer(tx: Any, node: fx.Node) -> bool:
         answer = condition(*condition.examples)
     arguments = ", ".join(source.name for source in condition.sources)
     code = [f"___condition({arguments}) is {answer}"]
-    names = {**guards._get_closure_vars(), "___condition": condition}
+    names = {**guards._get_closure_vars(), "___condition": condition.unseen}
 
     def build_guard(builder: Any, _: Any) -> None:
         builder.add_python_lambda_leaf_guard_to_root(code, code, names)
@@ -89,6 +89,11 @@ class _Condition:
 
     def __call__(self, *arguments: Any) -> bool:
         return bool(self._function(*arguments))
+
+    def unseen(self, *arguments: Any) -> bool:
+        """For the guard, whose kernels are no part of the step."""
+        with private.no_dispatch_modes():
+            return self(*arguments)
 
     def _copy(self, node: fx.Node) -> Any:
         example = node.meta.get("example_value")

@@ -28,7 +28,7 @@ from memsave_fx.passes.respell import (
     unread,
 )
 from memsave_fx.passes.swap import offer_swaps
-from memsave_fx.tiling.remake import offer_remakes
+from memsave_fx.tiling.remake import offer_masks, offer_remakes
 from memsave_fx.tiling.search import Tiler
 from memsave_fx.tiling.sink import offer_sinks
 from memsave_fx.tiling.survey import Survey
@@ -75,7 +75,7 @@ def _spellings(
         def moves() -> Form:
             """Moving or repeating nodes changes the order of sums, so it is only for tiles."""
             found: Form = ()
-            for offer_edits in (offer_sinks, offer_remakes):
+            for offer_edits in (offer_masks, offer_sinks, offer_remakes):
                 before = tiler_after(found)
                 more = offer_edits(before.survey) if before else ()
                 if more and (tiler := tiler_after(found + more)):

@@ -13,7 +13,7 @@ from torch import Tensor
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ops.guard import saving_instead
 from memsave_fx.tiling.axis import Flow
-from memsave_fx.tiling.cpu_kernels import faster_way, hollow
+from memsave_fx.tiling.cpu_kernels import faster_way, hollow, trims_keys
 from memsave_fx.tiling.links import named_dims
 from memsave_fx.tiling.loop import BIG, Crop, Loop, Port, Tile
 from memsave_fx.tiling.rules import Rule, is_reshape, rule_for
@@ -52,7 +52,7 @@ class _Caller:
             return op.func(*operands, *self._rest, **op.kwargs)
         args, kwargs = op.filled(operands)
         if self._faster and may_be_faster:
-            return self._faster(op, is_unread, *args)
+            return self._faster(op, is_unread, *args, **kwargs)
         if self._resize:
             self._resize(args, self._flow, self._shape(rows))
         with hollow(op, self._shape(rows)) if is_skipped else contextlib.nullcontext():
@@ -75,6 +75,7 @@ class Body:
         self.loop = loop
         self.selections: list[Port] = []  # what selecting reductions have selected, and from where
         self.wanted: set[Operand] = set()  # by backward, or for the making of what it wants
+        self.trims_keys = any(map(trims_keys, loop.body)) and not is_compiled
         self._instructions: list[_Instruction] = []
         read: set[Hashable] = {value for value, _ in loop.outputs}
         leading = {value for value, _ in loop.outputs if value.requires_grad}  # to a gradient

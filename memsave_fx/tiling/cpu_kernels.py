@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.ir.trace import Kernel
 from memsave_fx.ops.common import is_plain_backward
 from memsave_fx.trace.cost import CPU_LANES, wastes_lanes
 from memsave_fx.trace.dataflow import Op
 
 aten = torch.ops.aten
+_ATTENTION = private.cpu_attention
 
 
 class Faster(NamedTuple):
@@ -128,7 +130,30 @@ class Where(private.Function):
         return None, yes.view(torch.float32), no, None
 
 
+def trims_keys(op: Op) -> bool:
+    masks = op.inputs[3:] if op.func is _ATTENTION else []
+    return any(mask.shape[-2] > 1 for mask in masks) and not op.argument("is_causal")
+
+
+def _attend(op: Op, is_unread: bool, *args: Any, attn_mask: Tensor, **rest: Any) -> Any:
+    """Only to the keys that some query of the tile may see. The kernel would score them all."""
+    query, key, value, *others = args
+    if not private.is_fake(attn_mask) and attn_mask.shape[-1] == key.shape[-2]:
+        is_seen = attn_mask.amax(list(range(attn_mask.dim() - 1))) != -torch.inf
+        seen = is_seen.nonzero()[:, 0]
+        keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
+        key, value, attn_mask = key[:, :, keys], value[:, :, keys], attn_mask[..., keys]
+    return op.func(query, key, value, *others, attn_mask=attn_mask, **rest)
+
+
+def with_trimmed_keys(kernel: Kernel) -> Kernel:
+    """A mask of pairs is causal or narrower, so tiles score half the keys at most."""
+    is_trimmed = kernel.name.startswith(_ATTENTION.overloadpacket.__name__)
+    return kernel._replace(flops=kernel.flops // 2) if is_trimmed else kernel
+
+
 _RULES = {
+    _ATTENTION: Faster(trims_keys, _attend, is_compilable=False),
     aten.max_pool2d_with_indices.default: Faster(_pools_one_by_one, _pool, is_compilable=False),
     aten.convolution.default: Faster(_is_one_channel, _convolve, is_compilable=True),
     aten.where.self: Faster(

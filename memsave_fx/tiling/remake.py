@@ -1,10 +1,13 @@
-"""The pass that makes a pairwise tensor twice, if it is reduced along both its dimensions.
+"""The pass that makes a pairwise tensor anew for each loop that reads it.
 
-Each reduction then has a loop of its own, whose tiles hold whole rows or whole columns. So it is
-the very kernel of eager's that picks among equals.
+One that is reduced along both its dimensions is made twice. Each reduction then has a loop of its
+own, whose tiles hold whole rows or whole columns. So it is the very kernel of eager's that picks
+among equals. A mask that many layers of attention read is made just before each, and so in tiles.
 """
 
 from __future__ import annotations
+
+import math
 
 from torch import fx
 
@@ -17,6 +20,7 @@ from memsave_fx.trace.dataflow import Op, Operand
 _EXPANSION = 8  # a pairwise tensor is at least so many times the size of what it is made from
 _FEWEST_ROWS = 16
 _MOST_OPS = 64
+_LONG = 2**20  # pairs of positions. A mask with fewer is small beside the layers that read it.
 
 
 def offer_remakes(survey: Survey) -> Form:
@@ -27,6 +31,47 @@ def offer_remakes(survey: Survey) -> Form:
             seen.update(ops := _downstream(op, least))
             found += filter(None, [_candidate(survey, ops, least)])
     return tuple(found)
+
+
+def offer_masks(survey: Survey) -> Form:
+    found = list[Candidate | None]()
+    for ops in survey.ops.values():
+        if not any(value.requires_grad for op in ops for value in op.results):
+            continue
+        given = (value for op in ops for value in op.inputs if value.op and value.op not in ops)
+        if (mask := next(filter(_is_mask, given), None)) and (makers := _makers_of_mask(mask)):
+            positions = _with_aliases(survey, makers, ops[0].position)
+            if all(position in survey.ops for position in positions):
+                found.append(_checked(survey, positions, ops[:1]))
+    return tuple(filter(None, found))
+
+
+def _with_aliases(survey: Survey, makers: list[Op], reader: int) -> list[int]:
+    """The nodes of `makers`, and those between that hand on what they made, as `to` may."""
+    found = {op.position for op in makers}
+    own = {storage for position in found for storage in survey.records[position].made}
+    used = {survey.nodes[position] for position in (*found, reader)}
+    for position in reversed(range(min(found), reader)):
+        node, is_alias = survey.nodes[position], own & {*survey.records[position].results}
+        if is_alias and used & node.users.keys():
+            found.add(position)
+            used.add(node)
+    return sorted(found)
+
+
+def _is_mask(value: Operand) -> bool:
+    return not value.requires_grad and len(value.shape) > 1 and math.prod(value.shape[-2:]) >= _LONG
+
+
+def _makers_of_mask(mask: Operand) -> list[Op]:
+    """The ops that make it from far smaller tensors, if they are few and light."""
+    least, large, ops = math.prod(mask.shape[-2:]) // _EXPANSION, [mask], list[Op]()
+    for value in large:
+        if not value.op or value.op.kernel.is_heavy or len(ops) > _MOST_OPS:
+            return []
+        ops.append(value.op)
+        large += (v for v in value.op.inputs if v.root.numel > least and v not in large)
+    return ops if mask.root.numel > least else []
 
 
 def _downstream(first: Op, least: int) -> list[Op]:
@@ -100,8 +145,13 @@ def emit_remake(first: fx.Node, candidate: Candidate) -> None:
     nodes, copies = {node.name: node for node in graph.nodes}, dict[fx.Node, fx.Node]()
     for node in map(nodes.__getitem__, candidate.nodes[count:]):
         arguments = fx.map_arg((node.args, node.kwargs), lambda given: copies.get(given, given))
-        copies[node] = graph.create_node(node.op, node.target, *arguments, f"second_{node.name}")
+        name = f"{node.name}_for_{first.name}"
+        copies[node] = graph.create_node(node.op, node.target, *arguments, name)
         copies[node].meta = dict(node.meta)
     for reader in map(nodes.__getitem__, candidate.nodes[:count]):
         for node, copy in copies.items():
             reader.replace_input_with(node, copy)
+    # The last reader to get copies leaves the first makers with no use.
+    if all(user in copies for node in copies for user in node.users):
+        for node in reversed(copies):
+            graph.erase_node(node)

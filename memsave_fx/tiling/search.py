@@ -115,6 +115,12 @@ def _is_attention(op: Op) -> bool:
     return Trait.ATTENTION in traits_of(op.func)
 
 
+def _is_wall_of_attention(op: Op) -> bool:
+    """A fused kernel holds little, unless it has a mask that is larger than its queries."""
+    masks = op.inputs[3:]
+    return _is_attention(op) and all(mask.root.numel <= op.inputs[0].numel for mask in masks)
+
+
 def _is_slow_to_rerun(op: Op) -> bool:
     """A kernel that has a faster way in tiles takes less time twice there than once whole."""
     return op.kernel.is_heavy and not faster_way(op)
@@ -170,6 +176,7 @@ class _Search:
         if is_expanding:
             starts = [op for op in heavy if loop.made.keys().isdisjoint(op.inputs)]
             free = [op for op in starts if op is heavy[0] or is_head(op, loop.size)]
+            free += filter(_is_attention, heavy)
             if passed_on <= largest / _PAIRING:
                 wanted = Body(loop, is_compiled=False, keeps_selections=True).wanted
                 heavy = [op for op in heavy if op.results[0] in wanted]  # as the rest is not rerun
@@ -210,7 +217,7 @@ class _Search:
 
         def is_affordable(op: Op) -> bool:
             is_free = op is seed.op or is_head(op, seed.numel) or _reads_pairs(op)
-            is_wall = op.kernel.is_random or takes_statistics(op) or _is_attention(op)
+            is_wall = op.kernel.is_random or takes_statistics(op) or _is_wall_of_attention(op)
             return not is_wall and (is_free or not self._is_compute_bound(op))
 
         def starts_at_seed(op: Op) -> bool:
@@ -231,7 +238,7 @@ class _Search:
             if op.kernel.is_random:
                 return 8 * op.results[0].numel > floor
             is_large = any(value.numel > floor for value in op.inputs + op.results)
-            return not op.kernel.is_heavy or (is_large and not _is_attention(op))
+            return not op.kernel.is_heavy or (is_large and not _is_wall_of_attention(op))
 
         for window, loop in self._loop(seed, floor, admits):
             yield window, loop, spared(loop, 0) - _rebuilt(loop) > seed.nbytes / 4

@@ -19,6 +19,7 @@ from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ir.trace import Kernel
 from memsave_fx.ops.guard import Guard, GuardPolicy, saving_instead
 from memsave_fx.tiling.body import Adder, Body
+from memsave_fx.tiling.cpu_kernels import with_trimmed_keys
 from memsave_fx.tiling.forward_grads import Early
 from memsave_fx.tiling.function import (
     Sums,
@@ -89,6 +90,7 @@ class TileLoop:
         def priced(count: int, kernel: Kernel) -> Kernel:
             """The kernels of a tile's own backward pass take no Python."""
             is_interpreted = not self._compiler and private.backward_pass_id() == outer
+            kernel = with_trimmed_keys(kernel) if self.body.trims_keys else kernel
             return kernel._replace(repeats=count, is_interpreted=is_interpreted)
 
         for tile, count in counts:

@@ -53,6 +53,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+cpu_attention: Any = found(
+    lambda: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+)
+
+
 def tensors_on(tensor: Tensor) -> int:
     """How many tensors lie on the storage of `tensor`, in Python or in C++."""
     storage = tensor.untyped_storage()
