@@ -98,6 +98,10 @@ class Options:
         others |= {} if self.strict else {"strict": False}
         return {"budget": budget, "skip": skip, "exclude": [*self.exclude], **others}
 
+    @property
+    def has_limit(self) -> bool:
+        return bool(self.budget) or self.memory is not None
+
     def without_inductor(self) -> Options:
         return replace(self, compiler="eager", inductor_mode=None)
 

@@ -26,6 +26,8 @@ _MANGLING = re.compile(r"^[lg]_(self_|fn_)?|(?<![a-z0-9])(modules|parameters|buf
 _BY_TABLE = re.compile(r"(\.__dict__\['_modules'\]|\._modules)\['([^']*)'\]")  # a child's name
 _VARIABLE = re.compile(r"^\w+(\['[^']*'\])?(\.args)?(\[\d+\])?(\.__self__)?\.?")  # L['self'].
 
+_SCALAR = "memsave_scalar"  # on a node whose result requires a gradient: whether it is one number
+
 
 class Caller(NamedTuple):
     """The calls that are in progress beneath `torch.compile`."""
@@ -93,11 +95,26 @@ def _adopted(graph: fx.Graph, paths: dict[str, str], sizes: set[Any]) -> fx.Grap
         # Dynamo's own notes hold fake tensors, and through them the whole compilation.
         copy.meta = {source.ORIGIN: origin, **_marks(node, sizes)}
         example = node.meta.get("example_value")
+        if isinstance(example, Tensor) and example.requires_grad:
+            copy.meta[_SCALAR] = not example.dim()
         is_open = isinstance(example, Tensor | torch.SymInt) and private.symbols_in(example)
         if node.op == "placeholder" and is_open and not copy.meta.get(FIXED):
             is_known = not isinstance(example, Tensor) or is_dense(example)
             copy.meta[SIZES] = private.formulas_of(example) if is_known else ()
     return body
+
+
+def without_inputs_of_loss(graph: Graph) -> Graph | None:
+    """A copy that returns None for each result from which it makes its loss, if there is any."""
+    output = (graph := graph.copy()).body.output_node()
+    losses = [node for node in output.all_input_nodes if node.meta.get(_SCALAR)]
+    earlier = dict.fromkeys(given for loss in losses for given in loss.all_input_nodes)
+    for node in reversed(graph.body.nodes):
+        earlier.update(dict.fromkeys(node.all_input_nodes if node in earlier else ()))
+    unread = {node for node in output.all_input_nodes if node in earlier and node not in losses}
+    unread = {node for node in unread if node.meta.get(_SCALAR) is False}
+    output.args = fx.map_arg(output.args, lambda node: None if node in unread else node)
+    return graph if unread else None
 
 
 def modules_in(graph: Graph) -> set[str]:

@@ -42,9 +42,10 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any
     if flags.is_run:
         options |= {"gpu": flags.gpu, "frozen_bits": flags.frozen_bits}
         options["optimizer"] = optimizer_named(flags.optimizer or "adamw")
-        flags.largest_batch = False  # which the verdict has anyway
-    elif flags.largest_batch and (budget is None or budget.nbytes is None):
-        raise OptionError("--largest-batch needs a size to fit, such as --budget 6GiB.")
+        flags.largest_batch = flags.longest_context = False  # which the verdict has anyway
+    elif (flags.largest_batch or flags.longest_context) and not (budget and budget.nbytes):
+        flag = "--largest-batch" if flags.largest_batch else "--longest-context"
+        raise OptionError(f"{flag} needs a size to fit, such as --budget 6GiB.")
     if flags.plot:
         check_path(flags.plot)
     return flags, options
@@ -104,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="everything as one JSON object")
     add("--measure", action="store_true", help="also run real steps, with random weights")
     add("--largest-batch", action="store_true", help="the largest first size that fits --budget")
+    add("--longest-context", action="store_true", help="likewise for the second size")
     return parser
 
 

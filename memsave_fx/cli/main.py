@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -73,9 +73,17 @@ def _work_out(flags: Namespace, options: dict[str, Any]) -> tuple[Report, dict[s
     found: dict[str, Any] = {}
     with contextlib.nullcontext() if flags.measure else light_probes():
         if flags.largest_batch:
-            found["largest_batch"] = largest = _largest_batches(training, flags.capture, options)
+            largest = _largest(training.at, training.batch, "batch", flags.capture, options)
+            found["largest_batch"] = largest
             # The given size is only where the search starts, so it need not fit.
             training = training.at(min(training.batch, largest["memsave"] or 1))
+        if flags.longest_context:
+            at, start = training.at_context, training.context
+            found["longest_context"] = longest = _largest(
+                at, start, "context", flags.capture, options
+            )
+            training = at(min(start, longest["memsave"] or 1))
+            found["context"] = training.context
         with doing("Planning"):
             report = training.explain(capture=flags.capture, **options)
     found |= {"batch": training.batch, "held": training.held_bytes()}
@@ -88,23 +96,27 @@ def _work_out(flags: Namespace, options: dict[str, Any]) -> tuple[Report, dict[s
     return report, found
 
 
-def _largest_batches(training: Training, capture: str, options: dict[str, Any]) -> dict[str, int]:
-    def eager(batch: int) -> int:
-        with doing(f"Trying a batch of {batch} in eager"):
-            step = training.at(batch).eager_step()
+def _largest(
+    at: Callable[[int], Training], start: int, what: str, capture: str, options: dict[str, Any]
+) -> dict[str, int]:
+    """The most that one size of the inputs may be within the budget, in eager and with memsave."""
+
+    def eager(size: int) -> int:
+        with doing(f"Trying a {what} of {size} in eager"):
+            step = at(size).eager_step()
         if step.stopped:
-            raise MemsaveError(f"--largest-batch needs a whole step. {step.stopped}")
+            raise MemsaveError(f"The search for a {what} needs a whole step. {step.stopped}")
         return measure_workspaces([step], budget)[0].peak
 
-    def least(batch: int) -> int:
-        with doing(f"Trying a batch of {batch} with memsave"):
+    def least(size: int) -> int:
+        with doing(f"Trying a {what} of {size} with memsave"):
             leanest = {**options, "budget": "min", "verbose": False}
-            report = training.at(batch).explain(capture=capture, **leanest)
+            report = at(size).explain(capture=capture, **leanest)
         return max(report.peak, report.budget or 0)
 
     budget = Budget.parse(options["budget"]).nbytes or 0
     peaks = {"eager": eager, "memsave": least}
-    return {name: largest_batch(peak, budget, training.batch) for name, peak in peaks.items()}
+    return {name: largest_batch(peak, budget, start) for name, peak in peaks.items()}
 
 
 def _measure(
@@ -157,5 +169,11 @@ def _as_text(report: Report, found: dict[str, Any]) -> str:
             f"The largest batch within {format_bytes(report.budget or 0)} is {largest['eager']} in "
             f"eager and {largest['memsave']} with memsave. The figures above are for a batch of "
             f"{found['batch']}."
+        )
+    if longest := found.get("longest_context"):
+        parts.append(
+            f"The longest context within {format_bytes(report.budget or 0)} is {longest['eager']} "
+            f"tokens in eager and {longest['memsave']} with memsave. The figures above are for "
+            f"{found['context']}."
         )
     return "\n\n".join(filter(None, parts))

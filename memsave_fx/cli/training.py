@@ -61,10 +61,24 @@ class Training:
 
     def at(self, batch: int) -> Training:
         """The same model, with `batch` as the first size of the inputs that share one."""
-        inputs = [
-            replace(each, shape=(batch, *each.shape[1:])) if each.shape[0] == self.batch else each
-            for each in self.setup.inputs
-        ]
+        return self._resized(0, batch)
+
+    @property
+    def context(self) -> int:
+        if len(shape := self.setup.inputs[0].shape) < 2:
+            raise OptionError("--longest-context needs rows of tokens, such as --input 1x2048.")
+        return shape[1]
+
+    def at_context(self, length: int) -> Training:
+        """Likewise for the second size."""
+        return self._resized(1, length)
+
+    def _resized(self, dim: int, size: int) -> Training:
+        def resized(shape: tuple[int, ...]) -> tuple[int, ...]:
+            is_shared = shape[dim : dim + 1] == self.setup.inputs[0].shape[dim : dim + 1]
+            return (*shape[:dim], size, *shape[dim + 1 :]) if is_shared else shape
+
+        inputs = [replace(each, shape=resized(each.shape)) for each in self.setup.inputs]
         twin = copy.copy(self)
         twin.setup = replace(self.setup, inputs=inputs)
         return twin

@@ -37,11 +37,17 @@ class Host:
 
     def __init__(self) -> None:
         self._watcher: threading.Thread | None = None
-        self._mark = 0
+        self._mark = self._highest = 0
         self._growth = _GROWTH
 
     def held(self) -> int:
-        return _process(os.getpid()).memory_info().rss
+        held = _process(os.getpid()).memory_info().rss
+        self._highest = max(self._highest, held)
+        return held
+
+    def highest(self) -> int:
+        """That has been seen. Under a limit, the watcher looks every few milliseconds."""
+        return max(self._highest, self.held())
 
     def give_back(self) -> None:
         if trim := _malloc_trim():
@@ -104,6 +110,9 @@ class Gpu:
     def held(self) -> int:
         """Without the cached blocks, which the step will use again."""
         return torch.cuda.memory_allocated(self._device) + self._context()
+
+    def highest(self) -> int:
+        return torch.cuda.max_memory_reserved(self._device) + self._context()
 
     def give_back(self) -> None:
         """The allocator does so by itself, before it would cross the limit."""

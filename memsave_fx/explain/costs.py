@@ -53,8 +53,13 @@ class Planned:
 class Extrapolated:
     """From a plan for the first layers. Each later one keeps what those do, or only its input."""
 
-    def __init__(self, explain: Explain, rehearse: Callable[[], Curve], stack: Stack) -> None:
-        """`rehearse` gives eager's curve, for the model as it is then."""
+    def __init__(
+        self, explain: Explain, rehearse: Callable[[], Curve], stack: Stack, offloads: bool
+    ) -> None:
+        """`rehearse` gives eager's curve, for the model as it is then.
+
+        If it `offloads`, a later layer need not even keep its input.
+        """
         passed: list[int] = []
         with stack.cut_to(SHOWN - 1), stack.noting_input(passed):
             fewer = rehearse()
@@ -75,7 +80,7 @@ class Extrapolated:
 
         self.eager = whole(more, kept, time)
         self.default = whole(ours, cheaply, time * (1 + _CHEAP_REPLAYS) if spared else time)
-        self.leanest = whole(ours, min(hidden, cheaply), time + forward)
+        self.leanest = whole(ours, 0 if offloads else min(hidden, cheaply), time + forward)
         self.report = replace(
             report,
             eager_peak=self.eager.peak,

@@ -39,6 +39,7 @@ class Fit:
     means: tuple[str, ...]  # what memsave does beyond its cheap savings
     largest_batch: dict[str, int]  # in "eager" and with "memsave"; empty with no limit
     remedies: tuple[str, ...]  # if no batch fits
+    longest_context: dict[str, int]  # like `largest_batch`, for inputs that are rows of tokens
 
     @property
     def fits(self) -> bool | None:
@@ -84,5 +85,10 @@ class Fit:
             )
         elif self.largest_batch:
             lines += ["No batch fits. What would:", *(f"- {each}" for each in self.remedies)]
+        if self.longest_context.get("memsave"):
+            lines.append(
+                "The longest context that fits this batch is about {memsave:,} tokens with "
+                "memsave, and {eager:,} in eager.".format(**self.longest_context)
+            )
         table = tabulate(rows, headers, colalign=("left", "right", "right"))
         return "\n\n".join((self._verdict(), table, "\n".join(lines)))

@@ -109,8 +109,11 @@ class Subject:
         kwargs: Mapping[str, Any],
         loss_fn: Callable[[Any], Any],
         device: Device | None = None,
+        guesses: bool = False,
     ) -> None:
+        """If it `guesses`, a branch on a value is not taken. Otherwise the rehearsal ends there."""
         self.model = model
+        self._branch = False if guesses else None
         self.device = device or device_of((*tensors_in((args, kwargs)), *Snapshot(model).tensors()))
         self.rehearsal = _Rehearsal(self.device)  # the latest
         self._arguments = args, kwargs
@@ -126,7 +129,7 @@ class Subject:
 
     def _rehearse(self, function: Callable[..., Any], fakes: Any, update: int | None) -> Trace:
         self.rehearsal = _Rehearsal(self.device)
-        self.rehearsal.update = update
+        self.rehearsal.update, self.rehearsal.branch = update, self._branch
         return self.rehearsal.run(lambda: self._loss_fn(function(*fakes[0], **fakes[1])))
 
     def eager(self) -> Trace:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,11 @@ from memsave_fx.devices.speeds import card_that_holds
 from memsave_fx.errors import OptionError
 from memsave_fx.explain.costs import Cost, Extrapolated, Planned
 from memsave_fx.explain.fit import Fit, Totals
+from memsave_fx.ir.tensors import is_weight
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.machine import weights as each
 from memsave_fx.machine.limit import STARTUP
+from memsave_fx.machine.streaming import window_for
 
 Step = Planned | Extrapolated
 _CONTEXT = 2**29  # of a GPU
@@ -52,6 +54,19 @@ def frozen_products(model: nn.Module) -> list[Tensor]:
     return [layer.weight for layer in layers if not layer.weight.requires_grad]
 
 
+class Sizes(NamedTuple):
+    batch: int
+    context: int | None  # None unless the inputs are rows of tokens
+
+    @classmethod
+    def of(cls, inputs: Sequence[Tensor]) -> Sizes:
+        first = next((tensor for tensor in inputs if tensor.dim()), None)
+        if first is None:
+            return cls(1, None)
+        is_tokens = first.dim() == 2 and first.dtype in (torch.int32, torch.int64)
+        return cls(len(first), first.shape[1] if is_tokens else None)
+
+
 @dataclass(frozen=True)
 class Run:
     weights: int
@@ -63,6 +78,7 @@ class Run:
     offloads: bool
     is_gpu: bool
     baseline: int  # the process or the context, without the model
+    streamed: int  # by how much the weights shrink if the frozen ones stream
 
     @classmethod
     def of(
@@ -73,12 +89,18 @@ class Run:
         optimizer: Optimizer,
         is_gpu: bool,
         offloads: bool,
+        needs_all: bool = False,
     ) -> Run:
-        """`tensors` are the weights and the buffers. Of them, `quantised` take `bits` each."""
+        """`tensors` are the weights and the buffers. Of them, `quantised` take `bits` each.
+
+        With `needs_all`, as for clipping, gradients can leave early only by being offloaded.
+        """
+        frozen = {t: t.nbytes for t in tensors if is_weight(t) and not t.requires_grad}
         size, trained = _bytes(tensors), [t for t in tensors if t.requires_grad]
         if bits and quantised:
-            count = sum(weight.numel() for weight in quantised)
-            size += int(count * (bits + _SCALE_BITS[bits]) / 8) - _bytes(quantised)
+            small = {w: int(w.numel() * (bits + _SCALE_BITS[bits]) / 8) for w in quantised}
+            frozen |= small
+            size += sum(small.values()) - _bytes(quantised)
             size += max(weight.nbytes for weight in quantised)  # one is whole while it is used
         largest = max((weight.nbytes for weight in trained), default=0)
         real = [t for t in tensors if t.is_cpu and not private.is_fake(t)]
@@ -89,11 +111,16 @@ class Run:
             largest,
             int(each.state_share(optimizer, optimizer.param_groups[0]) * _bytes(trained)),
             2 * largest if is_gpu else each.scratch(optimizer, trained),
-            not each.why_inseparable(optimizer),
+            not each.why_inseparable(optimizer) and (offloads or not needs_all),
             offloads,
             is_gpu,
             _CONTEXT if is_gpu else max(0, host.held() - _bytes(real)),
+            max(0, sum(frozen.values()) - window_for(max(frozen.values(), default=0))),
         )
+
+    def streaming(self) -> Run:
+        """With the frozen weights out of memory, if there is a place for them."""
+        return replace(self, weights=self.weights - self.streamed * self.offloads, streamed=0)
 
     def eager(self, cost: Cost) -> Totals:
         # On a GPU an optimizer works on all the weights at once.
@@ -129,7 +156,8 @@ class Run:
     def least(self, step: Step, scale: float = 1) -> Totals:
         """With the activations at `scale` times their size."""
         cost = _scaled(step.leanest, scale, self.gradients)
-        return min((self.lean(cost, *way[:2]) for way in self.ways()), key=lambda t: t.total)
+        totals = (self.streaming().lean(cost, *way[:2]) for way in self.ways())
+        return min(totals, key=lambda each: each.total)
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
@@ -146,11 +174,14 @@ def _scaled(cost: Cost, scale: float, gradients: int) -> Cost:
     return cost._replace(peak=peak, activations=activations)
 
 
-def judge(run: Run, step: Step, batch: int, limit: int | None, place: str, is_absent: bool) -> Fit:
-    """The quickest way that fits `limit`."""
+def _quickest(run: Run, step: Step, limit: int | None) -> tuple[Totals, Cost, tuple[str, ...]]:
+    """The way that fits `limit`, or else the leanest, with its description."""
     cost, means = step.default, tuple[str, ...]()
     totals = run.lean(cost, run.state, None)
     if limit is not None and totals.total > limit:
+        if (streaming := run.streaming()).weights < run.weights:
+            totals, cost, means = _quickest(streaming, step, limit)
+            return totals, cost, ("stream the frozen weights", *means)
         found, ways = [], list(run.ways())
         for state, early, words in ways:
             room = limit - run.weights - state
@@ -168,20 +199,35 @@ def judge(run: Run, step: Step, batch: int, limit: int | None, place: str, is_ab
         )
         if cost != step.default:
             means += ("recompute more than the cheap ops",)
+    return totals, cost, means
+
+
+def judge(
+    run: Run, step: Step, sizes: Sizes, limit: int | None, place: str, is_absent: bool
+) -> Fit:
+    """On the quickest way that fits `limit`."""
+    totals, cost, means = _quickest(run, step, limit)
     if not run.is_gpu:  # freed pages are given back only as the limit nears
         waste = _heap_waste(cost, totals.gradients + totals.activations)
         waste = waste if limit is None else max(0, min(waste, limit - totals.total))
         totals = replace(totals, overhead=totals.overhead + waste)
-    largest, remedies = dict[str, int](), tuple[str, ...]()
-    if limit is not None:
+
+    def most(size: int | None) -> dict[str, int]:
+        """How far a size of the inputs can grow, with activations in proportion to it."""
+        if limit is None or size is None:
+            return {}
         peaks: dict[str, Callable[[int], int]] = {
-            "eager": lambda n: run.eager(_scaled(step.eager, n / batch, run.gradients)).total,
-            "memsave": lambda n: run.least(step, n / batch).total,
+            "eager": lambda n: run.eager(_scaled(step.eager, n / size, run.gradients)).total,
+            "memsave": lambda n: run.least(step, n / size).total,
         }
-        largest = {name: largest_batch(peak, limit, batch) for name, peak in peaks.items()}
-        remedies = () if largest["memsave"] else (*_remedies(run, step, 1 / batch, limit),)
+        return {name: largest_batch(peak, limit, size) for name, peak in peaks.items()}
+
+    largest, remedies = most(batch := sizes.batch), tuple[str, ...]()
+    if limit is not None and not largest["memsave"]:
+        remedies = (*_remedies(run, step, 1 / batch, limit),)
     eager, extra = run.eager(step.eager), cost.time / max(step.eager.time, 1) - 1
-    return Fit(limit, place, is_absent, batch, eager, totals, extra, means, largest, remedies)
+    figures = eager, totals, extra, means, largest, remedies, most(sizes.context)
+    return Fit(limit, place, is_absent, batch, *figures)
 
 
 def largest_batch(peak_at: Callable[[int], int], limit: int, start: int) -> int:
@@ -209,9 +255,11 @@ def _remedies(run: Run, step: Step, scale: float, limit: int) -> Iterator[str]:
     """Sentences that say what would make a batch of one fit."""
     adapted = replace(run, gradients=0, largest=0, scratch=0, state=int(_ADAPTERS * run.weights))
     others = {
-        "Offloading the optimizer's state": replace(run, offloads=True),
+        "Offloading the optimizer's state and any frozen weights": replace(run, offloads=True),
         "Training adapters alone, as with LoRA": adapted,
-        "Adapters on weights of 4 bits": replace(adapted, weights=int(0.3 * run.weights)),
+        "Adapters on weights of 4 bits": replace(
+            adapted, weights=int(0.3 * run.weights), streamed=0
+        ),
     }
     for words, other in others.items():
         if (total := other.least(step, scale).total) <= limit:

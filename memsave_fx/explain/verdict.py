@@ -15,7 +15,7 @@ from memsave_fx.explain.costs import Extrapolated, Planned
 from memsave_fx.explain.depth import Stack
 from memsave_fx.explain.plot import Curve
 from memsave_fx.explain.report import Report
-from memsave_fx.explain.run import Run, frozen_products, judge, optimizer_named
+from memsave_fx.explain.run import Run, Sizes, frozen_products, judge, optimizer_named
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.machine.limit import MemoryLimit
@@ -32,8 +32,12 @@ def explain_run(
     gpu: str | None,
     optimizer: Any,
     frozen_bits: int | None,
+    needs_all: bool = False,
 ) -> Report:
-    """`explain` and `rehearse` are for the model's step as it is when they are called."""
+    """`explain` and `rehearse` are for the model's step as it is when they are called.
+
+    `needs_all` is as for a `Run`.
+    """
     if frozen_bits not in (None, 4, 8):
         raise OptionError(f"`frozen_bits` must be 4 or 8, not {frozen_bits!r}.")
     if options.budget:
@@ -48,7 +52,9 @@ def explain_run(
         raise OptionError("No linear layer is frozen, so there are no weights to quantise.")
     device = next((t.device for t in (*tensors, *inputs) if t.is_cuda), torch.device("cpu"))
     is_gpu = gpu is not None or device.type == "cuda"
-    run = Run.of(tensors, quantised, frozen_bits, optimizer, is_gpu, bool(options.offload))
+    run = Run.of(
+        tensors, quantised, frozen_bits, optimizer, is_gpu, bool(options.offload), needs_all
+    )
     limit, place = _limit(options, gpu, device)
 
     def explain_within(budget: Budget | None) -> Report:
@@ -58,10 +64,13 @@ def explain_run(
         return report
 
     stack = Stack.of(model)
-    step = Extrapolated(explain_within, rehearse, stack) if stack else Planned(explain_within)
-    batch = next((len(tensor) for tensor in inputs if tensor.dim()), 1)
+    step = (
+        Extrapolated(explain_within, rehearse, stack, run.offloads)
+        if stack
+        else Planned(explain_within)
+    )
     is_absent = gpu is not None and not speeds.is_present(gpu)
-    return replace(step.report, fit=judge(run, step, batch, limit, place, is_absent))
+    return replace(step.report, fit=judge(run, step, Sizes.of(inputs), limit, place, is_absent))
 
 
 def _limit(options: Options, gpu: str | None, device: torch.device) -> tuple[int | None, str]:

@@ -43,6 +43,7 @@ class Fitter(Limits):
         self.updater: Updater | None = None
         self.residency = Residency(self.store if state.options.memory is not None else None)
         self._code = code
+        self._device = torch.device("cpu")
         self._reached: list[object] | None = None
         self._needs = Needs()
 
@@ -95,9 +96,9 @@ class Fitter(Limits):
             self._say_why_ordinary()
         return result
 
-    def prepare(self) -> None:
-        """Chooses the order before any step, as for state that is about to be loaded."""
-        self._begin(())
+    def prepare(self, device: torch.device) -> None:
+        """Makes room before any step, as for weights or state that are about to go to `device`."""
+        self._begin((), device)
         self._fit()
 
     def drive(self, updater: Updater | None) -> None:
@@ -145,7 +146,7 @@ class Fitter(Limits):
     def reworded(self, error: BudgetError) -> BudgetError:
         return self.memory.reworded(error)
 
-    def _begin(self, arguments: object) -> None:
+    def _begin(self, arguments: object, device: torch.device | None = None) -> None:
         if self._reached is None:
             optimizer = self.updater and self.updater.optimizer
             found = Snapshot(self._code, arguments, optimizer).reached.values()
@@ -154,7 +155,7 @@ class Fitter(Limits):
             ]
             tensors = *self._weights(), *tensors_in(arguments)
             devices = (tensor.device for tensor in tensors if not tensor.is_cpu)
-            device = next(devices, torch.device("cpu"))
+            self._device = device = device or next(devices, torch.device("cpu"))
             if self.state.options.offload == "cpu" and device.type == "cpu":
                 self._reached = None
                 raise OptionError(
@@ -164,7 +165,7 @@ class Fitter(Limits):
             self.memory.enter(device)
         self.memory.sees_optimizer = bool(self.updater)
         if self.state.options.memory is not None:
-            self.residency.begin(self._modules(), is_first=not self.memory.has_run)
+            self.residency.begin(self._modules(), self._device, is_first=not self.memory.has_run)
         if self.updater:
             self.updater.begin(self._reached)
 

@@ -22,7 +22,7 @@ from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.trace import saves
 from memsave_fx.trace.traits import Trait, traits_of
 
-_SMALL = 2**16  # bytes. A weight of this size is not worth moving.
+SMALL = 2**16  # bytes. A weight of this size is not worth moving.
 _MOST_AHEAD = 2**27  # bytes of the window that are for the next weight
 
 
@@ -36,6 +36,11 @@ def parts_of(weights: Iterable[Tensor]) -> Iterator[Tensor]:
             is_wanted = is_plain(weight) and not private.is_fake(weight)
         if is_wanted:
             yield weight
+
+
+def window_for(largest: int) -> int:
+    """The most bytes that are resident of weights that stream, from those of the largest."""
+    return largest and largest + min(largest, _MOST_AHEAD) + 2 * BLOCK
 
 
 class WeightStream(private.ThreadMode, private.QuickMode):
@@ -64,8 +69,7 @@ class WeightStream(private.ThreadMode, private.QuickMode):
             with private.no_subclass_overrides():
                 self._take(tensor, known)
         self._resident.clear()
-        largest = max((pages.nbytes for pages in self.pages.values()), default=-BLOCK) + BLOCK
-        self.window = largest + min(largest, _MOST_AHEAD)
+        self.window = window_for(max((pages.nbytes for pages in self.pages.values()), default=0))
 
     def _take(self, tensor: Tensor, known: dict[int, Pages]) -> None:
         if self._store and _may_move(tensor):
@@ -142,7 +146,7 @@ def _may_move(tensor: Tensor) -> bool:
     """Only if torch allocated its memory, and no other tensor or array can see that."""
     storage = tensor.untyped_storage()
     is_own = storage.resizable() and not storage.is_shared() and private.tensors_on(tensor) == 1
-    return tensor.is_cpu and is_own and _SMALL < tensor.nbytes == storage.nbytes()
+    return tensor.is_cpu and is_own and SMALL < tensor.nbytes == storage.nbytes()
 
 
 def _has_storage(tensor: Tensor) -> bool:

@@ -201,7 +201,7 @@ def loading_offloaded(optimizer: Optimizer, store: OffloadStore) -> Iterator[Non
     with (
         optimizer.register_load_state_dict_pre_hook(hold_back),
         optimizer.register_load_state_dict_post_hook(offload),
-        serialization.config.patch({"load.mmap": True}),
+        serialization.config.patch({"load.mmap": True}),  # type: ignore[attr-defined]
     ):
         yield
 

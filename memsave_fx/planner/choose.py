@@ -60,6 +60,7 @@ class Goal(NamedTuple):
     is_for_bucket: bool = False  # whether the inputs are the longest of many, and not real ones
     eager: Footprint | None = None  # of the shortest inputs that it is for, if not the traced ones
     has_trained_data: bool = False  # whether the step may differentiate by an input, and then again
+    may_offload: bool = False  # whether a tape that follows the graph can offload what it keeps
 
     @property
     def is_whole(self) -> bool:
@@ -203,6 +204,8 @@ class _Planner:
         best = limit and levels.within(limit)
         if limit and best and not self.candidates.opened:
             best = levels.roomy(best, limit, keeps_all=self.goal.has_trained_data)
+        if limit and not best and self.goal.may_offload:  # which a plan's replays would prevent
+            return self._plan(simulate(levels.leanest().problem, {}), eager=eager)
         return self._plan(self._for_the_tape(best or levels.leanest()), eager=eager)
 
     def _for_the_tape(self, schedule: Schedule) -> Schedule:

@@ -33,7 +33,7 @@ _MOST_SPEEDUP = 2  # beyond this, the estimate of what respellings spare is not 
 _LITTLE = 0.3  # of a limit, for one of the graphs that share it
 _MARGIN = 0.98  # a level must lower the peak, or the price, by this much
 _STEP_DOWN, _MOST_STEPS = 0.9, 8  # by which to go under the peak of the user's checkpoints
-_PRICE_OF_GAIN = 0.2  # below those, 1% of the peak is worth so many percent of the step's time
+_COST_OF_HALVING = 0.1  # of the step's time, that is paid to halve that peak
 
 TraceOf = Callable[[Form, float], Trace]
 """The trace of a form, with the measured workspace of the kernels of up to so many bytes."""
@@ -263,12 +263,14 @@ class CheckpointedLevels(Levels):
         closed = super().default()
 
         def is_quick(schedule: Schedule | None) -> bool:
-            gain = 1 - schedule.peak / closed.peak if schedule else 0
-            return bool(schedule and schedule.time <= closed.time * (1 + _PRICE_OF_GAIN * gain))
+            if schedule is None:
+                return False
+            halvings = math.log2(max(1, closed.peak / max(schedule.peak, 1)))
+            return schedule.time <= closed.time * (1 + _COST_OF_HALVING * halvings)
 
         limits = (closed.peak * _STEP_DOWN**count for count in range(_MOST_STEPS))
         aimed = (self._opened.aimed_at(limit) for limit in limits)
-        found = [self._opened.default(), *takewhile(is_quick, aimed)]
+        found = [self._opened.default(), self._opened._usual[-1].top, *takewhile(is_quick, aimed)]
         quick = filter(is_quick, self._under(closed, found))
         return min([closed, *quick], key=attrgetter("peak"))
 

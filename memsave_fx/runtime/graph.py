@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memsave_fx.capture.dynamo import Caller, adopt, find_caller, modules_in
+from memsave_fx.capture.dynamo import Caller, adopt, find_caller, modules_in, without_inputs_of_loss
 from memsave_fx.capture.sharding import is_sharded
 from memsave_fx.compat import private
+from memsave_fx.ir import source
 from memsave_fx.ir.graph import Graph
 from memsave_fx.ir.plan import Kind
 from memsave_fx.options import Options
@@ -44,12 +47,34 @@ class CompiledGraph:
             if not self._graph.enables_gradients:
                 return self._evaluate(scope, inputs)
             scope.state.enables_gradients |= not scope.is_in_step
+        if self._ends_forward_of(scope.state.loss_frame) and self._for_loss:
+            return self._for_loss(*inputs)
         caller = find_caller()
         call = self._call(caller, inputs)
         if not call.may_be_whole and "tile" in scope.options.enabled:
             compile = partial(CompiledGraph, make_runner=self._make_runner)
             divert_formulas(caller, self._ends_in_branch, scope, compile)
         return scope.run(call)
+
+    def _ends_forward_of(self, module: object) -> bool:
+        """Whether the graph is called by that module's `forward`, which then returns."""
+        if module is None or self._ends_in_break:
+            return False
+        frames = source.frames(sys._getframe())
+        frame = next((f for f in frames if source.is_model_file(f.f_code.co_filename)), None)
+        is_forward = frame and "forward" in frame.f_code.co_name
+        return bool(frame and is_forward and frame.f_locals.get("self") is module)
+
+    @cached_property
+    def _for_loss(self) -> CompiledGraph | None:
+        """A twin that need not make the logits whole. None if it would be no different."""
+        if not (graph := without_inputs_of_loss(self._graph)):
+            return None
+        twin = copy.copy(self)
+        vars(twin).update(
+            _graph=graph, _runners={}, _excluding=WeakIdKeyDictionary(), _for_loss=None
+        )
+        return twin
 
     def _evaluate(self, scope: Scope, inputs: Sequence[Any]) -> Any:
         """Nothing is kept for backward, so only tiles can lower the peak."""

@@ -140,7 +140,8 @@ class Hold(Slot):
                 "A tensor that a replay needs was freed or resized after the forward pass. "
                 "Name the module that reads it in `exclude`."
             )
-        if self.chain and value.fingerprint:
+        is_stray = private.active_fake_mode() and not private.is_fake(tensor)  # in a rehearsal
+        if self.chain and value.fingerprint and not is_stray:
             fingerprint, value.fingerprint = value.fingerprint, None
             fingerprint.check(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
         return tensor

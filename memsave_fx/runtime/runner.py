@@ -143,6 +143,7 @@ class Runner:
         if role is Role.FOLLOWED:
             data = (t for t in tensors_in(inputs) if not isinstance(t, torch.nn.Parameter))
             goal = goal._replace(has_trained_data=any(t.requires_grad and t.is_leaf for t in data))
+            goal = goal._replace(may_offload=options.offload is not None)
         try:
             if shortest:
                 goal = goal._replace(eager=eager_footprint(self.graph, shortest, options, goal))

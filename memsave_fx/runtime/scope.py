@@ -262,6 +262,14 @@ class Scope:
             if not self.state.sees_loss:
                 _waiting[self._limits] = self
 
+    def measure_backward(self, backward: Callable[[], object]) -> None:
+        """For a pass that was left to a caller, who has handed it back."""
+        self._measurement.run(backward)
+        if self.follower and self.follower.follows_backward:
+            self.peak = self.follower.tape.limit.peak
+        else:
+            self._note_peak()
+
     def backward_inside(self, roots: object, backward: Callable[[], None]) -> None:
         """For a compiled function that runs `backward` itself. That ends its step."""
         assert self.follower

@@ -35,6 +35,7 @@ class StepState:
         self.resident = ResidentCeiling()
         self.measures_next = False  # whether the latest step was on a path with no measured peak
         self.enables_gradients = False  # whether its code has switched them on by itself
+        self.loss_frame: object = None  # a module of whose results only the loss will be read
         self.has_many_calls = False  # whether a step has called it twice
         self.is_retained = False  # whether a backward pass has retained the graph
         self.is_higher_order = False  # whether a step has taken gradients of gradients

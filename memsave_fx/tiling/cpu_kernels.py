@@ -138,11 +138,13 @@ def trims_keys(op: Op) -> bool:
 def _attend(op: Op, is_unread: bool, *args: Any, attn_mask: Tensor, **rest: Any) -> Any:
     """Only to the keys that some query of the tile may see. The kernel would score them all."""
     query, key, value, *others = args
-    if not private.is_fake(attn_mask) and attn_mask.shape[-1] == key.shape[-2]:
+    if attn_mask.shape[-1] == key.shape[-2] > 1:
         is_seen = attn_mask.amax(list(range(attn_mask.dim() - 1))) != -torch.inf
-        seen = is_seen.nonzero()[:, 0]
+        # For the analysis, the slice that takes the most memory.
+        seen = [1, len(is_seen) - 1] if private.is_fake(is_seen) else is_seen.nonzero()[:, 0]
         keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
-        key, value, attn_mask = key[:, :, keys], value[:, :, keys], attn_mask[..., keys]
+        key, value = key[:, :, keys], value[:, :, keys]
+        attn_mask = attn_mask[..., keys].contiguous()
     return op.func(query, key, value, *others, attn_mask=attn_mask, **rest)
 
 

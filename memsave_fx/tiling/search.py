@@ -27,6 +27,7 @@ _PASSES, _MIN_WORK = 8, 5_000  # over the operands of the graph's kernels, betwe
 _EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forward pass
 _TIGHTEST = 3
 _PAIRING = 16  # a tensor of pairs of rows is at least so many times the size of those rows
+_THIN = 8  # a weight of low rank is at least so many times as long as it is wide
 _JOINT_LAYERS = 2  # of a network on such pairs, that the default reruns
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
@@ -98,6 +99,12 @@ def is_head(op: Op, largest: int) -> bool:
     """Whether it is a product that expands its input to nearly `largest` elements."""
     is_product = op.kernel.is_heavy and op.kernel.name in ("mm", "addmm", "bmm")
     return is_product and op.results[0].numel >= max(largest / 4, 2 * op.inputs[-2].numel)
+
+
+def _is_low_rank(op: Op) -> bool:
+    """Whether it is a product with a weight as thin as an adapter's."""
+    shape = op.inputs[-1].shape if op.kernel.name in ("mm", "addmm") else (1,)
+    return _THIN * min(shape) <= max(shape)
 
 
 def _reads_pairs(op: Op) -> bool:
@@ -238,7 +245,8 @@ class _Search:
             if op.kernel.is_random:
                 return 8 * op.results[0].numel > floor
             is_large = any(value.numel > floor for value in op.inputs + op.results)
-            return not op.kernel.is_heavy or (is_large and not _is_wall_of_attention(op))
+            is_light = not op.kernel.is_heavy or _is_low_rank(op)
+            return is_light or (is_large and not _is_wall_of_attention(op))
 
         for window, loop in self._loop(seed, floor, admits):
             yield window, loop, spared(loop, 0) - _rebuilt(loop) > seed.nbytes / 4
@@ -327,6 +335,8 @@ class _Search:
                 edge = sum(value.nbytes for value, axis in loop.inputs + loop.outputs if axis)
                 inner = max(edge, sum(value.nbytes for value in loop.inner))
                 size = max(size, loop.size * edge // (inner << self._tightness))
+            if not self.count and any(map(_is_attention, loop.body)):
+                size = max(size, weights // 4)  # as each tile makes gradients for all the keys
             # In whole rows, so that a smaller input never gets a larger tile than was planned for.
             sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
         window = range(window.start, self._end_of_results(window[-1]))

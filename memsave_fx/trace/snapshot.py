@@ -325,6 +325,8 @@ class Snapshot:
             yield getattr(function, "__wrapped__", None), None, name, depth
             return
         self._names |= (named := names_in(code))
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        yield from ((value, None, name, depth + 1) for value in defaults)
         names = [name for name in named if name in scope or name in _globals_set(code)]
         imported = (vars(scope[name]) for name in names if _is_users_module(scope.get(name)))
         others = [_globals(other, named & other.keys()) for other in imported]

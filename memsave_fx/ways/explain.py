@@ -24,6 +24,9 @@ from memsave_fx.ir.device import Device
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.runtime.state import Limits, StepState
+from memsave_fx.ways.attach.api import is_transformers_trainer
+from memsave_fx.ways.attach.method import Attached
+from memsave_fx.ways.attach.transformers_run import TrainersRun, with_measured
 from memsave_fx.ways.rewrite import example_call, original
 from memsave_fx.ways.step import Step, check_exclude, find_loss
 
@@ -46,6 +49,8 @@ def explain(
     """Predicts the peaks of one training step, and says what becomes of each kept storage.
 
     The step runs on fake tensors, so the model may be too big to train, or on the meta device.
+    A Transformers `Trainer` gets a verdict on its own model, first batch and arguments, and once
+    it has trained under `attach`, the measured figures too.
 
     Args:
         loss_fn: Takes the model's output and returns the loss. By default the loss is the output's
@@ -61,6 +66,10 @@ def explain(
         raise OptionError(
             f"Unknown `capture`: {capture!r}. The valid ones are: {', '.join(_CAPTURES)}."
         )
+    if is_transformers_trainer(model):
+        if any(given is not None for given in (example_args, example_kwargs, loss_fn)):
+            raise OptionError("A Trainer has its own data and loss, so give neither.")
+        return _explain_trainer(model, gpu, optimizer, frozen_bits, options)
     if isinstance(step := getattr(model, "__func__", model), Step):
         model = step.function if step is model else MethodType(step.function, model.__self__)  # type: ignore[attr-defined]
         capture, options = "step", step.options.to_dict() | options
@@ -96,6 +105,35 @@ def explain(
         explain_with = partial(_explain, loss, args, kwargs, lambda loss: loss, capture, device)
     inputs = tensors_in((args, kwargs))
     return explain_run(model, inputs, explain_with, rehearse, parsed, gpu, optimizer, frozen_bits)
+
+
+def _explain_trainer(
+    trainer: Any, gpu: str | None, optimizer: Any, frozen_bits: int | None, given: dict[str, Any]
+) -> Report:
+    attached = trainer.compute_loss if isinstance(trainer.compute_loss, Attached) else None
+    options = Options.parse((attached.options.to_dict() if attached else {}) | given, _ARGUMENTS)
+    device = None if gpu is None else gpu_named(gpu)
+    with TrainersRun.rehearsed(trainer) as run:
+        # A trainer branches on values for its metrics, which take no memory to speak of.
+        subject = partial(Subject, run.loss, (), run.batch, find_loss, device, guesses=True)
+
+        def explain_with(parsed: Options) -> Report:
+            return explain_compiled(subject(), Limits(StepState(parsed, sees_loss=True)))
+
+        @torch.enable_grad()
+        def rehearse() -> Curve:
+            return Curve.of((call := subject()).eager(), call.device)
+
+        if options.budget and options.memory is None and gpu is None:
+            report = explain_with(replace(options, offload=None))
+        else:
+            whole = replace(options, budget=None), gpu, optimizer or run.optimizer, frozen_bits
+            inputs = tensors_in(run.batch)
+            report = explain_run(
+                trainer.model, inputs, explain_with, rehearse, *whole, run.needs_all
+            )
+    report = replace(report, notes=(*report.notes, *run.notes))
+    return with_measured(report, trainer, attached.step) if attached else report
 
 
 def _loss_alone(model: Any, loss_fn: Any, /, *args: Any, **kwargs: Any) -> Any:

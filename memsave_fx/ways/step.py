@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.optim import Optimizer
 
+from memsave_fx.capture.ddp import InlinedWrappers
 from memsave_fx.compat import features, frames, private
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.explain.rehearsal import Subject, explain_compiled, make_runner
@@ -45,8 +46,7 @@ class Step:
             raise OptionError(
                 f"`step` takes a function that returns the loss, not {type(function).__name__}."
             )
-        has_limit = bool(options.budget) or options.memory is not None
-        features.check(has_limit)  # since a pickle has options that were parsed elsewhere
+        features.check(options.has_limit)  # since a pickle has options that were parsed elsewhere
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.options = options
@@ -56,12 +56,14 @@ class Step:
         self._update = update
         self.fitter = fitter = Fitter(self.state, (function, backward))
         if update:
-            fitter.updater = Updater(*update, fitter.store, has_limit, bool(backward))
+            fitter.updater = Updater(*update, fitter.store, options.has_limit, bool(backward))
         self._filter = TraceFilter(self.state)
         self._compiled = frames.compiled_apart(function, graph_for, self._filter)
         self._has_checked_exclude = not options.exclude
         self._mode = private.new_fake_mode()
-        self._latest: tuple[Any, Options, int | None, int | None] | None = None
+        self._wrappers: InlinedWrappers | None = None
+        self._latest: tuple[Any, Options, int | None] | None = None
+        self.measured_peak: int | None = None  # of the latest step
         self._report: Report | None = None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -86,10 +88,26 @@ class Step:
 
     def _call(self, args: Any, kwargs: Any, scope: Scope) -> Any:
         arguments = replace_tensors((args, kwargs), self._stand_in)
-        result = self._finish(scope, scope.forward(self._compiled, args, kwargs))
-        self._latest = arguments, scope.options, scope.peak, self.state.limit
+        result = self._finish(scope, self._forward(scope, args, kwargs))
+        self._latest = arguments, scope.options, self.state.limit
+        self.measured_peak = scope.peak
         self._report = None
         return result
+
+    def _forward(self, scope: Scope, args: Any, kwargs: Any) -> Any:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return scope.forward(self._compiled, args, kwargs)
+        if self._wrappers is None:
+            modules = Snapshot(self.function, args, kwargs).modules()
+            self._wrappers = InlinedWrappers(modules, self._has_one_loss)
+        with self._wrappers.inlined() as end:
+            result = scope.forward(self._compiled, args, kwargs)
+            end(find_loss(result))
+        return result
+
+    @property
+    def _has_one_loss(self) -> bool:
+        return self._backward is not False
 
     def _finish(self, scope: Scope, result: Any) -> Any:
         with scope.closed_on_error():
@@ -118,7 +136,7 @@ class Step:
         if self._latest is None:
             raise MemsaveError("No step has run yet. Run one, or use memsave_fx.explain().")
         if self._report is None:
-            (args, kwargs), options, peak, limit = self._latest
+            (args, kwargs), options, limit = self._latest
             state = _QuietState(replace(options, strict=False), sees_loss=True)
             state.is_offloading = self.state.is_offloading
             limits = Limits(state)
@@ -128,7 +146,9 @@ class Step:
                 report = replace(report, notes=(*report.notes, f"memsave {note}"))
             notes = dict.fromkeys((*report.notes, *self._filter.failures))
             report = replace(report, notes=(*notes,))
-            self._report = replace(report, measured_peak=peak, budget=limit or report.budget)
+            self._report = replace(
+                report, measured_peak=self.measured_peak, budget=limit or report.budget
+            )
         return self._report
 
 

@@ -22,6 +22,10 @@ def cnn():
     blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(4)]
     return nn.Sequential(*sum(blocks, ()), nn.AdaptiveAvgPool2d(1))
 
+def tokens():
+    blocks = [(nn.LayerNorm(32), nn.GELU()) for _ in range(6)]
+    return nn.Sequential(nn.Embedding(10, 32), *sum(blocks, ()), nn.Linear(32, 1))
+
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()
@@ -128,6 +132,15 @@ def test_largest_batch_fits_and_the_next_does_not(explain):
         memsave_fx.explain(model, batch(lean + 1), budget="2MiB")
 
 
+def test_longest_context_fits_and_the_next_does_not(explain):
+    line = "own.py:tokens --input 2x64:int64 --device cpu --budget 1MiB --longest-context --json"
+    eager, lean = json.loads(explain(f"{line} --skip tile"))["longest_context"].values()
+    assert 64 < eager < lean
+    model, rows = sys.modules["own"].tokens(), lambda n: (torch.ones(2, n, dtype=torch.int64),)
+    assert memsave_fx.explain(model, rows(eager)).eager_peak <= 2**20
+    assert memsave_fx.explain(model, rows(eager + 1)).eager_peak > 2**20
+
+
 @settings(derandomize=True, database=None)
 @given(st.integers(0, 10**6), st.integers(1, 1000), st.integers(0, 10**7), st.integers(1, 300))
 def test_search_is_exact_and_short(floor, slope, budget, start):
@@ -194,6 +207,7 @@ print(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0], file
         (f"{CNN} --exclude head", "matches no module"),
         (f"{CNN} --freeze linear", "matches no parameter"),
         (f"{CNN} --largest-batch --budget 50%", "needs a size"),
+        (f"{CNN} --longest-context", "needs a size"),
         (f"{CNN} --plot nowhere/memory.png", "no folder"),
         (f"{CNN} --plot memory.txt", ".png"),
         (f"{CNN} --dtype int64", "floating"),

@@ -21,10 +21,12 @@ from torch import nn
 from torch._prims_common import suggest_memory_format
 
 import memsave_fx
-from memsave_fx.compat import modes
+from memsave_fx.compat import modes, private
 from memsave_fx.devices import checks, copies
+from memsave_fx.machine.hosted import Hosted
 from memsave_fx.machine.order import Gradients, Order
 from memsave_fx.ops import dropout, shortcuts
+from memsave_fx.trace import saves
 from tests import models
 from tests.devices.test_checks import Jitter
 from tests.helpers import Net, assert_same, image, step
@@ -258,3 +260,34 @@ def test_activations_go_to_the_host(remade):
     memsave_fx.step(loss, budget="min", offload="cpu", exclude="*")(x)
     assert set(remade) == {"fetch from the offload store"}
     assert_same(*([p.grad.cpu() for p in m.parameters()] for m in (model, eager)))
+
+
+@pytest.mark.parametrize("is_on_host", [False, True])
+def test_frozen_weights_stream_from_the_host(is_on_host, tmp_path, monkeypatch):
+    monkeypatch.setattr("memsave_fx.machine.residency._ROOM_TO_STAY", 2**30)
+    layers = (layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.LayerNorm(256)))
+    model = nn.Sequential(*layers)
+    for layer in model[::2]:
+        layer.weight.requires_grad_(False)
+    eager, x = on_sim(copy.deepcopy(model), torch.randn(8, 256))
+    train = memsave_fx.step(lambda: model(x).square().sum(), memory="1TiB", offload="cpu")
+    if is_on_host:
+        train.fitter.prepare(SIM)
+    frozen = [layer.weight for layer in model.to(SIM)[::2]]
+    on_host = lambda tensors: [t.cpu() for t in tensors if t is not None]
+    for _ in range(3):
+        train(), eager(x).square().sum().backward()
+        for each in model, eager:
+            each[0].weight.data[5:9] += 1
+            each.state_dict()["2.weight"].mul_(2)
+    assert all(type(weight) is Hosted and weight.device == SIM for weight in frozen)
+    assert_same(*(on_host(w.grad for w in m.parameters()) for m in (model, eager)))
+    saved = [t for node in saves.walk([model(x).grad_fn]) for *_, t in private.saved_by(node)]
+    assert {type(t) for t in saved if t.shape == (256, 256)} == {Hosted}
+    with torch.inference_mode():
+        assert_same(*on_host(m(x) for m in (model, eager)))
+    assert_same(*on_host(m(x) for m in (copy.deepcopy(model), eager)))
+    torch.save({"state": model.state_dict()["0.weight"], "weight": frozen[0]}, tmp_path / "saved")
+    assert_same([*torch.load(tmp_path / "saved").values()], on_host([eager[0].weight] * 2))
+    model.load_state_dict({name: 0 * t for name, t in eager.state_dict().items()})
+    assert not any(weight.cpu().any() for weight in frozen)

@@ -26,7 +26,7 @@ def start(*args):
         "ddp_by_buckets fsdp_whole collectives",
         pytest.param("no_sync fsdp_minimum", marks=pytest.mark.slow),
         pytest.param("ddp_round_the_backend ddp_round_rewrite", marks=pytest.mark.slow),
-        pytest.param("ddp_in_step fsdp_in_step", marks=pytest.mark.slow),
+        pytest.param("ddp_in_step fsdp_in_step loss_of_ddp", marks=pytest.mark.slow),
         pytest.param("trainer_on_ddp trainer_on_fsdp", marks=pytest.mark.slow),
     ],
 )

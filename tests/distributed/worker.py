@@ -135,6 +135,29 @@ def ddp_in_step():
     check_step(ddp, 0.4)
 
 
+def loss_of_ddp():
+    """The wrapper does not part the head from its loss, however it is called."""
+    from tests.models import language_model
+
+    torch.manual_seed(dist.get_rank())
+    tokens = torch.randint(6000, (4, 128))
+    for unused in False, True:
+        results = []
+        for wrap in lambda loss: lambda: loss().backward(), memsave_fx.step:
+            inner = language_model()
+            inner.spare = nn.Parameter(torch.ones(1), requires_grad=unused)
+            model = DistributedDataParallel(inner, find_unused_parameters=unused)
+            train = wrap(lambda model=model: model(input_ids=tokens, labels=tokens).loss)
+            for _ in range(2):
+                with model.no_sync():
+                    train()
+                peak = peak_bytes(train)
+            results.append((peak, [weight.grad for weight in model.parameters()]))
+        (most, expected), (peak, found) = results
+        torch.testing.assert_close(found, expected)
+        assert peak < 0.25 * most, (peak, most)
+
+
 def fsdp_in_step():
     check_step(fsdp, 0.85, gathered=2 * sum(w.nbytes for w in blocks()[0][0].parameters()))
 
@@ -150,7 +173,7 @@ def check_attached(make):
         results.append((peak, (logged, local)))
     (most, expected), (peak, found) = results
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
-    assert peak < 0.6 * most, (peak, most)
+    assert peak < 0.25 * most, (peak, most)  # the logits alone are over 0.3
     assert graphs
 
 

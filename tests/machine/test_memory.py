@@ -17,7 +17,7 @@ from memsave_fx.machine import limit as room
 from memsave_fx.meter import peak_bytes
 from memsave_fx.options import Options
 from tests.helpers import Net, assert_same, step, step_peak
-from tests.models import chain
+from tests.models import chain, language_model
 
 HELD = 2**30
 
@@ -255,3 +255,35 @@ def test_with_no_limit_resident_memory_falls_with_the_allocators_peak():
     command = [sys.executable, "-c", RESIDENT]
     lean, eager = (int(subprocess.check_output([*command, way])) for way in ("lean", "eager"))
     assert lean < eager
+
+
+@pytest.mark.slow
+def test_the_inputs_of_checkpointed_blocks_are_offloaded(tmp_path):
+    model = language_model(
+        lora=True, words=200, hidden_size=128, intermediate_size=256, num_hidden_layers=24
+    )
+    model.gradient_checkpointing_enable()
+    tokens, eager = torch.randint(200, (8, 256)), copy.deepcopy(model)
+    loss = lambda m: m(input_ids=tokens, labels=tokens).loss
+    options = {"budget": "14MiB", "skip": "tile"}  # the 24 inputs take 24 MiB
+    with pytest.raises(memsave_fx.BudgetError):
+        memsave_fx.step(loss, **options)(model)
+    train = memsave_fx.step(loss, offload=tmp_path, **options)
+    train(model), model.zero_grad()
+    assert peak_bytes(lambda: train(model)) <= 14 * 2**20
+    loss(eager).backward()
+    assert_same(*([w.grad for w in m.parameters()] for m in (model, eager)))
+
+
+def test_a_plan_serves_as_long_as_it_fits_what_memory_leaves(monkeypatch, machine, planned):
+    model, x = chain()
+    left = 4 * step_peak(model, model, x)
+    train = memsave_fx.step(lambda: model(x).sum(), memory=HELD + left, skip="tile")
+    for taken in 0, left // 2:
+        monkeypatch.setattr(memory.Host, "held", lambda self, taken=taken: HELD + taken)
+        train(), model.zero_grad()
+    assert len(planned) == 1
+    monkeypatch.setattr(memory.Host, "held", lambda self: HELD + left - left // 8)
+    train(), model.zero_grad()
+    assert len(planned) == 2
+    assert peak_bytes(train) <= left // 8

@@ -120,3 +120,23 @@ def uncompiled(model: Any) -> Any:
             else functools.partial(inner, *model.args, **model.keywords)
         )
     return getattr(model, "_torchdynamo_orig_callable", model)
+
+
+def has_saved_buffers(module: nn.Module) -> bool:
+    """Of its own. Those that `state_dict` leaves out are constants, such as rotary frequencies."""
+    return bool(module._buffers.keys() - module._non_persistent_buffers_set)
+
+
+def is_ordinary_ddp(wrapper: Any) -> bool:
+    """Whether its work round a forward pass needs nothing of that pass but the loss."""
+    is_special = wrapper.static_graph or wrapper.mixed_precision or wrapper._join_config.enable
+    is_special = is_special or wrapper._use_python_reducer or wrapper._delay_all_reduce_params
+    return not (is_special or hasattr(wrapper, "buffer_hook"))
+
+
+def ddp_before_forward(wrapper: Any) -> None:
+    torch.nn.parallel.DistributedDataParallel._pre_forward(wrapper, None)
+
+
+def ddp_after_forward(wrapper: Any, loss: object) -> None:
+    torch.nn.parallel.DistributedDataParallel._post_forward(wrapper, loss)

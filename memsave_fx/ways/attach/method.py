@@ -47,10 +47,15 @@ class Attached:
 class TrainersStep(Step):
     """It is for the trainer to say what a loss may be, such as None for a batch to skip."""
 
-    waiting: Scope | None = None  # for the trainer's backward, if the update is ours
+    is_driven = False  # whether the trainer's backward passes will come by us
+    waiting: Scope | None = None  # for the next of those
+
+    @property
+    def _has_one_loss(self) -> bool:
+        return True
 
     def _finish(self, scope: Scope, result: Any) -> Any:
         loss = find_loss(result)
-        self.waiting = scope if self.fitter.updater else None
+        self.waiting = scope if self.is_driven else None
         self.fitter.leave_backward(scope, loss if isinstance(loss, Tensor) else None)
         return result

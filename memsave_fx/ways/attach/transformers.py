@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from memsave_fx.capture.input_hook import replace_input_hooks
 from memsave_fx.compat import private
 from memsave_fx.compat.patching import wrapped
 from memsave_fx.devices.speeds import device_of
+from memsave_fx.errors import OptionError
 from memsave_fx.options import Options
 from memsave_fx.runtime.scope import running
 from memsave_fx.ways.attach.method import Attached
@@ -22,23 +25,49 @@ from memsave_fx.ways.step import Step
 
 _is_loss_only = ContextVar("is_loss_only", default=False)
 _BUDGET_PER_ELEMENT = 128  # bytes, so that six blocks in float32 take a fifth of a budget
+# By package: the oldest major release that will do, one that is tested, and what is wrong before.
+_RELEASES = {
+    "transformers": (5, "5.27", "makes its masks under `vmap`, where no plan can be made"),
+    "trl": (1, "1.21", "reads the whole logits for its metrics"),
+}
 _WORDS = 128  # a block of the vocabulary has a multiple of this many
 
 
 def attach(trainer: Any, options: Options) -> None:
+    _check_releases(trainer)
+    options = _with_compiler(trainer.args, options)
     _ComputeLoss.install(trainer, "compute_loss", options)
-    has_limit = bool(options.budget) or options.memory is not None
-    for kind, name, is_needed in (
-        (TrainingLoop, private.TRAINING_LOOP, has_limit),
-        (LoadWeights, private.LOAD_WEIGHTS, options.memory is not None),
-    ):
-        if is_needed:
-            kind.install(trainer, name, options)
-        elif isinstance(earlier := vars(trainer).get(name), kind):
-            earlier.remove()
+    TrainingLoop.install(trainer, private.TRAINING_LOOP, options)
+    LoadWeights.install(trainer, private.LOAD_WEIGHTS, options)
     # Another `prediction_step` may read the outputs, whatever it is asked for.
     if type(trainer).prediction_step.__module__.startswith("transformers."):
         _PredictionStep.install(trainer, "prediction_step", options)
+
+
+def _check_releases(trainer: Any) -> None:
+    for package in dict.fromkeys(kind.__module__.split(".")[0] for kind in type(trainer).__mro__):
+        if package in _RELEASES:
+            (oldest, tested, cause), found = _RELEASES[package], sys.modules[package].__version__
+            if int(found.split(".")[0]) < oldest:
+                raise OptionError(
+                    f"`attach` cannot save memory with {package} {found}, which {cause}. Install "
+                    f"{oldest} or later; {tested} is tested: pip install --upgrade {package}"
+                )
+
+
+def _with_compiler(args: Any, options: Options) -> Options:
+    """The trainer's own compiler would only be traced through."""
+    if not args.torch_compile or options.compiler == "inductor":
+        return options
+    if args.torch_compile_backend == "memsave":
+        return options
+    if args.torch_compile_backend != "inductor":
+        raise OptionError(
+            f"`attach` compiles the model itself, and cannot use {args.torch_compile_backend!r}. "
+            'Leave `torch_compile_backend` out, or make it "inductor".'
+        )
+    compiler = {"compiler": "inductor", "inductor_mode": args.torch_compile_mode}
+    return Options.parse(options.to_dict() | compiler)
 
 
 class _ComputeLoss(Attached):
@@ -54,8 +83,28 @@ class _ComputeLoss(Attached):
             step = self._loss_alone
             step.state.limit = self.step.state.limit
             step.fitter = self.step.fitter  # which streams the weights
-        with _smaller_blocks() if "tile" in self.options.enabled else contextlib.nullcontext():
+        if args and torch.is_grad_enabled():
+            args = private.uncompiled(args[0]), *args[1:]
+            step.state.loss_frame = self._loss_frame(kwargs)
+        with smaller_blocks() if "tile" in self.options.enabled else contextlib.nullcontext():
             return step(*args, **kwargs)
+
+    def _loss_frame(self, kwargs: dict[str, Any]) -> Any:
+        """The model, if nothing will read what its `forward` returns but for the loss."""
+        trainer = self.owner
+        is_stock = getattr(self.__wrapped__, "__module__", None) == "transformers.trainer"
+        has_own_loss = trainer.label_smoother or trainer.compute_loss_func
+        if not is_stock or has_own_loss or kwargs.get("return_outputs"):
+            return None
+        inner = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+        modules = [
+            trainer.model_wrapped,
+            *takewhile(lambda m: m is not inner, trainer.model.modules()),
+        ]
+        hooks = (hook for m in (*modules, inner) for hook in private.forward_hooks(m).values())
+        code = (*hooks, *(type(module).forward for module in (*modules, inner)))
+        homes = {str(getattr(each, "__module__", "")).split(".")[0] for each in code}
+        return inner if homes <= {"torch", "transformers", "peft"} else None
 
 
 def _without_outputs(compute_loss: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +123,7 @@ class _PredictionStep(Attached):
             _is_loss_only.reset(token)
 
 
-def _smaller_blocks() -> contextlib.AbstractContextManager[Any]:
+def smaller_blocks() -> contextlib.AbstractContextManager[Any]:
     """TRL has a fused head and loss of its own, on blocks of 4,096 tokens by 32,768 words. Without
     Triton it holds six such blocks at once, which for most batches is more than the logits."""
     place = private.trl_fused_head()

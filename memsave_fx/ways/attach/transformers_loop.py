@@ -12,6 +12,7 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.compat.patching import wrapped
+from memsave_fx.devices.memory import memory_of
 from memsave_fx.ir.tensors import Layout, is_plain
 from memsave_fx.machine.driven import DrivenUpdater
 from memsave_fx.machine.streaming import WeightStream
@@ -28,8 +29,7 @@ class TrainingLoop(Attached):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self.owner
         with contextlib.ExitStack() as stack:
-            is_ours = isinstance(loss := trainer.compute_loss, Attached)
-            if is_ours and trainer.accelerator.distributed_type in _WHOLE_STATE:
+            if isinstance(loss := trainer.compute_loss, Attached):
                 _Run(trainer, loss.step, stack)
             return self.__wrapped__(*args, **kwargs)
 
@@ -38,6 +38,8 @@ class LoadWeights(Attached):
     """A checkpoint is mapped, and would be resident beside the weights that it is copied to."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.options.memory is None:
+            return self.__wrapped__(*args, **kwargs)
         model = self.owner.model
         with wrapped(model, "load_state_dict", lambda load: partial(_load_streamed, model, load)):
             return self.__wrapped__(*args, **kwargs)
@@ -72,12 +74,19 @@ class _Run:
         self._trainer, self._step, self._stack = trainer, step, stack
         self._fitter = step.fitter
         self._updater: DrivenUpdater | None = None
-        stack.callback(self._fitter.drive, None)
+        step.is_driven = True
+        stack.callback(self._end)
+        if step.options.memory is not None and trainer.args.device.type != "cpu":
+            self._fitter.prepare(trainer.args.device)  # before the loop moves the model there
         self._wrap(trainer, "compute_loss_context_manager", self._begin_step)
         self._wrap(trainer, private.LOAD_STATE, self._load_state)
         self._wrap(trainer, private.SAVE, self._save)
         self._wrap(trainer.accelerator, "backward", self._backward)
         self._wrap(trainer.accelerator, "clip_grad_norm_", self._clip)
+
+    def _end(self) -> None:
+        self._step.is_driven, self._step.waiting = False, None
+        self._fitter.drive(None)
 
     def _wrap(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         """`method` takes the one that it stands in for, and then that one's arguments."""
@@ -108,8 +117,9 @@ class _Run:
 
     def _take_optimizer(self) -> DrivenUpdater | None:
         """The loop makes it, and then wraps it in one of Accelerate's."""
-        outer = self._trainer.optimizer
-        if self._updater is None and self._trainer.accelerator.scaler is None:
+        outer, accelerator = self._trainer.optimizer, self._trainer.accelerator
+        is_known = accelerator.scaler is None and accelerator.distributed_type in _WHOLE_STATE
+        if self._updater is None and is_known and self._step.options.has_limit:
             inner = outer
             while type(inner).__module__ == "accelerate.optimizer":
                 inner = inner.optimizer
@@ -125,13 +135,21 @@ class _Run:
 
     def _backward(self, own: Any, loss: Tensor, **kwargs: Any) -> None:
         scope, self._step.waiting = self._step.waiting, None
-        if self._updater and scope and not kwargs:
-            with self._updater.naming_the_updated(), self._fitter.memory.bounding():
-                self._fitter.backward(scope, own, loss)
-            return
-        if self._updater:
-            self._updater.check_untouched()
-        own(loss, **kwargs)
+        run = partial(own, loss, **kwargs)
+        if loss.is_cpu:
+            memory_of(loss.device).held()  # for `explain`, as much is resident now
+        with contextlib.ExitStack() as stack:
+            if self._updater and scope and not kwargs:
+                stack.enter_context(self._updater.naming_the_updated())
+                stack.enter_context(self._fitter.memory.bounding())
+                run = partial(self._fitter.backward, scope, own, loss)
+            elif self._updater:
+                self._updater.check_untouched()
+            if scope:
+                scope.measure_backward(run)
+                self._step.measured_peak = scope.peak
+            else:
+                run()
 
     def _clip(self, own: Any, *args: Any, **kwargs: Any) -> Any:
         updater = self._updater
@@ -150,7 +168,7 @@ class _Run:
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
         if updater := self._take_optimizer():
-            self._fitter.prepare()
+            self._fitter.prepare(self._trainer.args.device)
         is_offloaded = updater and updater.order.offloads_state
         with updater.loading_state() if updater and is_offloaded else contextlib.nullcontext():
             yield
