@@ -6,11 +6,11 @@ import torch
 
 from benchmarks.fields import FIELDS
 from benchmarks.large import LARGE
-from benchmarks.tuning import TUNING
+from benchmarks.tuning import LONG, TUNING
 from benchmarks.untidy import UNTIDY
 from benchmarks.workloads import MODELS, Workload
 
-WORKLOADS = MODELS | UNTIDY | FIELDS | TUNING | LARGE
+WORKLOADS = MODELS | UNTIDY | FIELDS | TUNING | LONG | LARGE
 
 
 def build(name: str, device: str) -> Workload:

@@ -21,7 +21,7 @@ from benchmarks.catalog import WORKLOADS
 from benchmarks.fields import FIELDS
 from benchmarks.measure import METHODS, Row, add_arguments, compare
 from benchmarks.present import draw, losses, table
-from benchmarks.tuning import TUNING
+from benchmarks.tuning import LONG, TUNING
 from benchmarks.untidy import UNTIDY
 from benchmarks.workloads import MODELS
 
@@ -47,6 +47,8 @@ REMEDIES = {
 def methods_for(workload: str) -> list[str]:
     if workload in FIELDS:
         return ["step", *REMEDIES[workload]]
+    if workload in LONG:
+        return ["step", "step:0.28"]
     has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta", "checkpointed")
     # Selective checkpoints refuse a model that changes a convolution's result in place.
     by_block = ["checkpoint"] if workload == "efficientnet" else BY_BLOCK

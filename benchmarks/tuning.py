@@ -80,4 +80,21 @@ def distill() -> Workload:
     return Workload(student, (), loss, blocks, fused)
 
 
+def long_context(lengths: tuple[int, ...] = (8192,)) -> Workload:
+    """Eager has Transformers' checkpointing on. One hidden state is 8 MiB."""
+    import transformers as hf
+
+    config = hf.LlamaConfig(
+        hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=4,
+        num_key_value_heads=2, vocab_size=4000, max_position_embeddings=8192, use_cache=False,
+    )  # fmt: skip
+    model = hf.LlamaForCausalLM(config).train()
+    model.gradient_checkpointing_enable()
+    tokens = torch.randint(4000, (len(lengths), lengths[0]))
+    mask = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]
+    batch = {"attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
+    return Workload(lora(model), (), lambda run: run(input_ids=tokens, **batch).loss)
+
+
+LONG = {"long": long_context, "long-padded": partial(long_context, (4096, 3000))}
 TUNING = {make.__name__: make for make in (checkpointed, experts, preference, distill)}

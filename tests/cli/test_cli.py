@@ -134,7 +134,7 @@ def test_largest_batch_fits_and_the_next_does_not(explain):
 
 def test_longest_context_fits_and_the_next_does_not(explain):
     line = "own.py:tokens --input 2x64:int64 --device cpu --budget 1MiB --longest-context --json"
-    eager, lean = json.loads(explain(f"{line} --skip tile"))["longest_context"].values()
+    eager, lean = explain(f"{line} --skip tile")["longest_context"].values()
     assert 64 < eager < lean
     model, rows = sys.modules["own"].tokens(), lambda n: (torch.ones(2, n, dtype=torch.int64),)
     assert memsave_fx.explain(model, rows(eager)).eager_peak <= 2**20
