@@ -87,8 +87,8 @@ class Fit:
             lines += ["No batch fits. What would:", *(f"- {each}" for each in self.remedies)]
         if self.longest_context.get("memsave"):
             lines.append(
-                "The longest context that fits this batch is about {memsave:,} tokens with "
-                "memsave, and {eager:,} in eager.".format(**self.longest_context)
+                "If memory grows in proportion, this batch has room for {memsave:,} tokens a row "
+                "with memsave, and {eager:,} in eager.".format(**self.longest_context)
             )
         table = tabulate(rows, headers, colalign=("left", "right", "right"))
         return "\n\n".join((self._verdict(), table, "\n".join(lines)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -19,7 +19,9 @@ class Driver(Protocol):
     """What a trainer tells of its loop."""
 
     accumulate: int
-    clip: float | None
+
+    def clip(self) -> float | None:
+        """The limit on the norm, which may change from step to step."""
 
     def is_last(self) -> bool:
         """Whether an update follows this backward pass."""
@@ -37,9 +39,13 @@ class DrivenUpdater(Updater):
     tells_of_obstacles = False
 
     def __init__(self, optimizer: Optimizer, driver: Driver, store: OffloadStore | None) -> None:
-        super().__init__(optimizer, driver.accumulate, driver.clip, store, True, False)
+        super().__init__(optimizer, driver.accumulate, driver.clip(), store, True, False)
         self._driver = driver
-        self.has_moved = False  # whether a gradient has been used or offloaded since the update
+        self.has_moved = False  # whether the latest backward has used or offloaded gradients
+
+    def begin(self, reached: Sequence[Any]) -> None:
+        self.clip, self.has_moved = self._driver.clip(), False
+        super().begin(reached)
 
     def _obstacle_outside_graph(self) -> str | None:
         if {w for w in self._driver.clipped() if w.requires_grad} != self._weights.keys():
@@ -77,7 +83,9 @@ class DrivenUpdater(Updater):
                 "A second backward pass came after some weights had been updated, so that update "
                 "was wrong. Set `max_grad_norm` to have them updated after backward."
             )
+        self.has_moved = False  # so the trainer clips by itself
         self._norms.clear()
+        self._norm = None
 
     def norm(self) -> Tensor:
         """In the place of clipping. Each gradient is scaled just before its update."""
@@ -107,6 +115,5 @@ class DrivenUpdater(Updater):
     def loading_state(self) -> Iterator[None]:
         """For a `load_state_dict` that takes each large tensor straight to the store."""
         assert self._store
-        self._has_offloaded_state = True
         with each.loading_offloaded(self.optimizer, self._store):
             yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -96,10 +96,12 @@ class Fitter(Limits):
             self._say_why_ordinary()
         return result
 
-    def prepare(self, device: torch.device) -> None:
-        """Makes room before any step, as for weights or state that are about to go to `device`."""
+    def prepare(self, device: torch.device, weights: Iterable[Tensor] = ()) -> None:
+        """Makes room before any step, for state or `weights` that are about to go to `device`."""
+        self.residency.unplaced = {weight for weight in weights if weight.is_cpu}
         self._begin((), device)
         self._fit()
+        self.residency.unplaced = set()
 
     def drive(self, updater: Updater | None) -> None:
         """From now on, for a trainer that makes its optimizer late."""

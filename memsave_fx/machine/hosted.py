@@ -20,24 +20,27 @@ from memsave_fx.ir.tensors import is_plain
 from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.trace.traits import Trait, traits_of, written_tensors
 
-aten = torch.ops.aten
-
 
 class _Home:
     """The values of one weight."""
 
     def __init__(self, place: Tensor, courier: Courier) -> None:
-        self.place, self._courier = place, courier
+        self.place, self.courier = place, courier
         self._version = private.version(place)
+
+    def in_dtype(self, dtype: torch.dtype) -> _Home:
+        """The same bytes."""
+        is_same = dtype == self.place.dtype
+        return self if is_same else _Home(self.place.view(-1).view(dtype), self.courier)
 
     def fetch(self, device: torch.device) -> Tensor:
         if self._version != (version := private.version(self.place)):
             self._version = version
-            self._courier.settle()  # which forgets a copy that was made ahead
-        return self._courier.fetch(self.place, device)
+            self.courier.settle()  # which forgets a copy that was made ahead
+        return self.courier.fetch(self.place, device)
 
     def write(self, part: Tensor, values: Tensor) -> None:
-        self._courier.settle()
+        self.courier.settle()
         part.copy_(values)
 
 
@@ -64,8 +67,7 @@ class Hosted(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        is_view = Trait.VIEW in traits_of(func) and func is not aten.view.dtype
-        if is_view and isinstance(first, cls):
+        if Trait.VIEW in traits_of(func) and isinstance(first, cls):
             return first._view(func, args[1:], kwargs)
         copies: dict[int, Tensor] = {}
 
@@ -84,18 +86,31 @@ class Hosted(Tensor):
 
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Worked out without data, as the place may lie anywhere in its storage."""
-        place = self._home.place
-        shadow = torch.empty_like(place, device="meta")
+        shadow = torch.empty_like(self._home.place, device="meta")
         shadow = shadow.as_strided(self.shape, self.stride(), self.storage_offset())
 
         def hosted(view: Tensor) -> Hosted:
-            start = place.storage_offset() + view.storage_offset()
+            home = self._home.in_dtype(view.dtype)
+            start = home.place.storage_offset() + view.storage_offset()
             return Hosted(
-                self._home, place.as_strided(view.shape, view.stride(), start), self.device
+                home, home.place.as_strided(view.shape, view.stride(), start), self.device
             )
 
         with private.no_dispatch_modes():
             return private.pytree.tree_map_only(Tensor, hosted, func(shadow, *args, **kwargs))
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """They get a home of their own, so any views of the old values keep those."""
+        if not isinstance(values, Hosted):
+            place = values.detach().contiguous().cpu()
+            values = Hosted(_Home(place, self._home.courier), place, values.device)
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        self._home, self.part = values._home, values.part
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with torch.no_grad():
@@ -138,6 +153,7 @@ def host(
         vars(twin).update(vars(weight))
         with contextlib.suppress(RuntimeError):  # if an autograd graph refers to it
             torch.utils.swap_tensors(weight, twin)
+        if isinstance(weight, Hosted):
             found.append(weight)
             for owner in owners:
                 owner.register_state_dict_post_hook(_with_places)

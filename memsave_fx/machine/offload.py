@@ -17,7 +17,7 @@ from torch import Tensor
 from memsave_fx.compat import private
 from memsave_fx.devices.copies import Courier
 from memsave_fx.devices.memory import shared_maps
-from memsave_fx.devices.pages import Pages
+from memsave_fx.devices.pages import Span
 from memsave_fx.errors import MemsaveError
 
 _FILE_BYTES = 2**28  # that one mapped file holds, unless a tensor needs more
@@ -29,6 +29,7 @@ class OffloadStore:
         """`place` is "cpu" or a directory."""
         self._place = place
         self.speed = _HOST_SPEED if place == "cpu" else _DISK_SPEED
+        self.has_state = False  # whether an optimizer's has ever been put here
         self._map: Any = None
         self._used = 0
         self._courier = Courier(overlaps=place == "cpu")
@@ -72,6 +73,14 @@ class OffloadStore:
         self._used += size
         return flat.new_empty(0).set_(storage, 0, *layout)
 
+    def mapped_copy(self, tensor: Tensor) -> Tensor:
+        """Of a tensor that fills its storage. As in a checkpoint's map, a write stays private."""
+        data = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        with self._writing(len(data)), self._new_file() as file:
+            _write(file, data)
+            storage = torch.UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", False, len(data))
+        return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
     def holds(self, tensor: Tensor, device: torch.device) -> bool:
         """Whether `tensor`, which belongs on `device`, is in the store."""
         return tensor.device != device or _is_mapped(tensor)
@@ -92,7 +101,7 @@ class OffloadStore:
     def open(self, place: Tensor) -> None:
         """Makes a place in a file resident, for code that is about to write all of it."""
         if _is_mapped(place):
-            Pages.of(place.untyped_storage()).fetch(for_writing=True)
+            Span.of(place.untyped_storage()).fetch(for_writing=True)
 
     def fetch(self, place: Tensor, device: torch.device) -> Tensor:
         """A copy on `device`."""
@@ -117,9 +126,8 @@ class OffloadStore:
                 host = data.cpu()
             with self._writing(size):
                 files.extend([] if files else [self._new_file()])
-                start, left = files[0].seek(0, os.SEEK_END), _bytes_of(host)
-                while left:
-                    left = left[files[0].write(left) :]
+                start = files[0].seek(0, os.SEEK_END)
+                _write(files[0], host)
             return partial(_read, files[0], start, size, device)
 
         return write
@@ -131,6 +139,12 @@ def _is_mapped(tensor: Tensor) -> bool:
 
 def _bytes_of(data: Tensor) -> memoryview:
     return memoryview((ctypes.c_ubyte * len(data)).from_address(data.data_ptr()))
+
+
+def _write(file: IO[bytes], data: Tensor) -> None:
+    left = _bytes_of(data)
+    while left:
+        left = left[file.write(left) :]
 
 
 def _read(file: IO[bytes], start: int, size: int, device: torch.device) -> Tensor:

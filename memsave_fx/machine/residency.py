@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memsave_fx.compat import private
-from memsave_fx.devices.pages import Pages, is_mapped
+from memsave_fx.devices.pages import MappedFiles, Span
 from memsave_fx.machine import hosted
 from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.machine.streaming import SMALL, WeightStream, parts_of, window_for
@@ -23,10 +23,11 @@ class Residency:
     def __init__(self, store: OffloadStore | None) -> None:
         self.stream = WeightStream(store)  # for a step on a CPU
         self.is_streamed = False
+        self.unplaced: set[Tensor] = set()  # weights that are about to go to the step's device
         self._store = store
         self._device = torch.device("cpu")
         self._frozen: dict[Tensor, list[nn.Module]] = {}  # those that could stream, with owners
-        self._unread: list[Pages] = []
+        self._unread: list[Span] = []
         self._copies = 0  # the most bytes of hosted weights that are on the device at once
 
     def begin(self, modules: Sequence[nn.Module], device: torch.device, is_first: bool) -> None:
@@ -41,7 +42,10 @@ class Residency:
                     owners[weight].append(module)
         # A frozen weight that has a gradient may still be updated.
         frozen = {w: own for w, own in owners.items() if not w.requires_grad and w.grad is None}
-        self._frozen = frozen if device.type == "cpu" else _worth_hosting(frozen)
+        self._frozen = frozen
+        if device.type != "cpu":
+            own = {w: m for w, m in frozen.items() if w.device == device or w in self.unplaced}
+            self._frozen = _worth_hosting(own)
         if self.is_streamed:
             self._stream()
         if is_first and device.type == "cpu":
@@ -52,7 +56,7 @@ class Residency:
     def _note_unread(self, weights: Sequence[Tensor]) -> None:
         with private.no_subclass_overrides():
             storages = (part.untyped_storage() for part in parts_of(weights))
-            self._unread = [*{Pages.of(storage) for storage in storages if is_mapped(storage)}]
+            self._unread = [*set(map(Span.of, filter(MappedFiles().has, storages)))]
 
     def coming(self) -> int:
         """In bytes. A weight that is mapped from a file is not resident until it is read."""
@@ -75,8 +79,8 @@ class Residency:
             return False
         self.is_streamed = True
         self._stream()
-        self._unread = [*set(self._unread).difference(self.stream.pages.values())]
-        return True
+        self._unread = [*set(self._unread).difference(self.stream.spans.values())]
+        return bool(self.stream.spans or self._copies)
 
     def _stream(self) -> None:
         assert self._store

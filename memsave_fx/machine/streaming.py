@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
-from memsave_fx.devices.pages import BLOCK, Pages, is_mapped
+from memsave_fx.devices.pages import BLOCK, MappedFiles, Span, Spans, has_pagemap
 from memsave_fx.ir.tensors import has_own_kernels, is_plain, tensors_in
 from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.trace import saves
@@ -50,7 +50,8 @@ class WeightStream(private.ThreadMode, private.QuickMode):
         super().__init__()
         self.window = 0  # the most bytes that are resident
         self._store = store
-        self.pages: dict[int, Pages] = {}  # by storage
+        self.spans: dict[int, Span] = {}  # by storage
+        self._joined = Spans(())
         self._resident: dict[int, int] = {}  # the bytes of each, from the one that was read first
         self._latest: tuple[int, int] = 0, 0  # the last two that were read
         self._next: dict[tuple[int, int], int] = {}  # what came after each such pair
@@ -64,20 +65,25 @@ class WeightStream(private.ThreadMode, private.QuickMode):
 
     def take(self, weights: Iterable[Tensor]) -> None:
         """Streams these from now on, and takes them out of resident memory."""
-        known, self.pages = self.pages, {}
-        for tensor in parts_of(weights):
-            with private.no_subclass_overrides():
-                self._take(tensor, known)
+        with private.no_subclass_overrides():
+            parts = list(parts_of(weights))
+            for tensor in parts:
+                if self._store and has_pagemap() and _may_move(tensor):
+                    tensor.data = self._store.mapped_copy(tensor.detach())
+            files = MappedFiles()
+            mapped = [tensor for tensor in parts if files.has(tensor.untyped_storage())]
+            self.spans = {
+                private.storage_id(tensor): Span.of(tensor.untyped_storage()) for tensor in mapped
+            }
+        self._joined = Spans(self.spans.values())
+        for span in self.spans.values():
+            self._release(span)
         self._resident.clear()
-        self.window = window_for(max((pages.nbytes for pages in self.pages.values()), default=0))
+        self.window = window_for(max((span.nbytes for span in self.spans.values()), default=0))
 
-    def _take(self, tensor: Tensor, known: dict[int, Pages]) -> None:
-        if self._store and _may_move(tensor):
-            tensor.data = self._store.put(tensor.detach())
-        key, storage = private.storage_id(tensor), tensor.untyped_storage()
-        if known.get(key) == (pages := Pages.of(storage)) or is_mapped(storage):
-            self.pages[key] = pages
-            pages.release()
+    def _release(self, span: Span) -> None:
+        """With what its faults have mapped of the weights on either side."""
+        span.widened(BLOCK).within(self._joined.holding(span) or span).release()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -94,12 +100,12 @@ class WeightStream(private.ThreadMode, private.QuickMode):
 
     @private.never_compiled
     def enter(self, _: object = None) -> None:
-        if self.pages and self not in private.dispatch_modes():
+        if self.spans and self not in private.dispatch_modes():
             private.insert_outermost_mode(self)
 
     def follow_backward(self, result: object) -> None:
         """For a caller who runs it. Autograd puts the modes back after each node."""
-        roots = [tensor.grad_fn for tensor in tensors_in(result)] if self.pages else []
+        roots = [tensor.grad_fn for tensor in tensors_in(result)] if self.spans else []
         for node in saves.walk(roots, self):
             if node.next_functions:  # a leaf's node outlives the step
                 node.register_prehook(self.enter)
@@ -113,7 +119,7 @@ class WeightStream(private.ThreadMode, private.QuickMode):
         with private.no_subclass_overrides():
             if _reads_values(func):
                 keys = (private.storage_id(t) for t in tensors_in(args) if _has_storage(t))
-                if read := [key for key in keys if key in self.pages]:
+                if read := [key for key in keys if key in self.spans]:
                     self._fetch(read)
             return func(*args, **(kwargs or {}))
 
@@ -123,23 +129,23 @@ class WeightStream(private.ThreadMode, private.QuickMode):
             if key != self._latest[1]:
                 self._next[self._latest] = key
                 self._latest = self._latest[1], key
-        sizes = {key: self.pages[key].nbytes + BLOCK for key in keys}
+        sizes = {key: self.spans[key].nbytes + BLOCK for key in keys}
         ahead = self._next.get(self._latest, 0)
-        if pages := None if ahead in self._resident else self.pages.get(ahead):
-            is_room = sum(sizes.values()) + pages.nbytes + BLOCK <= self.window
-            sizes |= {ahead: pages.nbytes + BLOCK} if is_room else {}
+        if span := None if ahead in self._resident else self.spans.get(ahead):
+            is_room = sum(sizes.values()) + span.nbytes + BLOCK <= self.window
+            sizes |= {ahead: span.nbytes + BLOCK} if is_room else {}
         for key in sizes:
             self._resident.pop(key, None)
         self._release_down_to(self.window - sum(sizes.values()))
         self._resident |= sizes
-        if pages and ahead in sizes:
-            self._ahead = [_reader().submit(pages.fetch)]
+        if span and ahead in sizes:
+            self._ahead = [_reader().submit(span.fetch)]
 
     def _release_down_to(self, most: int) -> None:
         while self._resident and sum(self._resident.values()) > most:
             wait(self._ahead)
             del self._resident[key := next(iter(self._resident))]
-            self.pages[key].release()
+            self._release(self.spans[key])
 
 
 def _may_move(tensor: Tensor) -> bool:

@@ -75,7 +75,6 @@ class Updater:
         self.has_changed = False  # whether this call has done what cannot be undone
         self.updating: Callable[[Any], Any] = contextlib.nullcontext  # as in `StepScope`
         self._sums = OffloadedSums(self._store) if self._store else None
-        self._has_offloaded_state = False
         self.has_fallen_back = False  # whether a forward pass has ever shown an obstacle
         self._weights: dict[Tensor, dict[str, Any]] = {}
         self._reached: Sequence[Any] = ()
@@ -191,7 +190,7 @@ class Updater:
 
     def _offload_state(self) -> None:
         if self._store and self.order.offloads_state:
-            self._has_offloaded_state = True
+            self._store.has_state = True
             for weight in self._weights.keys() & self.optimizer.state.keys():
                 each.offload_state(self._store, self.optimizer.state[weight], weight)
 
@@ -404,7 +403,7 @@ class Updater:
         if self._store and self._sums:
             for weight in self._weights:
                 self._sums.fetch(weight)
-                if self._has_offloaded_state:
+                if self._store.has_state:
                     each.fetch_state(self._store, self.optimizer.state.get(weight, {}), weight)
         self._settle()
 

@@ -18,7 +18,7 @@ from torch.utils import serialization
 
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.frames import package_of
-from memsave_fx.devices.pages import Pages, is_mapped
+from memsave_fx.devices.pages import MappedFiles, Span
 from memsave_fx.ir.tensors import is_plain, tensors_in
 from memsave_fx.machine.offload import OffloadStore
 
@@ -190,12 +190,14 @@ def loading_offloaded(optimizer: Optimizer, store: OffloadStore) -> Iterator[Non
         return given | {"state": states}
 
     def offload(_: Optimizer) -> None:
-        for weight, found in large.items():
-            state = optimizer.state[weight]
-            for name, tensor in found.items():
+        files, store.has_state = MappedFiles(), True
+        for weight, state in optimizer.state.items():
+            # Nothing may stay mapped from the checkpoint, which the trainer may overwrite.
+            state.update(private.pytree.tree_map_only(Tensor, Tensor.clone, state))
+            for name, tensor in large.get(weight, {}).items():
                 state[name] = store.put(tensor.to(state[name].dtype))
-                if is_mapped(storage := tensor.untyped_storage()):
-                    Pages.of(storage).release()
+                if files.has(storage := tensor.untyped_storage()):
+                    Span.of(storage).release()
         store.settle()
 
     with (

@@ -28,6 +28,7 @@ _EARLY_TIGHTNESS = 1  # the tightest tiles that take their gradients in the forw
 _TIGHTEST = 3
 _PAIRING = 16  # a tensor of pairs of rows is at least so many times the size of those rows
 _THIN = 8  # a weight of low rank is at least so many times as long as it is wide
+_FEWEST_QUERIES = 128  # in a tile of attention
 _JOINT_LAYERS = 2  # of a network on such pairs, that the default reruns
 _MAX_REACH = 2_000  # nodes on either side of a region's largest tensor
 
@@ -329,14 +330,20 @@ class _Search:
         sizes = self._sizes(weights)._replace(
             is_early=self._goes_early(loop), is_stretch=self.count > 0
         )
+        least = 0
+        if not self.count and any(map(_is_attention, loop.body)):
+            # Each tile makes gradients for all the keys, however few queries it has.
+            least = max(
+                weights // 4, _FEWEST_QUERIES * loop.row_size * (loop.rows > _FEWEST_QUERIES)
+            )
+            sizes = sizes._replace(most=max(sizes.most, least))
         if self._has_budget:
             size = self.tile_size(max(loop.made, key=lambda value: value.numel), weights)
             if self.least and not self.count:  # nor would less beside what crosses its edge whole
                 edge = sum(value.nbytes for value, axis in loop.inputs + loop.outputs if axis)
                 inner = max(edge, sum(value.nbytes for value in loop.inner))
                 size = max(size, loop.size * edge // (inner << self._tightness))
-            if not self.count and any(map(_is_attention, loop.body)):
-                size = max(size, weights // 4)  # as each tile makes gradients for all the keys
+            size = max(size, least)
             # In whole rows, so that a smaller input never gets a larger tile than was planned for.
             sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
         window = range(window.start, self._end_of_results(window[-1]))

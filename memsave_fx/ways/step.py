@@ -61,7 +61,7 @@ class Step:
         self._compiled = frames.compiled_apart(function, graph_for, self._filter)
         self._has_checked_exclude = not options.exclude
         self._mode = private.new_fake_mode()
-        self._wrappers: InlinedWrappers | None = None
+        self._wrappers = InlinedWrappers(self._has_one_loss)
         self._latest: tuple[Any, Options, int | None] | None = None
         self.measured_peak: int | None = None  # of the latest step
         self._report: Report | None = None
@@ -97,12 +97,10 @@ class Step:
     def _forward(self, scope: Scope, args: Any, kwargs: Any) -> Any:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return scope.forward(self._compiled, args, kwargs)
-        if self._wrappers is None:
-            modules = Snapshot(self.function, args, kwargs).modules()
-            self._wrappers = InlinedWrappers(modules, self._has_one_loss)
-        with self._wrappers.inlined() as end:
+        self._wrappers.find(self.function, (*args, *kwargs.values()))
+        with self._wrappers.inlined():
             result = scope.forward(self._compiled, args, kwargs)
-            end(find_loss(result))
+            self._wrappers.arm(find_loss(result))
         return result
 
     @property

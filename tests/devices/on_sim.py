@@ -272,7 +272,7 @@ def test_frozen_weights_stream_from_the_host(is_on_host, tmp_path, monkeypatch):
     eager, x = on_sim(copy.deepcopy(model), torch.randn(8, 256))
     train = memsave_fx.step(lambda: model(x).square().sum(), memory="1TiB", offload="cpu")
     if is_on_host:
-        train.fitter.prepare(SIM)
+        train.fitter.prepare(SIM, model.parameters())
     frozen = [layer.weight for layer in model.to(SIM)[::2]]
     on_host = lambda tensors: [t.cpu() for t in tensors if t is not None]
     for _ in range(3):
@@ -280,6 +280,7 @@ def test_frozen_weights_stream_from_the_host(is_on_host, tmp_path, monkeypatch):
         for each in model, eager:
             each[0].weight.data[5:9] += 1
             each.state_dict()["2.weight"].mul_(2)
+            each[4].weight.data.view(torch.int32)[7].zero_()
     assert all(type(weight) is Hosted and weight.device == SIM for weight in frozen)
     assert_same(*(on_host(w.grad for w in m.parameters()) for m in (model, eager)))
     saved = [t for node in saves.walk([model(x).grad_fn]) for *_, t in private.saved_by(node)]

@@ -26,8 +26,11 @@ def start(*args):
         "ddp_by_buckets fsdp_whole collectives",
         pytest.param("no_sync fsdp_minimum", marks=pytest.mark.slow),
         pytest.param("ddp_round_the_backend ddp_round_rewrite", marks=pytest.mark.slow),
-        pytest.param("ddp_in_step fsdp_in_step loss_of_ddp", marks=pytest.mark.slow),
-        pytest.param("trainer_on_ddp trainer_on_fsdp", marks=pytest.mark.slow),
+        pytest.param(
+            "ddp_in_step fsdp_in_step loss_of_ddp ddp_driven_by_the_function",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("trainer_on_ddp trainer_on_fsdp logits_that_are_read", marks=pytest.mark.slow),
     ],
 )
 def test_workers(cases, tmp_path):

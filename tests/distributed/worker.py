@@ -1,10 +1,11 @@
 """One of two processes. It asserts for itself; `test_distributed.py` starts both."""
 
+import contextlib
 import copy
 import os
 import sys
 import warnings
-from functools import partial
+from functools import partial, wraps
 
 import torch
 import torch.distributed as dist
@@ -158,11 +159,53 @@ def loss_of_ddp():
         assert peak < 0.25 * most, (peak, most)
 
 
+def ddp_driven_by_the_function():
+    """It enters `no_sync` and runs a backward pass by itself."""
+    results = []
+    for wrap in lambda loss: lambda: loss().backward(), memsave_fx.step:
+        inner, x = blocks()
+        model, seen = ddp(inner), []
+
+        def loss(model=model, seen=seen, x=x[:8]):
+            for syncs in False, True:
+                with contextlib.nullcontext() if syncs else model.no_sync():
+                    part = model(x).sum()
+                part.backward()
+                seen.append(gradients(model))
+            with model.no_sync():
+                return model(2 * x).sum()
+
+        train = wrap(loss)
+        train(), train()
+        results.append((seen, gradients(model)))
+    torch.testing.assert_close(*results)
+
+
+def logits_that_are_read():
+    """Under FSDP2, by a `forward` that is patched in."""
+
+    def make(runs):
+        trainer = sharded_trainer(runs)
+        forward = trainer.model.forward
+
+        @wraps(forward)
+        def with_penalty(*args, **kwargs):
+            outputs = forward(*args, **kwargs)
+            outputs.loss = outputs.loss + (0 if outputs.logits is None else outputs.logits.std())
+            return outputs
+
+        trainer.model.forward = with_penalty
+        return trainer
+
+    check_attached(make, share=1)
+
+
 def fsdp_in_step():
     check_step(fsdp, 0.85, gathered=2 * sum(w.nbytes for w in blocks()[0][0].parameters()))
 
 
-def check_attached(make):
+def check_attached(make, share=0.25):
+    """The logits alone are over 0.3 of eager's peak."""
     from tests.ways.attach import runs
 
     results = []
@@ -173,7 +216,7 @@ def check_attached(make):
         results.append((peak, (logged, local)))
     (most, expected), (peak, found) = results
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
-    assert peak < 0.25 * most, (peak, most)  # the logits alone are over 0.3
+    assert peak < share * most, (peak, most)
     assert graphs
 
 
@@ -186,17 +229,18 @@ def trainer_on_ddp():
     check_attached(make)
 
 
-def trainer_on_fsdp():
-    def make(runs):
-        model = runs.language_model()
-        for part in (*model.model.layers, model):
-            fully_shard(part)
-        trainer = runs.plain(FOLDER, model=model, ddp_backend="gloo", max_grad_norm=0)
-        # Accelerate shards only on a GPU, so keep it from wrapping this model in DDP.
-        trainer.accelerator.prepare_model = lambda model, *_, **__: model
-        return trainer
+def sharded_trainer(runs):
+    model = runs.language_model()
+    for part in (*model.model.layers, model):
+        fully_shard(part)
+    trainer = runs.plain(FOLDER, model=model, ddp_backend="gloo", max_grad_norm=0)
+    # Accelerate shards only on a GPU, so keep it from wrapping this model in DDP.
+    trainer.accelerator.prepare_model = lambda model, *_, **__: model
+    return trainer
 
-    check_attached(make)
+
+def trainer_on_fsdp():
+    check_attached(sharded_trainer)
 
 
 def no_sync():

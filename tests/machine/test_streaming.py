@@ -1,6 +1,7 @@
 """Frozen weights that stream."""
 
 import copy
+import ctypes
 import errno
 import os
 
@@ -12,12 +13,13 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx.devices import pages
-from memsave_fx.machine import streaming
+from memsave_fx.machine import hosted, offload, streaming
+from memsave_fx.machine.offload import OffloadStore
 from tests.helpers import assert_same
 from tests.machine.test_memory import HELD, machine  # noqa: F401
 
 pytestmark = [
-    pytest.mark.skipif(not pages._has_pagemap(), reason="asks Linux about pages"),
+    pytest.mark.skipif(not pages.has_pagemap(), reason="asks Linux about pages"),
     pytest.mark.usefixtures("machine"),
 ]
 WIDTH, DEPTH = 1024, 16
@@ -105,6 +107,10 @@ def test_other_weights_move_to_the_store_and_are_still_seen(tmp_path, gauged):
     assert resident(tmp_path) < LAYER
     assert_same(model.scale.grad, eager.scale.grad)
     assert not os.listdir(tmp_path)
+    if not (child := os.fork()):
+        ctypes.memset(model.layers[0].weight.data_ptr(), 0, LAYER)
+        os._exit(0)
+    os.waitpid(child, 0)
     gauged.clear()
     with torch.no_grad():
         assert_same(train(), eager(x).sum())
@@ -132,7 +138,7 @@ def test_a_weight_that_something_else_can_see_is_not_moved(tmp_path):
     trainer("step", model, x, memory=TIGHT, offload=tmp_path)()
     view.zero_(), array.fill(0)
     assert not model.layers[0].weight[5].any() and not model.layers[1].weight.any()
-    assert pages.is_mapped(model.layers[2].weight.untyped_storage())
+    assert pages.MappedFiles().has(model.layers[2].weight.untyped_storage())
 
 
 def test_weights_stay_where_there_is_room(tmp_path, gauged):
@@ -149,17 +155,17 @@ def test_mapped_weights_count_before_they_are_read(tmp_path):
 
 
 def test_a_full_disk_loses_no_weight(tmp_path, monkeypatch):
-    model, x, allocate = Adapted(), torch.randn(4, WIDTH), os.posix_fallocate
+    model, x, write, room = Adapted(), torch.randn(4, WIDTH), offload._write, iter(range(3))
     eager = copy.deepcopy(model)
 
-    def nearly_full(file, start, length):
-        if length > 2 * LAYER:
+    def nearly_full(file, data):
+        if next(room, None) is None:
             raise OSError(errno.ENOSPC, "No space left on device")
-        allocate(file, start, length)
+        write(file, data)
 
     train = trainer("step", model, x, memory=TIGHT, offload=tmp_path)
     with monkeypatch.context() as patch, pytest.raises(memsave_fx.MemsaveError, match="No space"):
-        patch.setattr(os, "posix_fallocate", nearly_full)
+        patch.setattr(offload, "_write", nearly_full)
         train()
     assert_same(model.state_dict(), eager.state_dict())
     train(), eager(x).sum().backward()
@@ -192,3 +198,22 @@ def test_quantised_weights_stream(quantised, tmp_path, gauged, monkeypatch):
     assert len(gauged) >= DEPTH
     assert resident(tmp_path) < LAYER
     assert_same(model.scale.grad, eager.scale.grad)
+
+
+def test_a_hosted_weight_takes_new_data(tmp_path):
+    """On a CPU, as the stand-in device allows no `data =` at all."""
+    layer, x = nn.Linear(8, 8, bias=False).requires_grad_(False), torch.randn(2, 8)
+    hosted.host({layer.weight: [layer]}, torch.device("cpu"), OffloadStore(str(tmp_path)))
+    layer.weight.data = new = torch.randn(8, 8)
+    assert type(layer.weight) is hosted.Hosted
+    assert_same((layer(x), layer.state_dict()["weight"]), (x @ new.T, new))
+    assert_same(layer.double()(x.double()), x.double() @ new.double().T)
+
+
+def test_no_page_is_released_that_holds_part_of_another_tensor(tmp_path, monkeypatch):
+    model, released = mapped(tmp_path)[0], []
+    neighbour = pages.Span.of(model.layers[5].weight.requires_grad_().untyped_storage())
+    monkeypatch.setattr(pages.Span, "release", lambda span: released.append(span))
+    streaming.WeightStream().take(w for w in model.parameters() if not w.requires_grad)
+    assert len(released) == DEPTH - 1
+    assert not any(span.within(neighbour).nbytes for span in released)

@@ -25,7 +25,7 @@ def trl_fused_head() -> tuple[ModuleType, str] | None:
 
 # Methods of Transformers' `Trainer`.
 TRAINING_LOOP = "_inner_training_loop"
-LOAD_WEIGHTS = "_load_from_checkpoint"
+LOAD_WEIGHTS = ("_load_from_checkpoint", "_load_best_model")
 LOAD_STATE = "_load_optimizer_and_scheduler"
 SAVE = "_save_checkpoint"
 # With the loop, all that runs from the start of backward until the gradients are cleared.

@@ -123,7 +123,7 @@ def uncompiled(model: Any) -> Any:
 
 
 def has_saved_buffers(module: nn.Module) -> bool:
-    """Of its own. Those that `state_dict` leaves out are constants, such as rotary frequencies."""
+    """Of its own, that `state_dict` has."""
     return bool(module._buffers.keys() - module._non_persistent_buffers_set)
 
 
@@ -140,3 +140,7 @@ def ddp_before_forward(wrapper: Any) -> None:
 
 def ddp_after_forward(wrapper: Any, loss: object) -> None:
     torch.nn.parallel.DistributedDataParallel._post_forward(wrapper, loss)
+
+
+def global_forward_hooks() -> dict[int, Any]:
+    return torch.nn.modules.module._global_forward_hooks

@@ -7,20 +7,22 @@ import inspect
 import sys
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
-from itertools import takewhile
 from typing import Any
 
 import torch
+from torch import nn
 
 from memsave_fx.capture.input_hook import replace_input_hooks
 from memsave_fx.compat import private
+from memsave_fx.compat.frames import package_of
 from memsave_fx.compat.patching import wrapped
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import OptionError
 from memsave_fx.options import Options
 from memsave_fx.runtime.scope import running
 from memsave_fx.ways.attach.method import Attached
-from memsave_fx.ways.attach.transformers_loop import LoadWeights, TrainingLoop
+from memsave_fx.ways.attach.transformers_loop import TrainingLoop
+from memsave_fx.ways.attach.transformers_weights import LoadWeights
 from memsave_fx.ways.step import Step
 
 _is_loss_only = ContextVar("is_loss_only", default=False)
@@ -30,6 +32,16 @@ _RELEASES = {
     "transformers": (5, "5.27", "makes its masks under `vmap`, where no plan can be made"),
     "trl": (1, "1.21", "reads the whole logits for its metrics"),
 }
+_LIBRARIES = {
+    "builtins",
+    "torch",
+    "transformers",
+    "accelerate",
+    "peft",
+    "bitsandbytes",
+    "kernels",
+    "memsave_fx",
+}
 _WORDS = 128  # a block of the vocabulary has a multiple of this many
 
 
@@ -38,7 +50,8 @@ def attach(trainer: Any, options: Options) -> None:
     options = _with_compiler(trainer.args, options)
     _ComputeLoss.install(trainer, "compute_loss", options)
     TrainingLoop.install(trainer, private.TRAINING_LOOP, options)
-    LoadWeights.install(trainer, private.LOAD_WEIGHTS, options)
+    for name in private.LOAD_WEIGHTS:
+        LoadWeights.install(trainer, name, options)
     # Another `prediction_step` may read the outputs, whatever it is asked for.
     if type(trainer).prediction_step.__module__.startswith("transformers."):
         _PredictionStep.install(trainer, "prediction_step", options)
@@ -85,26 +98,38 @@ class _ComputeLoss(Attached):
             step.fitter = self.step.fitter  # which streams the weights
         if args and torch.is_grad_enabled():
             args = private.uncompiled(args[0]), *args[1:]
-            step.state.loss_frame = self._loss_frame(kwargs)
+            wants_outputs = any(args[2:3]) or kwargs.get("return_outputs")
+            # A wrapper for several processes ends the graph where the model returns.
+            is_split = torch.distributed.is_available() and torch.distributed.is_initialized()
+            step.state.loss_frame = (
+                self._loss_frame(args[0]) if is_split and not wants_outputs else None
+            )
         with smaller_blocks() if "tile" in self.options.enabled else contextlib.nullcontext():
             return step(*args, **kwargs)
 
-    def _loss_frame(self, kwargs: dict[str, Any]) -> Any:
-        """The model, if nothing will read what its `forward` returns but for the loss."""
+    def _loss_frame(self, model: nn.Module) -> nn.Module | None:
+        """The module that makes the loss, if no code could read its logits but the libraries'."""
         trainer = self.owner
-        is_stock = getattr(self.__wrapped__, "__module__", None) == "transformers.trainer"
-        has_own_loss = trainer.label_smoother or trainer.compute_loss_func
-        if not is_stock or has_own_loss or kwargs.get("return_outputs"):
+        is_stock = _homes(self.__wrapped__) == {"transformers"}
+        if not is_stock or trainer.label_smoother or trainer.compute_loss_func:
             return None
-        inner = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
-        modules = [
-            trainer.model_wrapped,
-            *takewhile(lambda m: m is not inner, trainer.model.modules()),
-        ]
-        hooks = (hook for m in (*modules, inner) for hook in private.forward_hooks(m).values())
-        code = (*hooks, *(type(module).forward for module in (*modules, inner)))
-        homes = {str(getattr(each, "__module__", "")).split(".")[0] for each in code}
-        return inner if homes <= {"torch", "transformers", "peft"} else None
+        code = [*private.global_forward_hooks().values()]
+        for module in model.modules():
+            code += (type(module).forward, *private.forward_hooks(module).values())
+            code += filter(callable, vars(module).values())
+        if not set().union(*map(_homes, code)) <= _LIBRARIES:
+            return None
+        return getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+
+
+def _homes(function: Any) -> set[str]:
+    """The packages of its code, and of all that it wraps."""
+    inner = getattr(function, "__func__", None) or getattr(function, "func", None)
+    if inner is not None:  # of a method, or a `partial`
+        return _homes(inner)
+    scope = getattr(function, "__globals__", None) or {"__name__": type(function).__module__}
+    wraps = getattr(function, "__wrapped__", None)
+    return {package_of(scope), *(_homes(wraps) if wraps else ())}
 
 
 def _without_outputs(compute_loss: Any, /, *args: Any, **kwargs: Any) -> Any:

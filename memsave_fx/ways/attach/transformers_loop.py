@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, update_wrapper
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.compat.patching import wrapped
 from memsave_fx.devices.memory import memory_of
-from memsave_fx.ir.tensors import Layout, is_plain
 from memsave_fx.machine.driven import DrivenUpdater
-from memsave_fx.machine.streaming import WeightStream
+from memsave_fx.machine.weights import why_inseparable
 from memsave_fx.ways.attach.method import Attached, TrainersStep
 
-_KNOWN = ("transformers", "trl")
+_KNOWN = ("transformers", "trl", "accelerate")
 _SEE_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")  # of a callback
 _WHOLE_STATE = ("NO", "MULTI_CPU", "MULTI_GPU")  # under the rest, another library shards it
 
@@ -34,55 +32,29 @@ class TrainingLoop(Attached):
             return self.__wrapped__(*args, **kwargs)
 
 
-class LoadWeights(Attached):
-    """A checkpoint is mapped, and would be resident beside the weights that it is copied to."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.options.memory is None:
-            return self.__wrapped__(*args, **kwargs)
-        model = self.owner.model
-        with wrapped(model, "load_state_dict", lambda load: partial(_load_streamed, model, load)):
-            return self.__wrapped__(*args, **kwargs)
-
-
-def _load_streamed(
-    model: torch.nn.Module, load: Any, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
-) -> Any:
-    """A frozen weight that has its values already is not written, so it can stay in its file."""
-    frozen = {name: w for name, w in model.named_parameters() if not w.requires_grad}
-    stream, given = WeightStream(), dict(state_dict)
-    stream.take([*frozen.values(), *(t for t in given.values() if isinstance(t, Tensor))])
-    with stream.running():
-        for name in frozen.keys() & given.keys():
-            if _has_same_bits(frozen[name], given[name]):
-                given[name] = frozen[name]
-        return load(given, *args, **kwargs)
-
-
-def _has_same_bits(old: Tensor, new: Tensor) -> bool:
-    is_alike = is_plain(old) and Layout.of(old) == Layout.of(new) and old.is_contiguous()
-    return is_alike and torch.equal(*(each.view(-1).view(torch.uint8) for each in (old, new)))
-
-
 class _Run:
     """One run of the loop. It stands in for methods of the trainer's until `stack` is closed."""
 
     def __init__(self, trainer: Any, step: TrainersStep, stack: contextlib.ExitStack) -> None:
         self.accumulate = trainer.args.gradient_accumulation_steps
-        clip = trainer.args.max_grad_norm
-        self.clip = clip if clip and clip > 0 else None
         self._trainer, self._step, self._stack = trainer, step, stack
         self._fitter = step.fitter
+        self._optimizer = None
         self._updater: DrivenUpdater | None = None
         step.is_driven = True
         stack.callback(self._end)
         if step.options.memory is not None and trainer.args.device.type != "cpu":
-            self._fitter.prepare(trainer.args.device)  # before the loop moves the model there
+            # The loop is about to move the model there.
+            self._fitter.prepare(trainer.args.device, trainer.model.parameters())
         self._wrap(trainer, "compute_loss_context_manager", self._begin_step)
         self._wrap(trainer, private.LOAD_STATE, self._load_state)
         self._wrap(trainer, private.SAVE, self._save)
-        self._wrap(trainer.accelerator, "backward", self._backward)
-        self._wrap(trainer.accelerator, "clip_grad_norm_", self._clip)
+        # What the accelerator has under each name for as long as the user has not replaced it.
+        self._stand_ins = {}
+        for name, method in ("backward", self._backward), ("clip_grad_norm_", self._clip):
+            is_known = _is_known(trainer.accelerator, name)
+            self._wrap(trainer.accelerator, name, method)
+            self._stand_ins[name] = is_known and getattr(trainer.accelerator, name)
 
     def _end(self) -> None:
         self._step.is_driven, self._step.waiting = False, None
@@ -94,6 +66,10 @@ class _Run:
         self._stack.enter_context(wrapped(owner, name, wrap))
 
     # What the updater asks
+
+    def clip(self) -> float | None:
+        most = self._trainer.args.max_grad_norm
+        return most if most and most > 0 else None
 
     def is_last(self) -> bool:
         return self._trainer.accelerator.sync_gradients
@@ -108,6 +84,9 @@ class _Run:
         for name in (private.TRAINING_LOOP, *private.ROUND_THE_UPDATE):
             if not _is_known(trainer, name):
                 return f"the trainer's own `{name}` may read the gradients"
+        for name, stand_in in self._stand_ins.items():
+            if getattr(trainer.accelerator, name) is not stand_in:
+                return f"the accelerator's `{name}` is replaced, and may read the gradients"
         for callback in trainer.callback_handler.callbacks:
             if not all(_is_known(callback, name) for name in _SEE_GRADIENTS):
                 return f"the callback {type(callback).__name__} may read the gradients"
@@ -116,17 +95,19 @@ class _Run:
     # What the trainer calls
 
     def _take_optimizer(self) -> DrivenUpdater | None:
-        """The loop makes it, and then wraps it in one of Accelerate's."""
+        """The loop makes it and wraps it in one of Accelerate's, and a callback may replace it."""
         outer, accelerator = self._trainer.optimizer, self._trainer.accelerator
         is_known = accelerator.scaler is None and accelerator.distributed_type in _WHOLE_STATE
-        if self._updater is None and is_known and self._step.options.has_limit:
-            inner = outer
-            while type(inner).__module__ == "accelerate.optimizer":
-                inner = inner.optimizer
-            if inner is not outer:
-                self._updater = DrivenUpdater(inner, self, self._fitter.store)
-                self._fitter.drive(self._updater)
-                self._wrap(outer, "step", self._update)
+        if outer is self._optimizer or not (is_known and self._step.options.has_limit):
+            return self._updater
+        inner = self._optimizer = outer
+        while type(inner).__module__ == "accelerate.optimizer":
+            inner = inner.optimizer
+        self._updater = None
+        if inner is not outer and not why_inseparable(inner):
+            self._updater = DrivenUpdater(inner, self, self._fitter.store)
+            self._wrap(outer, "step", partial(self._update, self._updater))
+        self._fitter.drive(self._updater)
         return self._updater
 
     def _begin_step(self, own: Any) -> Any:
@@ -152,14 +133,19 @@ class _Run:
                 run()
 
     def _clip(self, own: Any, *args: Any, **kwargs: Any) -> Any:
+        """Before the last backward pass of an update, the caller is a callback."""
         updater = self._updater
-        return updater.norm() if updater and updater.has_moved else own(*args, **kwargs)
+        return (
+            updater.norm()
+            if updater and updater.has_moved and self.is_last()
+            else own(*args, **kwargs)
+        )
 
-    def _update(self, own: Any, closure: Any = None) -> Any:
-        if closure or not (self._updater and self.is_last()):
+    def _update(self, updater: DrivenUpdater, own: Any, closure: Any = None) -> Any:
+        if closure or not self.is_last():
             return own(closure)
         with self._fitter.memory.bounding():
-            return self._updater.step(own)
+            return updater.step(own)
 
     def _load_state(self, own: Any, checkpoint: str | None) -> None:
         with self._loading() if checkpoint else contextlib.nullcontext():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +41,14 @@ class TrainersRun:
         model, args = trainer.model, trainer.args
         if trainer.train_dataset is None:
             raise OptionError("The Trainer has no `train_dataset` to take a batch from.")
-        with preserved(model), smaller_blocks(), trainer.accelerator.autocast():
+        is_stream = isinstance(data := trainer.train_dataset, torch.utils.data.IterableDataset)
+        if is_stream and not type(data).__module__.startswith("datasets."):
+            raise OptionError(
+                "Taking a batch from this IterableDataset may use it up. Call `explain` with the "
+                "trainer's model and a batch like its own."
+            )
+        quiet = warnings.catch_warnings(action="ignore", category=FutureWarning)
+        with preserved(model), smaller_blocks(), trainer.accelerator.autocast(), quiet:
             model.train()
             if args.gradient_checkpointing and not model.is_gradient_checkpointing:
                 model.gradient_checkpointing_enable()
@@ -53,15 +62,16 @@ class TrainersRun:
                 )
             own = trainer.compute_loss
             compute_loss = own.__wrapped__ if isinstance(own, Attached) else own
-
-            def loss(**inputs: Any) -> Tensor:
-                return compute_loss(model, inputs)
-
+            loss = partial(_loss, compute_loss, model)  # in which a rehearsal finds the weights
             optimizer, notes = _optimizer(trainer)
             shapes = (list(value.shape) for value in batch.values() if isinstance(value, Tensor))
             notes = (_FIRST_BATCH.format(next(shapes, [])), *notes)
             needs_all = bool(args.max_grad_norm) or args.gradient_accumulation_steps > 1
             yield TrainersRun(loss, dict(batch), optimizer, needs_all, notes)
+
+
+def _loss(compute_loss: Callable[..., Tensor], model: Any, /, **inputs: Any) -> Tensor:
+    return compute_loss(model, inputs)
 
 
 def _optimizer(trainer: Any) -> tuple[Any, tuple[str, ...]]:

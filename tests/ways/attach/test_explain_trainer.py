@@ -23,6 +23,9 @@ def test_a_verdict_before_training_and_measured_figures_after(name, tmp_path):
     trained = sum(w.nbytes for w in trainer.model.parameters() if w.requires_grad)
     assert before.fit.eager.optimizer == 2 * trained
     assert before.fit.longest_context["memsave"] > before.fit.longest_context["eager"]
+    assert before.curves[0].gradients == pytest.approx(trained, rel=0.01)
+    assert all(weight.grad is None for weight in trainer.model.parameters())
+    assert not any(getattr(trainer, "_metrics", {}).values())
     trainer.train()
     after = memsave_fx.explain(trainer)
     assert "Measured" in str(after)

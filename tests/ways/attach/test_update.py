@@ -85,6 +85,25 @@ def test_a_callback_sees_the_gradients_while_state_is_offloaded(leanest, tmp_pat
     assert leanest == [Order(Gradients.KEPT, True)] * 3
 
 
+class Meddling(transformers.TrainerCallback):
+    def on_step_end(self, args, *_, **__):
+        args.max_grad_norm /= 4
+
+    def on_substep_end(self, args, state, *_, optimizer, **__):
+        if state.global_step == 2:
+            optimizer.optimizer.register_step_pre_hook(lambda *_: None)
+
+
+def test_a_callback_may_change_the_clipping_or_hook_the_optimizer(leanest, tmp_path):
+    found = []
+    for wrap in lambda trainer: trainer, lambda trainer: attached(trainer, tmp_path):
+        trainer = wrap(runs.plain(tmp_path, **ADAM | {"steps": 4}, gradient_accumulation_steps=2))
+        trainer.add_callback(Meddling())
+        found.append(outcome(trainer))
+    assert_same(*found)
+    assert leanest[:2] == [Order(Gradients.OFFLOADED, True)] * 2
+
+
 def test_a_training_step_of_the_users_keeps_the_ordinary_order(leanest, tmp_path):
     class Twice(transformers.Trainer):
         def training_step(self, *args):
@@ -135,7 +154,8 @@ model = kinds[0].from_pretrained(folder + "/model")
 if name == "lora":
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
 settings = hf.TrainingArguments(folder, max_steps=3, save_steps=2, per_device_train_batch_size=1,
-    per_device_eval_batch_size=1, eval_strategy="steps", eval_steps=2, use_cpu=True)
+    per_device_eval_batch_size=1, eval_strategy="steps", eval_steps=2, use_cpu=True,
+    load_best_model_at_end=True)
 data = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (4, 32))]
 trainer = kinds[1](model, settings, train_dataset=data, eval_dataset=data)
 memsave_fx.attach(trainer, memory=base + int(allowed) * 2**20, offload=folder)
