@@ -145,7 +145,7 @@ def host(
 
     One that is on the host already stays where it is. Returns those that could be changed.
     """
-    courier, found = Courier(overlaps=True), []
+    courier, found = Courier(overlaps=True), list[Tensor]()
     for weight, owners in weights.items():
         place = weight.data if weight.is_cpu else store.put(weight.data)
         store.settle()

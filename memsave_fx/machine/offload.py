@@ -78,7 +78,8 @@ class OffloadStore:
         data = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
         with self._writing(len(data)), self._new_file() as file:
             _write(file, data)
-            storage = torch.UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", False, len(data))
+            path = f"/dev/fd/{file.fileno()}"
+            storage: Any = torch.UntypedStorage.from_file(path, False, len(data))
         return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
     def holds(self, tensor: Tensor, device: torch.device) -> bool:

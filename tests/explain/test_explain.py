@@ -119,7 +119,8 @@ def test_reports_as_far_as_a_branch_on_a_value():
 
 
 def test_names_an_opaque_module_and_its_line():
-    report = explain(nn.Sequential(Net(branch), frozen_cnn()), (image(),), capture="rewrite")
+    x = image(4, 3, 67, 69)  # whose activations outweigh any workspace that was measured earlier
+    report = explain(nn.Sequential(Net(branch), frozen_cnn()), (x,), capture="rewrite")
     assert any("`0` is left whole" in note and BRANCH in note for note in report.notes)
     assert report.peak < report.eager_peak
 
