@@ -145,7 +145,7 @@ def emit_remake(first: fx.Node, candidate: Candidate) -> None:
     nodes, copies = {node.name: node for node in graph.nodes}, dict[fx.Node, fx.Node]()
     for node in map(nodes.__getitem__, candidate.nodes[count:]):
         arguments = fx.map_arg((node.args, node.kwargs), lambda given: copies.get(given, given))
-        name = f"{node.name}_for_{first.name}"
+        name = f"{first.name}_{node.name}"
         copies[node] = graph.create_node(node.op, node.target, *arguments, name)
         copies[node].meta = dict(node.meta)
     for reader in map(nodes.__getitem__, candidate.nodes[:count]):

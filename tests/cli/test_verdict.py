@@ -49,6 +49,7 @@ def stack():
         return Net(lambda m, x: m.blocks(x).square().mean(), blocks=blocks), torch.empty(2**16, 256)
 
 
+@pytest.mark.slow
 def test_the_first_layers_tell_what_all_of_them_take(monkeypatch):
     model, x = stack()
     whole = memsave_fx.explain(model, (x,), optimizer="SGD", gpu="H100")

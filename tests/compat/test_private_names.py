@@ -25,6 +25,8 @@ TRIED = """
     _raw _raw_saved_ _compiled_call_impl _parameters _buffers _modules _non_persistent_buffers_set
     _forward_hooks _forward_pre_hooks _backward_pre_hooks _global _cache _cache_enabled
     _get_ _set_ _sdp_enabled _set_sdp_use_ _ChunkedLogProbFunction
+    _inner_training_loop _load_from_checkpoint _load_best_model _load_optimizer_and_scheduler
+    _save_checkpoint _run_epoch _clip_grad_norm _get_grad_norm
 """
 HARMLESS = "_assert _is_fx_tracing_flag _utils _memsave_blanks _input_metadata"
 

@@ -23,7 +23,8 @@ def start(*args):
 @pytest.mark.parametrize(
     "cases",
     [
-        "ddp_by_buckets fsdp_whole collectives",
+        "ddp_by_buckets",
+        pytest.param("fsdp_whole collectives", marks=pytest.mark.slow),
         pytest.param("no_sync fsdp_minimum", marks=pytest.mark.slow),
         pytest.param("ddp_round_the_backend ddp_round_rewrite", marks=pytest.mark.slow),
         pytest.param(

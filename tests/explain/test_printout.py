@@ -51,7 +51,7 @@ def test_a_report_that_stopped_gives_no_shares():
 @pytest.mark.parametrize(("spare", "words"), [(3, "3.0 MiB less than"), (-3, "3.0 MiB more than")])
 def test_a_verdict_tells_a_near_size_from_the_limit(spare, words):
     ours, theirs = Totals(2**31 - spare * 2**20, 0, 0, 0, 0), Totals(2**32, 0, 0, 0, 0)
-    assert words in str(Fit(2**31, "2.0 GiB", False, 1, theirs, ours, 0, (), {}, ()))
+    assert words in str(Fit(2**31, "2.0 GiB", False, 1, theirs, ours, 0, (), {}, (), {}))
 
 
 @pytest.mark.slow

@@ -91,6 +91,7 @@ def test_a_norm_after_a_sum_keeps_the_sum_and_not_its_terms(rewrite, kernels):
     assert step_peak(lean, model, x) < 14 * x.nbytes  # the terms alone would be 16
 
 
+@pytest.mark.slow
 def test_random_ops_replay(rewrite, kernels):
     model, x = residual()
     noise = Net(lambda _, x: x * torch.rand(x.size(0), 1, 1, 1))

@@ -37,9 +37,10 @@ def check(program, folder):
     return updater.order.gradients if updater and not updater.obstacle else Gradients.KEPT
 
 
-def test_uncaptured_loops(tmp_path, remade):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_uncaptured_loops(stride, tmp_path, remade):
     alone = len(EARLY) * len(FEATURES)
-    seeds = *range(alone), *range(alone, alone + len(FEATURES), 3)
+    seeds = (*range(alone), *range(alone, alone + len(FEATURES), 3))[::stride]
     orders = Counter(check(draw(seed, 0), tmp_path) for seed in seeds)
     assert orders.keys() >= set(Gradients)
     assert orders[None] < orders.total() / 5

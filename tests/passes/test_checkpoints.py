@@ -68,6 +68,7 @@ def test_one_that_moves_running_statistics_twice_stays_closed(backend):
     assert "user_checkpoint" in backend.graphs[-1].code
 
 
+@pytest.mark.slow
 def test_the_ceiling_holds_in_a_step_of_several_graphs(graphs):
     model, x = checkpointed(count=6)
 

@@ -132,6 +132,7 @@ def test_a_result_may_be_changed_between_two_calls(backend):
 
 
 @pytest.mark.parametrize("way", ["backend", pytest.param("attach", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_callers_backward_is_refused_and_undone(way):
     model, x = branching()
     given, stream = (x, torch.tensor(1)), torch.get_rng_state()

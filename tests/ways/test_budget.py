@@ -257,6 +257,7 @@ def test_follows_the_default_dtype(way):
     [("backend", False), ("rewrite", False), ("backend", True)],
     indirect=["way"],
 )
+@pytest.mark.slow
 def test_retained_graph_is_warned_of_once_and_then_fits(way, has_breaks):
     def peak(run, retain):
         model.zero_grad()

@@ -30,3 +30,9 @@ LOAD_STATE = "_load_optimizer_and_scheduler"
 SAVE = "_save_checkpoint"
 # With the loop, all that runs from the start of backward until the gradients are cleared.
 ROUND_THE_UPDATE = ("training_step", "_run_epoch", "_clip_grad_norm", "_get_grad_norm")
+
+
+def missing_from_trainer(trainer: object) -> str | None:
+    """One of the methods that are stood in for."""
+    names = TRAINING_LOOP, *LOAD_WEIGHTS, LOAD_STATE, SAVE
+    return next((name for name in names if not hasattr(type(trainer), name)), None)

@@ -47,6 +47,11 @@ _WORDS = 128  # a block of the vocabulary has a multiple of this many
 
 def attach(trainer: Any, options: Options) -> None:
     _check_releases(trainer)
+    if options.has_limit and (name := private.missing_from_trainer(trainer)):
+        raise OptionError(
+            f"A limit needs the Trainer's `{name}`, which this release of Transformers lacks. "
+            f"Upgrade memsave_fx, or install transformers {_RELEASES['transformers'][1]}."
+        )
     options = _with_compiler(trainer.args, options)
     _ComputeLoss.install(trainer, "compute_loss", options)
     TrainingLoop.install(trainer, private.TRAINING_LOOP, options)

@@ -47,8 +47,9 @@ class _Run:
             # The loop is about to move the model there.
             self._fitter.prepare(trainer.args.device, trainer.model.parameters())
         self._wrap(trainer, "compute_loss_context_manager", self._begin_step)
-        self._wrap(trainer, private.LOAD_STATE, self._load_state)
-        self._wrap(trainer, private.SAVE, self._save)
+        if step.options.has_limit:
+            self._wrap(trainer, private.LOAD_STATE, self._load_state)
+            self._wrap(trainer, private.SAVE, self._save)
         # What the accelerator has under each name for as long as the user has not replaced it.
         self._stand_ins = {}
         for name, method in ("backward", self._backward), ("clip_grad_norm_", self._clip):

@@ -12,7 +12,8 @@ from tests.ways.attach import runs
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["plain", pytest.param("sft", marks=slow)])
+@pytest.mark.parametrize("name", ["plain", "sft"])
+@slow
 def test_a_verdict_before_training_and_measured_figures_after(name, tmp_path):
     trainer = memsave_fx.attach(getattr(runs, name)(tmp_path, optim="adamw_torch", steps=4))
     stream, was_checkpointed = torch.get_rng_state(), trainer.model.is_gradient_checkpointing
@@ -76,3 +77,9 @@ def test_an_old_release_is_refused_with_one_that_works(package, release, tmp_pat
     with pytest.raises(memsave_fx.MemsaveError, match=f"{release}.*is tested"):
         memsave_fx.attach(trainer)
     assert "compute_loss" not in vars(trainer)
+
+
+def test_a_limit_is_refused_if_the_trainer_has_lost_a_method(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_save_checkpoint")
+    with pytest.raises(memsave_fx.MemsaveError, match="_save_checkpoint"):
+        memsave_fx.attach(runs.plain(tmp_path), budget="1GiB")

@@ -104,6 +104,7 @@ def test_a_callback_may_change_the_clipping_or_hook_the_optimizer(leanest, tmp_p
     assert leanest[:2] == [Order(Gradients.OFFLOADED, True)] * 2
 
 
+@pytest.mark.slow
 def test_a_training_step_of_the_users_keeps_the_ordinary_order(leanest, tmp_path):
     class Twice(transformers.Trainer):
         def training_step(self, *args):
@@ -115,6 +116,7 @@ def test_a_training_step_of_the_users_keeps_the_ordinary_order(leanest, tmp_path
     assert leanest == [Order(Gradients.KEPT)] * 3
 
 
+@pytest.mark.slow
 def test_a_step_that_the_user_calls_updates_nothing(leanest, tmp_path):
     trainer = attached(runs.plain(tmp_path, **ADAM, max_grad_norm=0))
     before = [weight.clone() for weight in outcome(trainer)[1].values()]
