@@ -22,6 +22,8 @@ _MAX_SEEDS = 4
 # A loop takes in further windows until its halo is such a share of its rows. Each is tried.
 _MOST_HALOS = (1, 1 / 32, -1)
 CONVOLUTION = torch.ops.aten.convolution.default
+_PICKS = (torch.ops.aten.index_select.default, torch.ops.aten.index.Tensor)
+_CACHE_LINE = 16  # elements
 
 
 def largest_size(ops: Sequence[Op]) -> int:
@@ -46,7 +48,7 @@ def find_loop(
     def worth(loop: Loop) -> float:
         """A few large tiles leave a peak that no plan can lower, and halos are made twice."""
         work = 1 + loop.halo / loop.step(size)
-        return spared(loop, size) * ((1 - loop.share(size)) / work) ** 2
+        return spared(loop, size) * ((1 - loop.share(size)) / work) ** 2 * _density(loop, size)
 
     best: Loop | None = None
     for _ in range(_MAX_SEEDS):
@@ -59,6 +61,13 @@ def find_loop(
         done = best.made if best and best.row_size <= 2 * size else ()
         seeds = [v for v in seeds if v.numel >= BIG * first.numel and v not in done]
     return best
+
+
+def _density(loop: Loop, size: int) -> float:
+    """The share of each cache line that a tile uses of the rows that it picks by their indices."""
+    picked = ((op.inputs[0], flow.inputs[0]) for op, flow in loop.body.items() if op.func in _PICKS)
+    runs = (loop.step(size) * axis.inner * rows.stride[axis.dim] for rows, axis in picked if axis)
+    return min((min(1, run / _CACHE_LINE) for run in runs if run), default=1)
 
 
 def spared(loop: Loop, size: int) -> float:

@@ -248,3 +248,19 @@ def test_a_module_that_counts_its_calls_is_traced_twice(graphs):
     assert model.calls == 6
     assert type(model.calls) is int
     assert len(set(graphs)) == 2
+
+
+def test_messages_are_tiled_by_edges_and_not_in_slivers_of_their_features(loops):
+    nodes, weights = torch.randn(4000, 4, 32), torch.rand(50_000, 4, 1, requires_grad=True)
+    source, target = torch.randint(4000, (2, 50_000))
+
+    def loss(nodes):
+        messages = nodes.index_select(0, source) * weights
+        places = target.view(-1, 1, 1).expand_as(messages)
+        return torch.zeros_like(nodes).scatter_add_(0, places, messages).square().mean()
+
+    eager, lean = (nodes.clone().requires_grad_() for _ in range(2))
+    loss(eager).backward()
+    memsave_fx.step(loss)(lean)
+    torch.testing.assert_close(lean.grad, eager.grad)
+    assert {each.loop.rows for each in loops} == {50_000}
