@@ -11,6 +11,7 @@ import torch
 pytest.register_assert_rewrite("tests.helpers")
 
 from memsave_fx.compat.private import is_fake
+from memsave_fx.devices import checks
 from memsave_fx.planner.evict import Facts
 from memsave_fx.planner.levels import Levels
 from memsave_fx.planner.online_limit import OnlineLimit
@@ -33,6 +34,8 @@ def fresh_state():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+    checks._passed.clear()
+    checks.raise_late_failure(waits=True)
     gc.collect()
     gc.freeze()  # and all the caches that earlier tests have filled
 

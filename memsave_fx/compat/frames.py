@@ -166,3 +166,13 @@ def compiled_once(
         yield compiled_apart(function, backend, decider, dynamic=False)
     finally:
         forget(compiled_codes() - known)
+
+
+def homes_of(function: Any) -> set[str]:
+    """The packages of its code, and of all that it wraps, whose names a wrapper may copy."""
+    inner = getattr(function, "__func__", None) or getattr(function, "func", None)
+    if inner is not None:  # of a method, or a `partial`
+        return homes_of(inner)
+    scope = getattr(function, "__globals__", None) or {"__name__": type(function).__module__}
+    wraps = getattr(function, "__wrapped__", None)
+    return {package_of(scope), *(homes_of(wraps) if wraps else ())}

@@ -163,6 +163,10 @@ def current_streams(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     return tuple(map(torch.cuda.current_stream, (*others, current)))
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def is_capturing() -> bool:
     """Whether kernels are being recorded into a CUDA graph, and not run."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

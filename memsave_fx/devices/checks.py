@@ -1,16 +1,21 @@
-"""Checking that backward finds what forward had, with one wait for the device.
+"""Checking that backward finds what forward had.
 
 Where kernels are deterministic, as on a CPU, a replay must give the very same bits. Elsewhere a
 sample of its result is compared up to rounding. A tensor that a replay reads is always compared
 exactly, as a write through `.data` or a pointer leaves no other trace.
+
+The host waits for a GPU only until each op has passed once. That stops a program which always
+fails before its first update. After that, a failure is raised once the GPU has got that far.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,6 +23,7 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import modes, private
+from memsave_fx.devices import kernels
 from memsave_fx.errors import MemsaveError
 from memsave_fx.ir.guards import sample_size
 from memsave_fx.ir.tensors import span
@@ -67,6 +73,16 @@ def on_input(tensor: Tensor, subject: str, is_whole: bool = True) -> Claim:
     return Claim(summarize, summarize(tensor), 0.0, subject, True)
 
 
+def on_copy(copy: Tensor, subject: str) -> Claim:
+    """That an input has the very bits of its `copy`."""
+    kind = _INTEGERS[copy.element_size()]
+
+    def differs(tensor: Tensor) -> Tensor:
+        return (tensor.detach().view(kind) != copy.view(kind)).any().view(1)
+
+    return Claim(differs, copy.new_zeros(1, dtype=torch.bool), 0.0, subject, True)
+
+
 def sample(tensor: Tensor) -> Tensor:
     """A copy of a few evenly spread elements."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
@@ -96,10 +112,11 @@ def _is_packed(shape: torch.Size, stride: tuple[int, ...]) -> bool:
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
-    """One integer that almost any change to `tensor` changes, and that no order of adding does.
+    """Integers that almost any change to `tensor` changes, and that no order of adding does.
 
-    All the bits are summed in columns that have a weight each, so that moving values shows too. The
-    same change to every element may wrap round in those sums, so a sample counts as well.
+    Without a kernel of our own, all the bits are summed in columns that have a weight each, so that
+    moving values shows too. The same change to every element may wrap round in those sums, so a
+    sample counts as well.
     """
     tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     if 0 in tensor.stride() and tensor.numel():  # an expanded tensor's elements count once
@@ -110,6 +127,8 @@ def fingerprint(tensor: Tensor) -> Tensor:
     size = tensor.element_size()
     is_aligned = not (tensor.nbytes | tensor.storage_offset() * size) % 8
     is_in_words = is_aligned and tensor.stride() == (1,) and tensor.numel()
+    if is_in_words and kernels.are_for(tensor):
+        return kernels.digest(tensor.view(torch.int32))
     bits = tensor.view(_INTEGERS[8 if is_in_words else size])
     some = sample(tensor).view(_INTEGERS[min(size, 4)])
     if bits.stride() == (1,):
@@ -134,40 +153,95 @@ class _Pending:
         by_device: defaultdict[torch.device, list[tuple[Claim, Tensor]]] = defaultdict(list)
         for pair in pairs:
             by_device[pair[1].device].append(pair)
-        with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
-            failed = [claim for group in by_device.values() for claim in _failures(group)]
-        if failed:
-            # A changed tensor explains the rest. Otherwise the earliest op is the likeliest cause.
-            raise MemsaveError(_complaint(min(reversed(failed), key=lambda c: not c.is_input)))
+        with _unseen():
+            copies = [_Comparison(group) for group in by_device.values()]
+        raise_late_failure(waits=True)
+        for copy in copies:
+            if not _passed.issuperset(claim.subject for claim, _ in pairs):
+                copy.wait()
+            if copy.has_arrived():
+                copy.judge(is_late=False)
+            else:
+                _under_way.append(copy)
 
 
 _pending = weakref.WeakValueDictionary[int, _Pending]()
+_under_way = deque["_Comparison"]()
+_passed = set[str]()  # the subjects that have passed a check
 
 
-def _failures(pairs: list[tuple[Claim, Tensor]]) -> list[Claim]:
-    by_dtype: defaultdict[torch.dtype, list[tuple[Claim, Tensor]]] = defaultdict(list)
-    for pair in pairs:
-        by_dtype[pair[1].dtype].append(pair)
-    dtypes = sorted(by_dtype, key=lambda dtype: -dtype.itemsize)  # which keeps them aligned
-    halves = [
-        torch.cat(tensors).view(torch.uint8)
-        for group in map(by_dtype.__getitem__, dtypes)
-        for tensors in ([claim.expected for claim, _ in group], [found for _, found in group])
-    ]
-    on_host: Any = iter(_to_host(halves))
-    failed: list[Claim] = []
-    for dtype, expected, found in zip(dtypes, on_host, on_host, strict=True):
-        if not torch.equal(expected, found):
-            claims = [claim for claim, _ in by_dtype[dtype]]
-            sizes = [len(claim.expected) for claim in claims]
-            parts = (half.view(dtype).split(sizes) for half in (expected, found))
-            failed += (c for c, a, b in zip(claims, *parts, strict=True) if _differ(a, b, c))
-    return failed
+def raise_late_failure(waits: bool = False) -> None:
+    """Judges the checks of earlier backward passes: with `waits` all, or else those that are in."""
+    while _under_way and not modes.is_capturing() and (waits or _under_way[0].has_arrived()):
+        copy = _under_way.popleft()
+        copy.wait()
+        copy.judge(is_late=True)
 
 
-def _to_host(tensors: list[Tensor]) -> tuple[Tensor, ...]:
-    """In one copy, which is the only wait for the device."""
-    return torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors])
+atexit.register(raise_late_failure, waits=True)
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    with private.no_dispatch_modes(), private.no_torch_function(), modes.no_autocast():
+        yield
+
+
+class _Comparison:
+    """The checks of one backward pass on one device, which go to the host in one copy."""
+
+    def __init__(self, pairs: list[tuple[Claim, Tensor]]) -> None:
+        by_dtype: defaultdict[torch.dtype, list[tuple[Claim, Tensor]]] = defaultdict(list)
+        for pair in pairs:
+            by_dtype[pair[1].dtype].append(pair)
+        dtypes = sorted(by_dtype, key=lambda dtype: -dtype.itemsize)  # which keeps them aligned
+        halves = [
+            torch.cat(tensors).view(torch.uint8)
+            for group in map(by_dtype.__getitem__, dtypes)
+            for tensors in ([claim.expected for claim, _ in group], [found for _, found in group])
+        ]
+        whole, self._arrival = _to_host(torch.cat(halves))
+        self._halves = whole.split([len(half) for half in halves])
+        # Without their tensors, which are the device's memory.
+        self._claims = {
+            dtype: [
+                (claim._replace(expected=whole), len(found)) for claim, found in by_dtype[dtype]
+            ]
+            for dtype in dtypes
+        }
+
+    def has_arrived(self) -> bool:
+        return self._arrival is None or self._arrival.query()
+
+    def wait(self) -> None:
+        if not self.has_arrived():
+            self._arrival.synchronize()
+
+    def judge(self, is_late: bool) -> None:
+        with _unseen():
+            failed = self._failures()
+        if failed:
+            # A changed tensor explains the rest. Otherwise the earliest op is the likeliest cause.
+            cause = min(reversed(failed), key=lambda claim: not claim.is_input)
+            _passed.difference_update(claim.subject for claim in failed)
+            raise MemsaveError(_complaint(cause, is_late))
+        _passed.update(claim.subject for own in self._claims.values() for claim, _ in own)
+
+    def _failures(self) -> list[Claim]:
+        failed: list[Claim] = []
+        halves = iter(self._halves)
+        for (dtype, own), expected, found in zip(self._claims.items(), halves, halves, strict=True):
+            if not torch.equal(expected, found):
+                claims, sizes = zip(*own, strict=True)
+                parts = (half.view(dtype).split(sizes) for half in (expected, found))
+                failed += (c for c, a, b in zip(claims, *parts, strict=True) if _differ(a, b, c))
+        return failed
+
+
+def _to_host(tensor: Tensor) -> tuple[Tensor, Any]:
+    """A copy, and for a GPU the event after which it may be read."""
+    copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+    return copy, torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
 
 def _differ(expected: Tensor, found: Tensor, claim: Claim) -> bool:
@@ -185,7 +259,7 @@ def _differ(expected: Tensor, found: Tensor, claim: Claim) -> bool:
     return int((~same).sum()) > (len(same) + 12) // 16
 
 
-def _complaint(claim: Claim) -> str:
+def _complaint(claim: Claim, is_late: bool = False) -> str:
     if not claim.is_input:
         cause = "gave other values when it was recomputed"
         fix = "Leave what it depends on as it is until backward is over"
@@ -195,7 +269,8 @@ def _complaint(claim: Claim) -> str:
             "Until backward is over, write to no weight, input or result of an op through `.data` "
             "or NumPy: change a copy"
         )
-    return (
-        f"The {claim.subject} {cause}, so the gradients of this step are wrong: discard them. "
-        f"{fix}, or name the module in `exclude`."
-    )
+    harm = "this step are wrong: discard them"
+    if is_late:
+        harm = "the step before are wrong: go on from a checkpoint if they have been used"
+    advice = f"{fix}, or name the module in `exclude`."
+    return f"The {claim.subject} {cause}, so the gradients of {harm}. {advice}"

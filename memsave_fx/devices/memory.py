@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -19,6 +20,8 @@ from typing import Any
 import psutil
 import torch
 
+from memsave_fx.errors import OptionError
+
 _MOST_CONTEXT = 2**30  # of a GPU. What else is in use there is taken to be other processes'.
 _CGROUPS = Path("/sys/fs/cgroup")
 _FILL_RATE = 8e9  # bytes in a second. A process touches fresh pages no faster.
@@ -29,7 +32,18 @@ _NO_TRIM = (
     "may go over `memory`, though the tensors stay within it."
 )
 
+_STATISTICS = """
+    mem_get_info memory_allocated memory_reserved max_memory_reserved empty_cache device_count
+    get_per_process_memory_fraction set_per_process_memory_fraction
+"""
+
 shared_maps = weakref.WeakSet[mmap.mmap]()  # of files. Their pages can go at any time.
+
+
+def drop_pages(shared: mmap.mmap, *span: int) -> None:
+    """Takes those of a file out of resident memory. Windows does so by itself, as it runs short."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        shared.madvise(mmap.MADV_DONTNEED, *span)
 
 
 class Host:
@@ -54,7 +68,7 @@ class Host:
             trim(0)
         if self.held() > self._mark:  # as when all of an offloaded state is being saved
             for each in list(shared_maps):
-                each.madvise(mmap.MADV_DONTNEED)
+                drop_pages(each)
 
     def free(self) -> int:
         """This process's share of what the machine and its container have left."""
@@ -102,26 +116,32 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._torch = torch.get_device_module(device.type)
+        if not all(hasattr(self._torch, name) for name in _STATISTICS.split()):
+            raise OptionError(
+                f"`memory` cannot bound the device {device}, as torch has no way to measure and "
+                "cap all that it holds. Give a `budget` for the step in its place."
+            )
 
     def _context(self) -> int:
-        free, total = torch.cuda.mem_get_info(self._device)
-        return min(_MOST_CONTEXT, total - free - torch.cuda.memory_reserved(self._device))
+        free, total = self._torch.mem_get_info(self._device)
+        return min(_MOST_CONTEXT, total - free - self._torch.memory_reserved(self._device))
 
     def held(self) -> int:
         """Without the cached blocks, which the step will use again."""
-        return torch.cuda.memory_allocated(self._device) + self._context()
+        return self._torch.memory_allocated(self._device) + self._context()
 
     def highest(self) -> int:
-        return torch.cuda.max_memory_reserved(self._device) + self._context()
+        return self._torch.max_memory_reserved(self._device) + self._context()
 
     def give_back(self) -> None:
         """The allocator does so by itself, before it would cross the limit."""
 
     def free(self) -> int:
         device = self._device
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        sharers = math.ceil(_local_ranks() / torch.cuda.device_count())
-        return cached + torch.cuda.mem_get_info(device)[0] // sharers
+        cached = self._torch.memory_reserved(device) - self._torch.memory_allocated(device)
+        sharers = math.ceil(_local_ranks() / self._torch.device_count())
+        return cached + self._torch.mem_get_info(device)[0] // sharers
 
     @staticmethod
     def allowance(room: int) -> int:
@@ -131,23 +151,20 @@ class Gpu:
     @contextlib.contextmanager
     def bounded(self, limit: int) -> Iterator[None]:
         device, room = self._device, limit - self._context()
-        usual = torch.cuda.get_per_process_memory_fraction(device)
-        if torch.cuda.memory_reserved(device) > room:
-            torch.cuda.empty_cache()
-        share = room / torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(max(0.0, min(usual, share)), device)
+        usual = self._torch.get_per_process_memory_fraction(device)
+        if self._torch.memory_reserved(device) > room:
+            self._torch.empty_cache()
+        share = room / self._torch.mem_get_info(device)[1]
+        self._torch.set_per_process_memory_fraction(max(0.0, min(usual, share)), device)
         try:
             yield
         finally:
-            torch.cuda.set_per_process_memory_fraction(usual, device)
+            self._torch.set_per_process_memory_fraction(usual, device)
 
 
 @cache
 def memory_of(device: torch.device) -> Host | Gpu:
-    """A device other than a CUDA one is taken to live in the host's memory."""
-    if device.type == "cuda":
-        return Gpu(device)
-    return Host() if device == torch.device("cpu") else memory_of(torch.device("cpu"))
+    return Host() if device.type == "cpu" else Gpu(device)
 
 
 _process = cache(psutil.Process)
@@ -163,16 +180,27 @@ def _local_ranks() -> int:
 
 
 def _left_in_cgroups(root: Path = _CGROUPS, own: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
-    """For each group that limits this process. Cached files do not count as they can be dropped."""
+    """For each limit of each group that this process is in. Past `high`, it is throttled."""
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
-        names = ("limit_in_bytes", "usage_in_bytes") if controllers else ("max", "current")
+        limits = ["limit_in_bytes"] if controllers else ["max", "high"]
+        usage = "usage_in_bytes" if controllers else "current"
         group = Path(path.lstrip("/"))
-        for folder in (root / controllers / each for each in (group, *group.parents)):
+        for each, name in itertools.product((group, *group.parents), limits):
+            folder = root / controllers / each
             with contextlib.suppress(OSError, ValueError):  # no such group here, or no limit
-                limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                cached = stats.get("total_inactive_file", stats.get("inactive_file", 0))
-                yield max(0, limit - used + int(cached))
+                limit, used = (int((folder / f"memory.{n}").read_text()) for n in (name, usage))
+                yield max(0, limit - used + _reclaimable(folder / "memory.stat"))
+
+
+def _reclaimable(file: Path) -> int:
+    """The cached files that the kernel can drop at once: those neither written nor mapped."""
+    stats = dict(map(str.split, file.read_text().splitlines()))
+
+    def size(new: str, old: str) -> int:
+        return int(stats.get(f"total_{old}", stats.get(new, 0)))
+
+    cached = size("active_file", "active_file") + size("inactive_file", "inactive_file")
+    return max(0, cached - size("file_dirty", "dirty") - size("file_mapped", "mapped_file"))

@@ -1,85 +1,122 @@
-"""The speeds of the devices that plans are made for. Only their ratios matter."""
+"""The speeds and sizes of the devices that plans are made for."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from memsave_fx.devices.absent import planned_gpu
 from memsave_fx.errors import OptionError
 from memsave_fx.ir.device import Device
 
-# A tile should stay in the cache.
-CPU = Device("CPU", 10, 160, 160, launch=2000, replay=30_000, cache=2**22, granule=1, tile=2**19)
-
-
-def _gpu(name: str, bandwidth: int, teraflops: int, half_teraflops: int) -> Device:
-    # A tile should take far longer than its launch. Most of a replay's Python overlaps kernels.
-    speeds = bandwidth, 1000 * teraflops, 1000 * half_teraflops
-    return Device(name, *speeds, launch=2000, replay=4000, cache=0, granule=512, tile=2**24)
-
-
-# Rounded peak figures, with TF32 where a card has it. None has been measured.
-GPUS = (
-    _gpu("H200", 4800, 495, 990),
-    _gpu("H100", 3350, 495, 990),
-    _gpu("A100", 2000, 156, 312),
-    _gpu("A10", 600, 62, 125),
-    _gpu("L40S", 860, 183, 362),
-    _gpu("L4", 300, 60, 121),
-    _gpu("V100", 900, 16, 125),
-    _gpu("T4", 320, 8, 65),
-    _gpu("RTX 4090", 1010, 83, 165),
-    _gpu("RTX 3090", 940, 36, 71),
-)
-# In GiB, as torch reports them. A card that comes in two sizes has the smaller.
-_SIZES = {"H200": 139, "H100": 79, "A100": 39, "A10": 22, "L40S": 44, "L4": 22, "V100": 15.7}
-_SIZES |= {"T4": 14.7, "RTX 4090": 23.5, "RTX 3090": 23.5}
+CPU = Device(
+    "CPU", bandwidth=10, flops=160, convolution_flops=160, half_flops=160, launch=2000,
+    replay=30_000, cache=2**22, granule=1, tile=2**19,  # a tile should stay in the cache
+)  # fmt: skip
+_GRANULE = 512
 _USABLE = 0.98  # of the size in a card's name
-_TYPICAL_GPU = _gpu("GPU", 2000, 156, 312)
 
 
-def _find(name: str) -> Device | None:
+class Card(NamedTuple):
+    """By its maker's data sheet. Products are in dense TFLOP/s."""
+
+    name: str
+    gibibytes: float  # as torch reports them
+    bandwidth: int  # in GB/s
+    float32: float
+    tf32: float  # the same as `float32` on a card that has none
+    half: float
+    variant: str = ""  # a word that tells it from the first card of its name
+
+    def device(self) -> Device:
+        """Under torch's present settings, by which only convolutions use TF32 unless told to."""
+        backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        is_tf32 = (backend.fp32_precision == "tf32" for backend in backends)
+        products, convolutions = (1000 * (self.tf32 if each else self.float32) for each in is_tf32)
+        return Device(
+            self.name, self.bandwidth, products, convolutions, 1000 * self.half, launch=2000,
+            replay=4000, cache=0, granule=_GRANULE, tile=2**24, is_gpu=True,
+        )  # fmt: skip
+
+
+CARDS = (
+    Card("H200", 139, 4800, 67, 495, 990),
+    Card("H100", 79, 3350, 67, 495, 990),
+    Card("H100", 79, 2000, 51, 378, 756, "pcie"),
+    Card("A100", 39, 1555, 19.5, 156, 312),
+    Card("A100", 80 * _USABLE, 2039, 19.5, 156, 312, "80gb"),
+    Card("A10", 22, 600, 31.2, 62.5, 125),
+    Card("L40S", 44, 864, 91.6, 183, 362),
+    Card("L4", 22, 300, 30.3, 60, 121),
+    Card("V100", 15.7, 900, 15.7, 15.7, 125),
+    Card("V100", 32 * _USABLE, 900, 15.7, 15.7, 125, "32gb"),
+    Card("T4", 14.7, 320, 8.1, 8.1, 65),
+    Card("RTX 4090", 23.5, 1008, 82.6, 82.6, 165),
+    Card("RTX 3090", 23.5, 936, 35.6, 35.6, 71),
+)
+_TYPICAL = Card("GPU", 0, 2000, 30, 156, 312)
+
+
+def _find(name: str) -> Card | None:
     """Such as "h100", "rtx4090", "4090" or "NVIDIA A100-SXM4-80GB"."""
     spaced = re.sub(r"\b([ahltv])[ -](?=\d)", r"\1", name.lower().replace("_", " "))
     words = re.findall(r"[a-z0-9]+", spaced.replace("rtx", " ").replace("a10g", "a10"))
-    return next((gpu for gpu in GPUS if gpu.name.lower().split()[-1] in words), None)
+    words += ["", f"{_size_in(name)}gb"]
+    named = (card for card in reversed(CARDS) if card.name.lower().split()[-1] in words)
+    return next((card for card in named if card.variant in words), None)
 
 
-def gpu_named(name: object) -> Device:
-    if gpu := isinstance(name, str) and _find(name):
-        return gpu
-    known = ", ".join(gpu.name for gpu in GPUS)
+def _size_in(name: str) -> int:
+    size = re.search(r"(?<![a-z\d])(\d{2,3}) ?gi?b?\b", name.lower())
+    return int(size[1]) if size else 0
+
+
+def _card_named(name: object) -> Card:
+    if card := isinstance(name, str) and _find(name):
+        return card
+    known = ", ".join(dict.fromkeys(card.name for card in CARDS))
     raise OptionError(f"Unknown `gpu`: {name!r}. The known ones are: {known}.")
 
 
+def gpu_named(name: object) -> Device:
+    return _card_named(name).device()
+
+
 def memory_of_card(name: str) -> int:
-    """A size in the name, as in "A100 80GB", counts."""
-    gpu, size = gpu_named(name), re.search(r"(?<![a-z\d])(\d{2,3}) ?gi?b?\b", name.lower())
-    named = size and int(size[1]) * _USABLE
-    is_other = named and abs(named - _SIZES[gpu.name]) > named / 8
-    return int(2**30 * (named if named and is_other else _SIZES[gpu.name]))
+    """A size in the name counts, even if the table has no such card."""
+    known, named = _card_named(name).gibibytes, _size_in(name) * _USABLE
+    is_other = named and abs(named - known) > named / 8
+    return int(2**30 * (named if is_other else known))
 
 
 def card_that_holds(size: int) -> str | None:
-    names = (name for name, gibibytes in _SIZES.items() if gibibytes * 2**30 >= size)
-    return min(names, key=_SIZES.__getitem__, default=None)
+    cards = (card for card in CARDS if card.gibibytes * 2**30 >= size)
+    card = min(cards, key=lambda card: card.gibibytes, default=None)
+    return card and f"{card.name} {card.variant.upper()}".strip()
 
 
 def is_present(name: str) -> bool:
-    return torch.cuda.is_available() and _find(torch.cuda.get_device_name()) == gpu_named(name)
+    return torch.cuda.is_available() and _find(torch.cuda.get_device_name()) == _card_named(name)
 
 
 def device_of(tensors: Iterable[Tensor]) -> Device:
     """A device other than a CUDA one is taken to be like a CPU."""
+    if planned := planned_gpu.get():
+        return planned
     gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-    if gpu is None:
-        return CPU
+    return CPU if gpu is None else _card_in(gpu).device()
+
+
+@cache
+def _card_in(gpu: torch.device) -> Card:
     name = torch.cuda.get_device_name(gpu) if torch.cuda.is_available() else ""
-    return (_find(name) or _TYPICAL_GPU)._replace(name=f"{name} ({gpu.type})".strip())
+    return (_find(name) or _TYPICAL)._replace(name=f"{name} ({gpu.type})".strip())
 
 
 def granule_of(device: torch.device) -> int:
-    return (CPU if device.type != "cuda" else _TYPICAL_GPU).granule
+    return _GRANULE if device.type == "cuda" else CPU.granule

@@ -108,13 +108,12 @@ class Subject:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         loss_fn: Callable[[Any], Any],
-        device: Device | None = None,
         guesses: bool = False,
     ) -> None:
         """If it `guesses`, a branch on a value is not taken. Otherwise the rehearsal ends there."""
         self.model = model
         self._branch = False if guesses else None
-        self.device = device or device_of((*tensors_in((args, kwargs)), *Snapshot(model).tensors()))
+        self.device = device_of((*tensors_in((args, kwargs)), *Snapshot(model).tensors()))
         self.rehearsal = _Rehearsal(self.device)  # the latest
         self._arguments = args, kwargs
         self._loss_fn = loss_fn
@@ -178,7 +177,7 @@ class _VerboseRunner(Runner):
     ) -> list[Plan]:
         planned = self.compile(inputs, options, goal)
         run = _Run(planned, planned.plans[0], self.module(planned.plans[0]), prefix)
-        print(readable(run.module), _explain_run(run, inputs, options, goal.device), sep="\n\n")
+        print(readable(run.module), _explain_run(run, inputs, options), sep="\n\n")
         return planned.plans
 
 
@@ -187,15 +186,12 @@ def make_runner(graph: Graph, options: Options) -> Runner:
 
 
 class _RehearsedRunner(Runner):
-    """Plans for the device of a subject, keeps the traces, and tells the rehearsal of each run."""
+    """Keeps the traces, and tells the rehearsal of each run."""
 
     def __init__(self, subject: Subject, graph: Graph, options: Options) -> None:
         super().__init__(graph, options)
         self._subject = subject
         self._planned: dict[int, Planned] = {}  # by the id of a plan
-
-    def device_for(self, inputs: Sequence[Any]) -> Device:
-        return self._subject.device
 
     def on_failure(self, error: Exception) -> Plan:
         raise error
@@ -259,29 +255,25 @@ def explain_graph(
     graph: Graph,
     inputs: Sequence[Any],
     options: Options,
-    device: Device | None,
     loss_fn: Callable[[Any], Any],
 ) -> Report:
     """For a graph that is all of a model, as through `rewrite`."""
     runner = Runner(graph, options)
-    goal = Goal(options.budget, device or runner.device_for(inputs), Role.MODEL)
+    goal = Goal(options.budget, runner.device_for(inputs), Role.MODEL)
     planned = runner.compile(inputs, options, goal)
     run = _Run(planned, planned.plans[0], runner.module(planned.plans[0]), "")
-    return _explain_run(run, inputs, options, goal.device, loss_fn)
+    return _explain_run(run, inputs, options, loss_fn)
 
 
 def _explain_run(
     run: _Run,
     inputs: Sequence[Any],
     options: Options,
-    device: Device,
     loss_fn: Callable[[Any], Any] = lambda output: output,
 ) -> Report:
     graph = run.planned.traces[()].graph
     eager = emit(graph, Plan(), options)
-    subject = Subject(
-        partial(_forward, eager, graph.model, graph.extras), inputs, {}, loss_fn, device
-    )
+    subject = Subject(partial(_forward, eager, graph.model, graph.extras), inputs, {}, loss_fn)
     opaque = [node for node in graph.body.nodes if OPAQUE in node.meta]
     notes = [f"`{source.origin(n).module}` is left whole: it {n.meta[OPAQUE]}." for n in opaque]
 

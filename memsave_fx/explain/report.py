@@ -12,7 +12,7 @@ from typing import Any
 from tabulate import tabulate
 from torch import fx
 
-from memsave_fx.devices.speeds import GPUS
+from memsave_fx.devices.absent import planned_gpu
 from memsave_fx.explain.fit import Fit
 from memsave_fx.explain.plot import Curve, check_path, draw
 from memsave_fx.ir.device import Device
@@ -160,7 +160,7 @@ def make_report(
         final.peak,
         floor.peak,
         tuple(sorted(rows, key=lambda row: -row.bytes)),
-        (*notes, *eager.notes, *[_ESTIMATE.format(device.name)] * (device in GPUS)),
+        (*notes, *eager.notes, *([_ESTIMATE.format(device.name)] if planned_gpu.get() else [])),
         eager.stopped or final.stopped,
         budget,
         "\n\n".join(map(readable, modules)),

@@ -20,6 +20,7 @@ from memsave_fx.ir.tensors import is_weight
 from memsave_fx.ir.units import format_bytes
 from memsave_fx.machine import weights as each
 from memsave_fx.machine.limit import STARTUP
+from memsave_fx.machine.state_size import GUESS, state_share
 from memsave_fx.machine.streaming import window_for
 
 Step = Planned | Extrapolated
@@ -79,6 +80,7 @@ class Run:
     is_gpu: bool
     baseline: int  # the process or the context, without the model
     streamed: int  # by how much the weights shrink if the frozen ones stream
+    is_quantised: bool
 
     @classmethod
     def of(
@@ -109,13 +111,14 @@ class Run:
             size,
             _bytes(trained),
             largest,
-            int(each.state_share(optimizer, optimizer.param_groups[0]) * _bytes(trained)),
+            _state_bytes(optimizer, trained),
             2 * largest if is_gpu else each.scratch(optimizer, trained),
             not each.why_inseparable(optimizer) and (offloads or not needs_all),
             offloads,
             is_gpu,
             _CONTEXT if is_gpu else max(0, host.held() - _bytes(real)),
             max(0, sum(frozen.values()) - window_for(max(frozen.values(), default=0))),
+            bool(bits) or any(not w.is_floating_point() and w.dim() > 1 for w in frozen),
         )
 
     def streaming(self) -> Run:
@@ -162,6 +165,12 @@ class Run:
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
+
+
+def _state_bytes(optimizer: Optimizer, trained: Sequence[Tensor]) -> int:
+    likes, group = {weight.dtype: weight for weight in trained}, optimizer.param_groups[0]
+    shares = {dtype: state_share(optimizer, group, like) for dtype, like in likes.items()}
+    return int(sum(w.nbytes * (GUESS if (s := shares[w.dtype]) is None else s) for w in trained))
 
 
 def _heap_waste(cost: Cost, peak: int) -> int:
@@ -257,10 +266,10 @@ def _remedies(run: Run, step: Step, scale: float, limit: int) -> Iterator[str]:
     others = {
         "Offloading the optimizer's state and any frozen weights": replace(run, offloads=True),
         "Training adapters alone, as with LoRA": adapted,
-        "Adapters on weights of 4 bits": replace(
-            adapted, weights=int(0.3 * run.weights), streamed=0
-        ),
     }
+    if not run.is_quantised:
+        small = replace(adapted, weights=int(0.3 * run.weights), streamed=0)
+        others["Adapters on weights of 4 bits"] = small
     for words, other in others.items():
         if (total := other.least(step, scale).total) <= limit:
             yield f"{words}: about {format_bytes(total)}."

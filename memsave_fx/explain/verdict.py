@@ -77,5 +77,5 @@ def _limit(options: Options, gpu: str | None, device: torch.device) -> tuple[int
     if gpu is not None and options.memory in (None, "auto"):
         size = speeds.memory_of_card(gpu)
         return size, f"the {speeds.gpu_named(gpu).name}'s {format_bytes(size)}"
-    (room := MemoryLimit(options)).enter(device)
+    (room := MemoryLimit(options)).enter([device])
     return room.limit or None, format_bytes(room.limit)

@@ -29,6 +29,8 @@ class Budget:
     is_retained: bool = False  # whether backward has been seen to retain the graph
     is_resident: bool = False  # whether it is all that `memory` leaves, even for a probe
     is_streamed: bool = False  # whether weights stream, so that a dispatch mode sees every kernel
+    # Whether the weights lie on several devices, each of which sets room aside for its gradients.
+    is_split: bool = False
     # If each weight's gradient is freed as it is made: the most bytes that its update takes.
     update: int | None = None
 

@@ -4,6 +4,7 @@
 COPIED_SHARE = 1 / 8
 COPIED_SHARE_IN_BUDGET = 1 / 64
 ALWAYS_COPIED = 256  # bytes
+GPU_FINGERPRINT = 512  # bytes, which are the least that its allocator gives
 RANDOM_STATE = 5056  # the bytes of a generator's state, which a random op keeps for its replay
 
 

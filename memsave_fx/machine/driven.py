@@ -73,7 +73,7 @@ class DrivenUpdater(Updater):
         with super()._hooked(hook):
             yield
 
-    def finish(self) -> None:
+    def finish(self, room: Callable[[], float]) -> None:
         """Backward has yet to come."""
 
     def check_untouched(self) -> None:
@@ -110,10 +110,3 @@ class DrivenUpdater(Updater):
         for weight, grad in kept.items():
             weight.grad = grad
         return result
-
-    @contextlib.contextmanager
-    def loading_state(self) -> Iterator[None]:
-        """For a `load_state_dict` that takes each large tensor straight to the store."""
-        assert self._store
-        with each.loading_offloaded(self.optimizer, self._store):
-            yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ from memsave_fx.machine.limit import MemoryLimit, Needs
 from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.machine.residency import Residency
 from memsave_fx.machine.scalers import is_bound_scale
+from memsave_fx.machine.state_offload import StateLoader
+from memsave_fx.machine.state_size import UnseenState, local_bytes
 from memsave_fx.machine.updater import Updater
 from memsave_fx.machine.weights import listed_weights
 from memsave_fx.options import Options
@@ -46,6 +49,8 @@ class Fitter(Limits):
         self._device = torch.device("cpu")
         self._reached: list[object] | None = None
         self._needs = Needs()
+        self._unseen = UnseenState()
+        self._stop_loading: Callable[[], object] = lambda: None
 
     def call(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
         """One call of a model whose loss and backward are the caller's."""
@@ -91,12 +96,21 @@ class Fitter(Limits):
             with updater.naming_the_updated():
                 result = fitted()
                 with self.memory.bounding():
-                    updater.finish()
+                    updater.finish(self._room_for_update)
         if updater.tells_of_obstacles:
             self._say_why_ordinary()
         return result
 
-    def prepare(self, device: torch.device, weights: Iterable[Tensor] = ()) -> None:
+    def _room_for_update(self) -> float:
+        assert self.updater
+        room, options = math.inf, self.state.options
+        if options.budget:
+            room = (self.state.limit or 0) - self.updater.gradient_bytes()
+        if options.memory is not None:
+            room = min(room, self.memory.available(self._needs.state))
+        return room
+
+    def prepare(self, device: torch.device | None, weights: Iterable[Tensor] = ()) -> None:
         """Makes room before any step, for state or `weights` that are about to go to `device`."""
         self.residency.unplaced = {weight for weight in weights if weight.is_cpu}
         self._begin((), device)
@@ -104,8 +118,21 @@ class Fitter(Limits):
         self.residency.unplaced = set()
 
     def drive(self, updater: Updater | None) -> None:
-        """From now on, for a trainer that makes its optimizer late."""
+        """From now on. A trainer makes its optimizer late, and may replace it."""
         self.updater, self._reached = updater, None
+        self.memory.sees_optimizer = bool(updater)
+        self._stop_loading()
+        if updater and self.store:
+            is_offloaded = partial(_offloads_state, weakref.ref(self))
+            loader = StateLoader(updater.optimizer, self.store, is_offloaded)
+            self._stop_loading = weakref.finalize(self, loader.remove)
+
+    def offloads_state(self) -> bool:
+        """For state that is about to be loaded, perhaps before any step."""
+        if self._reached is None:
+            self.prepare(None)
+            self._reached = None  # as the step's arguments may lead to more
+        return bool(self.updater and self.updater.order.offloads_state)
 
     def backward(self, scope: Scope, backward: Callable[[Tensor], Any], loss: Tensor) -> None:
         """Runs the backward pass of a step that has an optimizer."""
@@ -131,6 +158,7 @@ class Fitter(Limits):
     def _with_weights(self, needs: Needs) -> Needs:
         """Those come during a step, so they are counted anew each time."""
         residency = self.residency
+        needs = needs._replace(is_split=self.memory.is_split)
         return needs._replace(weights=residency.coming(), is_streamed=residency.is_streamed)
 
     def find_room(self) -> bool:
@@ -138,7 +166,7 @@ class Fitter(Limits):
         if is_found := self.residency.start_streaming():
             self.residency.stream.enter()
         else:
-            is_found = updater.escalate() if updater else self.memory.forgo_state(self._needs)
+            is_found = bool(updater and updater.escalate()) or self.memory.forgo_state(self._needs)
         self._note_needs()
         return self.memory.raise_budget(self._with_weights(self._needs)) or is_found
 
@@ -150,26 +178,41 @@ class Fitter(Limits):
 
     def _begin(self, arguments: object, device: torch.device | None = None) -> None:
         if self._reached is None:
-            optimizer = self.updater and self.updater.optimizer
-            found = Snapshot(self._code, arguments, optimizer).reached.values()
-            self._reached = [
-                x for x in found if issubclass(type(x), nn.Module) or is_bound_scale(x)
-            ]
-            tensors = *self._weights(), *tensors_in(arguments)
-            devices = (tensor.device for tensor in tensors if not tensor.is_cpu)
-            self._device = device = device or next(devices, torch.device("cpu"))
-            if self.state.options.offload == "cpu" and device.type == "cpu":
+            try:
+                self._survey(arguments, device)
+            except OptionError:
                 self._reached = None
-                raise OptionError(
-                    'This step is on the CPU already, so offload="cpu" would free nothing. '
-                    "Give a directory."
-                )
-            self.memory.enter(device)
-        self.memory.sees_optimizer = bool(self.updater)
+                raise
         if self.state.options.memory is not None:
             self.residency.begin(self._modules(), self._device, is_first=not self.memory.has_run)
         if self.updater:
-            self.updater.begin(self._reached)
+            self.updater.is_split = self.memory.is_split
+            self.updater.begin(self._reached or ())
+
+    def _survey(self, arguments: object, device: torch.device | None) -> None:
+        """Finds the modules and the devices of the step."""
+        optimizer = self.updater and self.updater.optimizer
+        found = Snapshot(self._code, arguments, optimizer).reached.values()
+        self._reached = [x for x in found if issubclass(type(x), nn.Module) or is_bound_scale(x)]
+        devices = self._devices(arguments, device)
+        self._device = device = devices[0]
+        if self.state.options.offload == "cpu" and device.type == "cpu":
+            raise OptionError(
+                'This step is on the CPU already, so offload="cpu" would free nothing. '
+                "Give a directory."
+            )
+        self.memory.enter(devices, self._weights())
+
+    def _devices(self, arguments: object, given: torch.device | None) -> list[torch.device]:
+        """The step's accelerators, or else the CPU."""
+        others = (weight for module in self._modules() for weight in module.parameters(False))
+        own = [tensor.device for tensor in (*self._weights(), *tensors_in(arguments))]
+        own = [device for device in own if device.type not in ("cpu", "meta")]
+        # A model that is merely within reach does not make it a step on an accelerator.
+        own += [weight.device for weight in others if own and weight.device.type == own[0].type]
+        if given and given.type != "cpu":
+            own.insert(0, torch.empty(0, device=given).device)  # which has its index
+        return list(dict.fromkeys(own)) or [torch.device("cpu")]
 
     def _modules(self) -> list[nn.Module]:
         return [item for item in self._reached or () if isinstance(item, nn.Module)]
@@ -198,26 +241,46 @@ class Fitter(Limits):
 
     def _note_needs(self) -> None:
         if not self.updater:
-            self._needs = self.memory.unseen_update(self._weights())
+            self._needs = self._unseen_update()
         elif self.updater.has_limit:
             self._needs = self.updater.needs()
+        if self._needs.is_guess and self.memory.is_guess_dropped:
+            self._needs = self._needs._replace(state=0)
+
+    def _unseen_update(self) -> Needs:
+        """The optimizer is the caller's, and may never run."""
+        if self.state.options.memory is None:
+            return Needs()
+        weights = self._weights()
+        state = self._unseen.coming(weights, self.memory.has_run)
+        missing = sum(local_bytes(weight) for weight in weights if weight.grad is None)
+        if self.memory.is_split:
+            return Needs(state, 0, staying=missing, is_guess=True)
+        return Needs(state, 0 if weights and not missing else None, is_guess=True)
 
     def _fit(self) -> int | None:
         """Makes room by what costs the least time. Returns the least that the update needs."""
         updater = self.updater
         self._note_needs()
         self._stream_if_short(self._needs.coming + (updater.missing_gradients() if updater else 0))
-        least = updater.fit(self._available) if updater and updater.has_limit else None
-        self._note_needs()
+        if not (updater and updater.has_limit):
+            return None
+        order, least = updater.order, updater.fit(self._available)
+        if updater.order != order:
+            self._note_needs()
         return least
 
     def _fitted(self, arguments: object, step: Callable[[Scope], T]) -> T:
         updater, least = self.updater, self._fit()
         is_resident = self.state.options.memory is not None
-        if least is not None and is_resident and self._left(self._needs) < least:
+        while least is not None and is_resident and self._left(self._needs) < least:
+            if self.memory.forgo_state(self._needs):
+                self._note_needs()
+                continue
             self._say_why_ordinary()
             if self.state.options.strict:
                 raise self.memory.refusal(least, is_bound=True)
+            break
         scope = Scope.open(self, arguments)
         if updater:
             updater.updating = scope.follower.updating if scope.follower else contextlib.nullcontext
@@ -240,3 +303,7 @@ class Fitter(Limits):
     def _say_why_ordinary(self) -> None:
         if self.updater and (note := self.updater.why_ordinary()):
             self.state.warn(self.updater.obstacle, note)
+
+
+def _offloads_state(fitter: weakref.ref[Fitter]) -> bool:
+    return bool((alive := fitter()) and alive.offloads_state())

@@ -5,26 +5,26 @@ from __future__ import annotations
 import contextlib
 import gc
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from memsave_fx.compat import private
 from memsave_fx.devices.memory import Gpu, Host, memory_of
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import Budget, unit_hint
 from memsave_fx.ir.units import format_bytes
+from memsave_fx.machine.state_size import local_bytes
 from memsave_fx.options import Options
 
 STARTUP = 72 * 2**20  # what a first step adds for good: plans, and the pages of libraries
 _SAFE_SHARE = 0.9  # of what is free, for "auto"
-_STATE_COPIES = 2  # of the trained weights, for an optimizer that is out of sight, as Adam needs
+_ALLOWANCE = "the allocator's own use"
 _NO_ROOM_FOR_STATE = (
-    "memsave fits this step in `memory` only without the {} that Adam's state would take. If the "
-    "optimizer makes that much, the next step will be refused."
+    "memsave fits this step in `memory` only without the {} that it expects of the optimizer's "
+    "state. If the optimizer makes that much, the next step will be refused."
 )
 
 
@@ -37,58 +37,99 @@ class Needs(NamedTuple):
     staying: int = 0  # the bytes of new gradients that stay, in spite of `update`
     weights: int = 0  # the bytes of mapped weights that are yet to become resident
     is_streamed: bool = False
+    is_split: bool = False  # as in `Budget`
+    is_guess: bool = False  # whether `state` is one, so that no step is refused for its sake
 
     @property
     def coming(self) -> int:
         return self.state + self.staying + self.weights
 
 
+@dataclass
+class _DeviceLimit:
+    device: torch.device
+    memory: Host | Gpu
+    limit: int
+    share: float  # of the trained weights, and so of their gradients and state
+    idle: int = 0  # what it held before the latest step
+
+    def beside(self, held: int, coming: int, startup: int) -> dict[str, int]:
+        """What is counted beside a step's budget."""
+        found = {
+            "what the process holds already": held,
+            "optimizer state, gradients and mapped weights that are yet to come": int(
+                self.share * coming
+            ),
+            "planning and libraries": startup,
+        }
+        room = max(0, self.limit - sum(found.values()))
+        return found | {_ALLOWANCE: self.memory.allowance(room)}
+
+
 class MemoryLimit:
-    """For one compiled model or function."""
+    """For one compiled model or function. Each device that it uses has the limit to itself."""
 
     def __init__(self, options: Options) -> None:
-        self.limit = 0
         self.sees_optimizer = False
+        self.has_run = False
         self._options = options
+        self._devices: list[_DeviceLimit] = []  # the one with the least room comes first
         self._inside = 0  # the bytes that the step held as its budget was last asked for
         self._budgets: dict[tuple[int | None, bool], int] = {}
-        self._memory: Host | Gpu = memory_of(torch.device("cpu"))
         self._beside: dict[str, int] = {}  # what was counted beside the latest budget
-        self.has_run = False
         self._staying = 0
-        self._versions: list[int] | None = None  # of the weights, until an optimizer has run
-        self._expects_state = True
+        self.is_guess_dropped = False
         self._forgone = 0  # the bytes of state that there is no room for, until the user is told
 
-    def enter(self, device: torch.device) -> None:
-        if self._options.memory is not None and not self.limit:
-            self._memory, limit = memory_of(device), self._options.memory
-            if limit == "auto":
-                limit = self._memory.held() + int(_SAFE_SHARE * self._memory.free())
-            self.limit = int(limit)
+    @property
+    def limit(self) -> int:
+        return self._devices[0].limit if self._devices else 0
+
+    @property
+    def is_split(self) -> bool:
+        return len(self._devices) > 1
+
+    def enter(self, devices: Collection[torch.device], trained: Collection[Tensor] = ()) -> None:
+        if (limit := self._options.memory) is None or self._devices:
+            return
+        total = max(1, sum(map(local_bytes, trained)))
+        for device, memory in [(device, memory_of(device)) for device in devices]:
+            elsewhere = (w for w in trained if w.device != device and w.device in devices)
+            share = 1 - sum(map(local_bytes, elsewhere)) / total
+            own = memory.held() + _SAFE_SHARE * memory.free() if limit == "auto" else limit
+            self._devices.append(_DeviceLimit(device, memory, int(own), share))
 
     def available(self, coming: int = 0, inside: int = 0) -> int:
-        """For the tensors of a step, of which it holds `inside` bytes already."""
-        self._beside = {
-            "what the process holds already": self._memory.held() - inside,
-            "optimizer state, gradients and mapped weights that are yet to come": coming,
-            "planning and libraries": 0 if self.has_run else STARTUP,
-        }
-        room = self.limit - sum(self._beside.values())
-        self._beside["the allocator's own use"] = allowance = self._memory.allowance(max(room, 0))
-        return room - allowance
+        """For the tensors of a step, of which it holds `inside` bytes already.
+
+        A plan does not know on which device each of them lies, so all must fit on any one.
+        """
+        besides = {}
+        for each in self._devices:
+            held = each.memory.held() - inside
+            if not inside:
+                each.idle = held
+            held = max(held, each.idle) if self.is_split else held
+            besides[each.device] = each.beside(held, coming, 0 if self.has_run else STARTUP)
+        self._devices.sort(key=lambda each: each.limit - sum(besides[each.device].values()))
+        self._beside = besides[self._devices[0].device]
+        return self.limit - sum(self._beside.values())
+
+    def _give_back(self) -> None:
+        for each in self._devices:
+            each.memory.give_back()
 
     def left(self, coming: int) -> int:
         """What is available once freed pages have been given back, if there is not plenty."""
         if 2 * self.available(coming) < self.limit:
-            self._memory.give_back()
+            self._give_back()
         return self.available(coming)
 
     def options(self, needs: Needs, inside: int = 0) -> Options:
         """With a budget in the place of `memory`. It stays the same for as long as that is safe."""
         options, given = self._options, self._options.budget
         if options.memory is None:
-            if not given or not any(needs):
+            if not given or not any(needs._replace(is_guess=False)):
                 return options
             if given.nbytes is not None:
                 self._staying = needs.staying
@@ -102,7 +143,7 @@ class MemoryLimit:
         if not 0 < known <= (available := self.available(needs.coming, inside)) < 2 * known:
             if not self.has_run:
                 gc.collect()
-            self._memory.give_back()
+            self._give_back()
             available = self.available(needs.coming, inside)
             if not 0 < known <= available < 2 * known:
                 known = self._budgets[kind] = _rounded_down(available)
@@ -115,23 +156,25 @@ class MemoryLimit:
         kind = needs.update, needs.is_retained
         if kind not in self._budgets:
             return False
-        self._memory.give_back()
+        self._give_back()
         old = self._budgets[kind]
         self._budgets[kind] = max(old, _rounded_down(self.available(needs.coming, self._inside)))
         return self._budgets[kind] > old
 
     def tighten(self) -> None:
         """After the device ran out of memory within the limit."""
-        self.limit -= max(self._budgets.values(), default=0) // 4
+        for each in self._devices:
+            each.limit -= max(self._budgets.values(), default=0) // 4
 
     @contextlib.contextmanager
     def bounding(self) -> Iterator[None]:
         """Holds the limit, and words a refusal in its terms."""
-        # On a GPU it is a cap, past which the allocator raises.
-        is_harmless = self._options.strict or isinstance(self._memory, Host)
-        is_bounded = self._options.memory is not None and is_harmless
         try:
-            with self._memory.bounded(self.limit) if is_bounded else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                for each in self._devices:
+                    # On a GPU it is a cap, past which the allocator raises.
+                    if self._options.strict or isinstance(each.memory, Host):
+                        stack.enter_context(each.memory.bounded(each.limit))
                 yield
         except BudgetError as error:
             raise self.reworded(error) from None
@@ -155,11 +198,13 @@ class MemoryLimit:
         """With `is_bound`, no plan has been made, and `least_budget` is only the update's."""
         room = int(1.09 * least_budget)  # as budgets are rounded down
         shares = self._beside | {"the step itself": room}
-        shares["the allocator's own use"] = self._memory.allowance(int(1.25 * room) + 2**27)
+        tightest = self._devices[0]
+        where = f" on {tightest.device}" if self.is_split else ""
+        shares[_ALLOWANCE] = tightest.memory.allowance(int(1.25 * room) + 2**27)
         least, ranked = sum(shares.values()), sorted(shares.items(), key=lambda item: -item[1])
         parts = "; ".join(f"{format_bytes(size)} for {what}" for what, size in ranked if size)
         return BudgetError(
-            f"The step does not fit in {format_bytes(self.limit)} of memory. It needs "
+            f"The step does not fit in {format_bytes(self.limit)} of memory{where}. It needs "
             f"{'at least ' * is_bound}{least} bytes ({format_bytes(least)}): {parts}. "
             f"{self._advice()}{unit_hint(self.limit)}",
             least,
@@ -171,33 +216,18 @@ class MemoryLimit:
         more = f" Or give memsave {' and '.join(wanted)}." if wanted else ""
         return f"Raise `memory`, or use a smaller batch.{more}"
 
-    def unseen_update(self, weights: Sequence[Tensor]) -> Needs:
-        """For an optimizer that is out of sight. Its state has come once the weights change."""
-        if self._options.memory is None:
-            return Needs()
-        versions = list(map(private.version, weights))
-        self._versions = self._versions or versions
-        self._expects_state &= versions == self._versions
-        coming = _STATE_COPIES * sum(map(_local_bytes, weights)) * self._expects_state
-        is_summed = bool(weights) and all(weight.grad is not None for weight in weights)
-        return Needs(coming, 0 if is_summed else None)
-
     def forgo_state(self, needs: Needs) -> bool:
-        """After a refusal. The room for state is a guess, so no step is refused for its sake."""
-        if self._expects_state and needs.state:
-            self._expects_state = False
+        """After a refusal. No step is refused for the sake of a guess at the state."""
+        if needs.is_guess and needs.state and not self.is_guess_dropped:
+            self.is_guess_dropped = True
             self._forgone = needs.state if self._options.strict else 0
             return True
         return False
 
 
 def _for(budget: Budget, needs: Needs) -> Budget:
-    names = "update", "is_retained", "is_streamed"
+    names = "update", "is_retained", "is_streamed", "is_split"
     return replace(budget, **{name: getattr(needs, name) for name in names})
-
-
-def _local_bytes(weight: Tensor) -> int:
-    return getattr(weight, "to_local", weight.detach)().nbytes
 
 
 def _rounded_down(size: int) -> int:

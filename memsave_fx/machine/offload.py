@@ -16,11 +16,12 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.devices.copies import Courier
-from memsave_fx.devices.memory import shared_maps
+from memsave_fx.devices.memory import drop_pages, shared_maps
 from memsave_fx.devices.pages import Span
 from memsave_fx.errors import MemsaveError
 
 _FILE_BYTES = 2**28  # that one mapped file holds, unless a tensor needs more
+_ZEROS = 2**20  # bytes that are written at a time
 _HOST_SPEED, _DISK_SPEED = 20.0, 1.0  # in bytes a nanosecond
 
 
@@ -53,23 +54,25 @@ class OffloadStore:
         os.makedirs(self._place, mode=0o700, exist_ok=True)
         return tempfile.TemporaryFile(dir=self._place, buffering=0)
 
-    def like(self, tensor: Tensor) -> Tensor:
-        """An empty tensor in the store. It is an ordinary one of the host's."""
+    def like(self, tensor: Tensor, home: torch.device | None = None) -> Tensor:
+        """An empty host tensor in the store. `home` is the device that its values will go to."""
         layout = tensor.shape, torch.empty_like(tensor, device="meta").stride()
         if self._place == "cpu":
-            where: dict[str, Any] = {"device": "cpu", "pin_memory": tensor.is_cuda}
-            return torch.empty_strided(*layout, dtype=tensor.dtype, **where)
+            is_pinned = (home or tensor.device).type == "cuda"
+            return torch.empty_strided(
+                *layout, dtype=tensor.dtype, device="cpu", pin_memory=is_pinned
+            )
         size = -(-max(tensor.nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         if self._map is None or self._used + size > len(self._map):
             length = max(size, min(_FILE_BYTES, 2 * len(self._map or ())))
             with self._writing(length), self._new_file() as file:
-                os.posix_fallocate(file.fileno(), 0, length)  # or a full disk would be a crash
+                _reserve(file, length)
                 self._map, self._used = mmap.mmap(file.fileno(), length), 0
             shared_maps.add(self._map)
         count = max(1, tensor.numel())
         flat = torch.frombuffer(self._map, dtype=tensor.dtype, count=count, offset=self._used)
         storage: Any = flat.untyped_storage()
-        storage.drop_pages = partial(self._map.madvise, mmap.MADV_DONTNEED, self._used, size)
+        storage.drop_pages = partial(drop_pages, self._map, self._used, size)
         self._used += size
         return flat.new_empty(0).set_(storage, 0, *layout)
 
@@ -148,8 +151,17 @@ def _write(file: IO[bytes], data: Tensor) -> None:
         left = left[file.write(left) :]
 
 
-def _read(file: IO[bytes], start: int, size: int, device: torch.device) -> Tensor:
+def _reserve(file: IO[bytes], length: int) -> None:
+    """Takes the space now. A write through a map would crash the process on a full disk."""
+    zeros = memoryview(bytes(_ZEROS))
+    while length:
+        length -= file.write(zeros[:length])
+
+
+def _read(file: Any, start: int, size: int, device: torch.device) -> Tensor:
+    """The tape's lock keeps other threads from moving the file's position."""
     left = _bytes_of(data := torch.empty(size, dtype=torch.uint8, device="cpu"))
+    file.seek(start)
     while left:
-        left = left[os.preadv(file.fileno(), [left], start + size - len(left)) or len(left) :]
+        left = left[file.readinto(left) or len(left) :]
     return data.to(device)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from memsave_fx.compat import private
+from memsave_fx.compat import modes, private
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ir.units import format_bytes
@@ -25,6 +24,8 @@ from memsave_fx.machine import weights as each
 from memsave_fx.machine.limit import Needs
 from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.machine.order import Gradients, Order, orders
+from memsave_fx.machine.state_offload import fetch_state, offload_state, update_offloaded
+from memsave_fx.machine.state_size import Coming, StateMeter
 from memsave_fx.machine.sums import OffloadedSums
 from memsave_fx.trace import saves
 
@@ -76,6 +77,8 @@ class Updater:
         self.updating: Callable[[Any], Any] = contextlib.nullcontext  # as in `StepScope`
         self._sums = OffloadedSums(self._store) if self._store else None
         self.has_fallen_back = False  # whether a forward pass has ever shown an obstacle
+        self.is_split = False  # as in `Budget`
+        self._meter = StateMeter()
         self._weights: dict[Tensor, dict[str, Any]] = {}
         self._reached: Sequence[Any] = ()
         self._is_separable = False
@@ -135,7 +138,7 @@ class Updater:
     def _obstacle_outside_graph(self) -> str | None:
         if self._scaler:
             return "a GradScaler must see all the gradients first"
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if modes.is_distributed():
             return "DDP and FSDP finish the gradients after backward has made them"
         if self._has_own_backward:
             return "the function given as `backward` may change the gradients"
@@ -162,7 +165,7 @@ class Updater:
     def why_ordinary(self) -> str | None:
         if not self.obstacle:
             return None
-        size = format_bytes(sum(weight.nbytes for weight in self._weights))
+        size = format_bytes(self.gradient_bytes())
         return (
             f"updates the weights after backward, since {self.obstacle}. So all {size} of their "
             "gradients are held at once"
@@ -192,7 +195,7 @@ class Updater:
         if self._store and self.order.offloads_state:
             self._store.has_state = True
             for weight in self._weights.keys() & self.optimizer.state.keys():
-                each.offload_state(self._store, self.optimizer.state[weight], weight)
+                offload_state(self._store, self.optimizer.state[weight], weight)
 
     def fit(self, available: Callable[[Needs], float]) -> int:
         """Skips the orders that the room rules out. Returns the least room that this one needs."""
@@ -223,13 +226,11 @@ class Updater:
     def needs(self) -> Needs:
         optimizer = self.optimizer
         gradients, offloads_state = self.order
-        new = [weight for weight in self._weights if weight not in optimizer.state]
-        groups = {id(group): group for group in map(self._weights.__getitem__, new)}
-        shares = {key: each.state_share(optimizer, group) for key, group in groups.items()}
-        state = math.ceil(sum(shares[id(self._weights[w])] * w.nbytes for w in new))
-        coming = 0 if offloads_state else state
-        if gradients is Gradients.KEPT and self.accumulate == 1:
-            return Needs(coming)
+        coming, is_guess = (
+            Coming() if offloads_state else self._meter.coming(optimizer, self._weights)
+        )
+        if gradients is Gradients.KEPT and self.accumulate == 1 and not self.is_split:
+            return Needs(coming, is_guess=is_guess)
         others = {w for module in self._modules for w in module.parameters(recurse=False)}
         others = {w for w in others if w.requires_grad and not nn.parameter.is_lazy(w)}
         staying: set[Tensor] = {w for w in others if w not in self._weights}
@@ -241,7 +242,7 @@ class Updater:
             update += 2 * self._largest()
         if self._store and (offloads_state or gradients is Gradients.OFFLOADED):
             size += self._store.in_flight(self._largest())
-        return Needs(coming, update, gradients is Gradients.MEASURED, size)
+        return Needs(coming, update, gradients is Gradients.MEASURED, size, is_guess=is_guess)
 
     # Backward
 
@@ -365,22 +366,27 @@ class Updater:
             if self.clip is not None and self._norm is not None:
                 nn.utils.clip_grads_with_norm_(weight, self.clip, self._norm)
             if self._store and self.order.offloads_state:
-                each.update_offloaded(optimizer, weight, group, self._store)
+                update_offloaded(optimizer, weight, group, self._store)
             else:
                 each.update(optimizer, weight, group)
         self.updated[weight] = self._in_update = weight.grad = None
         if self._sums:
             self._sums.release(weight)
 
-    def finish(self) -> None:
-        """After backward. On every `accumulate`-th call it updates what is left."""
+    def finish(self, room: Callable[[], float]) -> None:
+        """After backward. On every `accumulate`-th call it updates what is left.
+
+        `room` gives the bytes that are free beside the gradients and the state.
+        """
         if not self._is_last:
             self.calls += 1
             return
         self.calls = 0
         if self.obstacle:  # the user's code may have given a frozen weight a gradient in backward
             self._weights = each.weights_of(self.optimizer)
-        if self._is_apart:
+        is_ordinary = self.order == Order(Gradients.KEPT) and not self.has_changed
+        is_ordinary &= not (self._store and self._store.has_state)
+        if self._is_apart and not (is_ordinary and self._fits_own_update(room)):
             if self.clip is not None and self._norm is None:
                 self._norm = self._total_norm()
             self._update_the_rest()
@@ -388,6 +394,16 @@ class Updater:
         else:
             self._finish_as_usual()
         self.optimizer.zero_grad()
+
+    def _fits_own_update(self, room: Callable[[], float]) -> bool:
+        """The optimizer's own `step` takes far fewer launches than one for each weight."""
+        if self._sums and any(map(self._sums.holds, self._weights)):
+            return False
+        scratch = each.own_scratch(self.optimizer, self._weights)
+        return not scratch or scratch <= room()
+
+    def gradient_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._weights)
 
     def _update_the_rest(self) -> None:
         for weight in self._weights:
@@ -404,7 +420,7 @@ class Updater:
             for weight in self._weights:
                 self._sums.fetch(weight)
                 if self._store.has_state:
-                    each.fetch_state(self._store, self.optimizer.state.get(weight, {}), weight)
+                    fetch_state(self._store, self.optimizer.state.get(weight, {}), weight)
         self._settle()
 
     def _finish_as_usual(self) -> None:

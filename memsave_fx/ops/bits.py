@@ -1,4 +1,7 @@
-"""Boolean masks at one bit per element, packed in the order in which they lie in memory."""
+"""Boolean masks at one bit per element, packed in the order in which they lie in memory.
+
+On a GPU with Triton, each direction is one kernel. Elsewhere it takes a few of torch's own.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from memsave_fx.compat import private
+from memsave_fx.devices import kernels
 
 # Eight flags, one in each byte of an int64, meet in its top byte when multiplied by this.
 _GATHER = 0x0102040810204080
@@ -27,6 +33,8 @@ def layout_of(dense: Tensor) -> Strided:
 
 def pack(mask: Tensor) -> tuple[Tensor, Strided]:
     """Packs `mask`, dense zeros and ones of a byte each that start a storage, and destroys it."""
+    if kernels.are_for(mask):
+        return kernels.pack_bits(mask), layout_of(mask)
     flags = mask.as_strided((mask.numel(),), (1,))
     if spare := -len(flags) % 8:
         flags = torch.constant_pad_nd(flags, (0, spare))
@@ -34,10 +42,25 @@ def pack(mask: Tensor) -> tuple[Tensor, Strided]:
     return words.to(torch.uint8), layout_of(mask)
 
 
-def unpack(bits: Tensor, layout: Strided) -> Tensor:
-    """The mask as uint8 zeros and ones, which convert to floats faster than bools do."""
+def pack_nonzero(values: Tensor) -> tuple[Tensor, Strided]:
+    """Packs `values != 0`, and leaves `values` as they are."""
+    is_packed = values.is_contiguous(memory_format=private.suggest_memory_format(values))
+    return pack(values if kernels.are_for(values) and is_packed else values.bool())
+
+
+def unpack(bits: Tensor, layout: Strided, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """The mask as zeros and ones. Bytes convert to floats faster than bools do."""
+    if kernels.are_for(bits):
+        return kernels.unpack_bits(bits, None, *layout, dtype)
     words = bits.long().mul_(_SPREAD).bitwise_and_(_SELECT)
-    return words.view(torch.uint8).clamp_max_(1).as_strided(*layout)
+    return words.view(torch.uint8).clamp_max_(1).as_strided(*layout).to(dtype)
+
+
+def select(bits: Tensor, layout: Strided, values: Tensor) -> Tensor | None:
+    """`values` where the mask is set, and zero elsewhere. None if that takes several kernels."""
+    if kernels.are_for(values) and (values.shape, values.stride()) == layout:
+        return kernels.unpack_bits(bits, values, *layout, values.dtype)
+    return None
 
 
 def in_result_layout(mask: Tensor, grad: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.devices.absent import stands_for_gpu
 from memsave_fx.ir.tensors import Layout
 from memsave_fx.ops import bits
 from memsave_fx.ops.common import applies, is_plain_backward
@@ -68,10 +69,10 @@ def dropout_bitmask(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
     if applies(input, inplace=inplace) and training and 0 < p < 1:
+        if not inplace and (input.device.type in ("cuda", "xpu") or stands_for_gpu(input)):
+            return _FusedDropout.apply(input, p)
         if inplace or input.device.type in ("cpu", "meta"):
             return _Dropout.apply(input, p, inplace)
-        if input.device.type in ("cuda", "xpu"):
-            return _FusedDropout.apply(input, p)
     return F.dropout(input, p, training, inplace)
 
 

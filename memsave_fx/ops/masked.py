@@ -27,10 +27,9 @@ class _Activation:
     """
 
     forward: Callable[[Tensor], Tensor]
-    passes: Callable[[Tensor], Tensor]
+    passes: Callable[[Tensor], Tensor] | None  # of the input; None for where the output is not zero
     kernel: Any
     args: tuple[Any, ...]
-    reads_output: bool = False  # whether `passes` takes the output and not the input
     has_second_derivative: bool = True  # a zero one, where eager gives that and not None
 
 
@@ -39,9 +38,9 @@ class _Bitmask(private.Function):
     def forward(ctx: Any, input: Tensor, activation: _Activation) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.activation, ctx.anchor = activation, Anchor(input)
-        if activation.reads_output:
+        if activation.passes is None:
             output = activation.forward(input)
-            packed, ctx.layout = bits.pack(activation.passes(output))
+            packed, ctx.layout = bits.pack_nonzero(output)
         else:
             packed, ctx.layout = bits.pack(activation.passes(input))
             output = activation.forward(input)
@@ -55,8 +54,12 @@ class _Bitmask(private.Function):
         if grad is None:
             return None, None
         kernel, args = ctx.activation.kernel, ctx.activation.args
-        mask = bits.unpack(ctx.saved_tensors[0], ctx.layout)
-        if is_plain_backward(grad):
+        (packed,), is_plain = ctx.saved_tensors, is_plain_backward(grad)
+        is_selection = is_plain and kernel is not aten.leaky_relu_backward
+        if is_selection and (selected := bits.select(packed, ctx.layout, grad)) is not None:
+            return selected, None
+        mask = bits.unpack(packed, ctx.layout)
+        if is_plain:
             # The result takes the layout of the saved tensor, but in hardtanh that of the gradient.
             follows_grad = kernel is aten.hardtanh_backward
             result = bits.in_result_layout(mask, grad) if follows_grad else mask.to(grad.dtype)
@@ -73,7 +76,7 @@ def relu_bitmask(input: Tensor, inplace: bool = False) -> Tensor:
     if not applies(input, inplace=inplace):
         return forward(input)
     # The output is zero exactly where the gradient stops, and NaN, which passes it, is true.
-    relu = _Activation(forward, Tensor.bool, aten.threshold_backward, (0,), reads_output=True)
+    relu = _Activation(forward, None, aten.threshold_backward, (0,))
     return _Bitmask.apply(input, relu)
 
 

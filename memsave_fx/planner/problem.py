@@ -223,11 +223,17 @@ class Problem:
                 op.inputs[position] = self._values.setdefault((storage, None), copy)
         return unguarded
 
+    def _passes(self, count: int, nbytes: int) -> int:
+        """The time of one kernel that goes so many times over these bytes."""
+        return int(count * nbytes / self.device.bandwidth) + self.device.launch
+
     def _price(self, op: Op) -> None:
         node, own = op.node, self.trace.kernels_of(op.node)
         lives = ((s.born - node.start, s.freed - node.start, s.nbytes) for s in node.made)
         levels = [size + k.workspace for size, k in zip(totals(lives, len(own)), own, strict=True)]
         reached = node.start
+        watched = filter(None, map(op.inputs.__getitem__, op.watched))
+        checks = sum(2 * self._passes(1, value.storage.nbytes) for value in watched)
         for value in op.values:
             # An inner storage is there once it is saved, which is before the kernel that reads it.
             # But a kernel may save a storage and then fill it, as RReLU does its noise.
@@ -240,8 +246,9 @@ class Problem:
             value.peak = max(levels[:count], default=0)
             value.is_heavy = any(kernel.is_heavy or kernel.is_random for kernel in own[:count])
             if node.shortcut is not None:
-                passes = int(2 * value.nbytes / self.device.bandwidth) + self.device.launch
-                value.cost, value.is_heavy = min(value.cost, passes), False
-            value.cost += self.device.replay
+                value.is_heavy = False
+                if not self.device.is_gpu:  # where it only spares the side effects
+                    value.cost = min(value.cost, self._passes(2, value.nbytes))
+            value.cost += self.device.replay + checks
         if node.shortcut is None:
             op.random_bytes = RANDOM_STATE * sum(kernel.is_random for kernel in own)

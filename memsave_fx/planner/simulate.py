@@ -10,7 +10,7 @@ from itertools import accumulate
 from operator import add
 from typing import Any
 
-from memsave_fx.ir.guards import sample_size
+from memsave_fx.ir.guards import GPU_FINGERPRINT, sample_size
 from memsave_fx.ir.plan import Footprint
 from memsave_fx.ir.trace import totals
 from memsave_fx.planner.problem import Need, Op, Problem, Value
@@ -169,7 +169,7 @@ def _checks(
         for key, nbytes in held:
             copies[key] = min(starts[op], copies.get(key, (end,))[0]), slot, nbytes
         for _ in op.watched:
-            add_check(rerun, 8)
+            add_check(rerun, GPU_FINGERPRINT if problem.device.is_gpu else 8)
     for value, rerun in {(need.value, rerun) for need, rerun in served}:
         elements = max(1, math.prod(value.storage.shape))
         add_check(rerun, sample_size(elements) * min(8, -(-value.nbytes // elements)))

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-import platformdirs
 import torch
 
 from memsave_fx.ir.plan import Plan
@@ -34,7 +33,11 @@ def _versions() -> str:
 
 
 def _file(key: str) -> Path | None:
-    folder = os.environ.get("MEMSAVE_CACHE_DIR", platformdirs.user_cache_dir("memsave_fx")).strip()
+    if (folder := os.environ.get("MEMSAVE_CACHE_DIR")) is None:
+        import platformdirs  # which a machine with its own folder need not have
+
+        folder = platformdirs.user_cache_dir("memsave_fx")
+    folder = folder.strip()
     name = f"plan-{_digest(_versions() + key)}.json"
     return Path(os.path.expanduser(folder), name) if folder else None
 

@@ -211,7 +211,9 @@ class CheapTape(StagedTape):
         for hold in light:
             assert hold.tensor is not None
             if hold.needs_mask:
-                hold.on_read = partial(_unpacked, *bits.pack(hold.tensor.bool()), hold.tensor.dtype)
+                hold.on_read = partial(
+                    _unpacked, *bits.pack_nonzero(hold.tensor), hold.tensor.dtype
+                )
             else:
                 hold.on_read = partial(_unset, Layout.of(hold.tensor))
             hold.tensor = None
@@ -234,7 +236,7 @@ def _is_fit_origin(value: LiveValue) -> bool:
 
 
 def _unpacked(packed: Tensor, layout: bits.Strided, dtype: torch.dtype, _: Hold) -> Tensor:
-    return bits.unpack(packed, layout).to(dtype)
+    return bits.unpack(packed, layout, dtype)
 
 
 def _unset(layout: Layout, _: Hold) -> Tensor:

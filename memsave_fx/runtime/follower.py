@@ -34,6 +34,7 @@ from memsave_fx.options import Options
 from memsave_fx.planner.online_limit import Learned, OnlineLimit
 from memsave_fx.runtime import keys, paths
 from memsave_fx.runtime.evicting import noting_exposure
+from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.module import running_origin
 from memsave_fx.runtime.record import Visit
 from memsave_fx.runtime.runner import Plans
@@ -84,6 +85,7 @@ class Follower:
         self.whole: Plan | None = None  # while one graph is all of the step
         self._fork: paths.Fork | None = None  # that the step has reached, while its path is known
         self._walked = object()  # of the nodes whose backward is followed, or is not this step's
+        self._hooks = contextlib.ExitStack()
         self._gathered = 0  # the bytes that are counted for FSDP's weights
         self._is_recorded = True  # whether the record will do for planning
         self._is_retained = False
@@ -109,6 +111,7 @@ class Follower:
         return options
 
     def close(self) -> None:
+        self._hooks.close()
         self.undo.clear()
         self.tape.close()
 
@@ -253,6 +256,11 @@ class Follower:
         nodes = list(saves.walk([root], self._walked))
         self.tape.record.note_old_gradients(nodes)
         self.undo.note_weights(leaves_of(nodes))
+        for leaf in leaves_of(nodes) if self.tape.limit.budget.is_split else ():
+            edge = torch.autograd.graph.get_gradient_edge(leaf).node
+            self._hooks.enter_context(
+                edge.register_hook(partial(_set_aside, self.tape.ledger, leaf))
+            )
         return nodes
 
     @private.never_compiled
@@ -320,6 +328,13 @@ class Follower:
         is_for_good = not path.is_first_record and not tape.has_planned_graphs
         if is_for_good and len(visits) > 1 and self.state.options.compiler == "inductor":
             self.state.warn(_NO_INDUCTOR, _NO_INDUCTOR)
+
+
+@private.never_compiled
+def _set_aside(ledger: Ledger, weight: Tensor, *_: object) -> None:
+    """Takes the gradient of `weight` out of the budget."""
+    if weight.grad is not None and is_plain(weight.grad) and ledger.is_new(weight.grad):
+        ledger.add(weight.grad, is_external=True)
 
 
 def pinning(options: Options) -> Callable[[], bool] | None:

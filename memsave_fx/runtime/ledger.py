@@ -211,4 +211,4 @@ def _fingerprint(value: LiveValue) -> int | None:
     """None if it has no bytes to look at."""
     if (storage := value.storage()) is None or storage.device.type == "meta":
         return None
-    return int(checks.fingerprint(value.tensor()))
+    return hash((*checks.fingerprint(value.tensor()).tolist(),))

@@ -162,10 +162,10 @@ class Runner:
         with modes.Switched(modes.switches_to(settings)):
             return self._plan(inputs, Role.PART, prefix).plans
 
-    # `explain` overrides the next four.
-
     def device_for(self, inputs: Sequence[Any]) -> Device:
         return device_of((*tensors_in(inputs), *self.graph.attributes()))
+
+    # `explain` overrides the next three.
 
     def on_failure(self, error: Exception) -> Plan:
         _log.info("Could not plan %s", self._name, exc_info=error)

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from memsave_fx.compat import modes, private
 from memsave_fx.compat.breaks import BrokenCalls
 from memsave_fx.compat.patching import wrapped
+from memsave_fx.devices import checks
 from memsave_fx.errors import BudgetError
 from memsave_fx.ir.budget import Budget
 from memsave_fx.ir.plan import Plan
@@ -61,6 +62,7 @@ _waiting = weakref.WeakValueDictionary[Limits, "Scope"]()  # the latest that was
 
 class Scope:
     def __init__(self, limits: Limits, arguments: object = ()) -> None:
+        checks.raise_late_failure()
         self.state = state = limits.state
         self.options = limits.options(held=0)
         self.peak: int | None = None  # once the step is over, if it was measured

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import modes, private
+from memsave_fx.devices import checks
 from memsave_fx.devices.context import Context
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ir.trace import Kernel
@@ -62,6 +63,7 @@ class TileLoop:
         self.inputs, self.outputs = loop.inputs + self.body.selections, loop.outputs
         largest = max((value.nbytes for value in loop.made), default=0)
         self.small = self.policy.small((value.nbytes for value, _ in loop.inputs), largest)
+        self._stays: dict[int, bool] = {}  # by the position of an input, as in the first step
         self._compiled: dict[Hashable, tuple[Callable[..., Any], list[int]]] = {}
 
     def run(self, tensors: Values) -> Values:
@@ -75,6 +77,20 @@ class TileLoop:
             del results
             run_whole(loop.after, tensors, loop.end, set())
         return tensors
+
+    def has_changed(self, position: int, copy: Tensor, input: Tensor) -> bool:
+        """Whether an input was written unseen since the forward pass, as eager would then read it.
+
+        On a GPU, one that the first step left alone is only checked, for which nobody waits.
+        """
+        if private.is_fake(input):
+            return False
+        if not (input.is_cpu or input.is_complex()) and self._stays.get(position):
+            checks.on_copy(copy, self.policy.subject).check(input)
+            return False
+        is_same = torch.equal(copy, input)
+        self._stays.setdefault(position, is_same)
+        return not is_same
 
     def each_tile(self, inputs: Sequence[Tensor]) -> Iterator[Tile]:
         """On fake tensors, the largest of the tiles between the first and last stands for them."""
@@ -271,7 +287,7 @@ class _Tiled(private.Function):
             position: inputs[position]
             for position in copied
             if (is_plain and not is_early and not inputs[position].is_cpu)
-            or not _is_same(old[position], inputs[position])
+            or tiled.has_changed(position, old[position], inputs[position])
         }
         if is_early and not live:
             scale = partial(tiled.early.scaled, grad=grads[tiled.early.output])
@@ -295,8 +311,3 @@ class _Tiled(private.Function):
 def _zeros(value: Operand) -> Tensor:
     """In the place of an input whose numbers backward does not read. It takes no memory."""
     return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
-
-
-def _is_same(copy: Tensor, tensor: Tensor) -> bool:
-    """Eager's backward would read a weight that was changed unseen since the forward pass."""
-    return private.is_fake(tensor) or torch.equal(copy, tensor)

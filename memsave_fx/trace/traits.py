@@ -128,8 +128,11 @@ _TABLE = (
     (Trait.CONSTANT, "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full"),
     (Trait.CONSTANT, "zero fill"),
 )
-# Quantised layers and mixtures of experts run on these kernels of other libraries.
+# Our own kernels, and those of other libraries for quantised layers and mixtures of experts.
 _FOREIGN = {
+    "memsave::digest": Trait(0),
+    "memsave::pack_bits": Trait(0),
+    "memsave::unpack_bits": Trait(0),
     "bitsandbytes::dequantize_4bit": Trait(0),
     "bitsandbytes::dequantize_blockwise": Trait(0),
     "bitsandbytes::gemm_4bit": Trait.HEAVY,

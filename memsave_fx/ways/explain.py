@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +15,13 @@ from torch import Tensor, nn
 from memsave_fx.capture import symbolic
 from memsave_fx.capture.symbolic import Arguments
 from memsave_fx.compat import private
-from memsave_fx.devices.speeds import device_of, gpu_named
+from memsave_fx.devices.absent import planning_for
+from memsave_fx.devices.speeds import gpu_named
 from memsave_fx.errors import OptionError
 from memsave_fx.explain.plot import Curve
 from memsave_fx.explain.rehearsal import Subject, explain_compiled, explain_graph
 from memsave_fx.explain.report import Report
 from memsave_fx.explain.verdict import explain_run
-from memsave_fx.ir.device import Device
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.options import Options
 from memsave_fx.runtime.state import Limits, StepState
@@ -66,16 +67,41 @@ def explain(
         raise OptionError(
             f"Unknown `capture`: {capture!r}. The valid ones are: {', '.join(_CAPTURES)}."
         )
-    if is_transformers_trainer(model):
+    run = _Verdict(gpu, optimizer, frozen_bits)
+    with contextlib.nullcontext() if gpu is None else planning_for(gpu_named(gpu)):
+        if not is_transformers_trainer(model):
+            return _explain_model(
+                model, example_args, example_kwargs, loss_fn, capture, run, options
+            )
         if any(given is not None for given in (example_args, example_kwargs, loss_fn)):
             raise OptionError("A Trainer has its own data and loss, so give neither.")
-        return _explain_trainer(model, gpu, optimizer, frozen_bits, options)
+        return _explain_trainer(model, run, options)
+
+
+class _Verdict(NamedTuple):
+    """The arguments of `explain` that describe a whole run."""
+
+    gpu: str | None
+    optimizer: Any
+    frozen_bits: int | None
+
+
+def _explain_model(
+    model: Any,
+    example_args: Any,
+    example_kwargs: Any,
+    loss_fn: Any,
+    capture: str,
+    run: _Verdict,
+    options: dict[str, Any],
+) -> Report:
+    gpu, optimizer, frozen_bits = run
     if isinstance(step := getattr(model, "__func__", model), Step):
         model = step.function if step is model else MethodType(step.function, model.__self__)  # type: ignore[attr-defined]
         capture, options = "step", step.options.to_dict() | options
         is_for_run = options.get("memory") is not None
         optimizer = step.optimizer if optimizer is None and is_for_run else optimizer
-    parsed, device = Options.parse(options, _ARGUMENTS), None if gpu is None else gpu_named(gpu)
+    parsed = Options.parse(options, _ARGUMENTS)
     if loss_fn is not None and not callable(loss_fn):
         raise OptionError(f"`loss_fn` must be a function of the model's output, not {loss_fn!r}.")
     if capture == "rewrite" or isinstance(private.uncompiled(model), nn.Module):
@@ -89,33 +115,29 @@ def explain(
     if capture == "step" and parsed.exclude:
         check_exclude(parsed, model, args, kwargs)
     loss_fn = find_loss if capture == "step" else loss_fn or own_loss
-    explain_with = partial(_explain, model, args, kwargs, loss_fn, capture, device)
+    explain_with = partial(_explain, model, args, kwargs, loss_fn, capture)
     if parsed.memory is None and optimizer is None and frozen_bits is None:
         return explain_with(replace(parsed, offload=None))
 
     @torch.enable_grad()
     def rehearse() -> Curve:
-        return Curve.of(
-            Subject(model, args, kwargs, loss_fn, device).eager(), device or device_of(inputs)
-        )
+        return Curve.of((call := Subject(model, args, kwargs, loss_fn)).eager(), call.device)
 
     if capture == "backend" and isinstance(model, nn.Module):
         # A run goes through `step`, so what the model returns beside its loss need not exist.
         loss = partial(_loss_alone, model, loss_fn)
-        explain_with = partial(_explain, loss, args, kwargs, lambda loss: loss, capture, device)
+        explain_with = partial(_explain, loss, args, kwargs, lambda loss: loss, capture)
     inputs = tensors_in((args, kwargs))
     return explain_run(model, inputs, explain_with, rehearse, parsed, gpu, optimizer, frozen_bits)
 
 
-def _explain_trainer(
-    trainer: Any, gpu: str | None, optimizer: Any, frozen_bits: int | None, given: dict[str, Any]
-) -> Report:
+def _explain_trainer(trainer: Any, verdict: _Verdict, given: dict[str, Any]) -> Report:
+    gpu, optimizer, frozen_bits = verdict
     attached = trainer.compute_loss if isinstance(trainer.compute_loss, Attached) else None
     options = Options.parse((attached.options.to_dict() if attached else {}) | given, _ARGUMENTS)
-    device = None if gpu is None else gpu_named(gpu)
     with TrainersRun.rehearsed(trainer) as run:
         # A trainer branches on values for its metrics, which take no memory to speak of.
-        subject = partial(Subject, run.loss, (), run.batch, find_loss, device, guesses=True)
+        subject = partial(Subject, run.loss, (), run.batch, find_loss, guesses=True)
 
         def explain_with(parsed: Options) -> Report:
             return explain_compiled(subject(), Limits(StepState(parsed, sees_loss=True)))
@@ -141,21 +163,15 @@ def _loss_alone(model: Any, loss_fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _explain(
-    model: Any,
-    args: Any,
-    kwargs: Any,
-    loss_fn: Any,
-    capture: str,
-    device: Device | None,
-    parsed: Options,
+    model: Any, args: Any, kwargs: Any, loss_fn: Any, capture: str, parsed: Options
 ) -> Report:
     if capture != "rewrite":
         state = StepState(parsed, sees_loss=capture == "step")
-        return explain_compiled(Subject(model, args, kwargs, loss_fn, device), Limits(state))
+        return explain_compiled(Subject(model, args, kwargs, loss_fn), Limits(state))
     arguments = Arguments(args, kwargs)
     with torch.enable_grad():
         graph = symbolic.capture(model, arguments, parsed).graph
-        return explain_graph(graph, arguments.inputs, parsed.for_model(model), device, loss_fn)
+        return explain_graph(graph, arguments.inputs, parsed.for_model(model), loss_fn)
 
 
 def own_loss(output: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.optim import Optimizer
 
 from memsave_fx.capture.ddp import InlinedWrappers
-from memsave_fx.compat import features, frames, private
+from memsave_fx.compat import features, frames, modes, private
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.explain.rehearsal import Subject, explain_compiled, make_runner
 from memsave_fx.explain.report import Report
@@ -56,7 +56,7 @@ class Step:
         self._update = update
         self.fitter = fitter = Fitter(self.state, (function, backward))
         if update:
-            fitter.updater = Updater(*update, fitter.store, options.has_limit, bool(backward))
+            fitter.drive(Updater(*update, fitter.store, options.has_limit, bool(backward)))
         self._filter = TraceFilter(self.state)
         self._compiled = frames.compiled_apart(function, graph_for, self._filter)
         self._has_checked_exclude = not options.exclude
@@ -95,7 +95,7 @@ class Step:
         return result
 
     def _forward(self, scope: Scope, args: Any, kwargs: Any) -> Any:
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if not modes.is_distributed():
             return scope.forward(self._compiled, args, kwargs)
         self._wrappers.find(self.function, (*args, *kwargs.values()))
         with self._wrappers.inlined():

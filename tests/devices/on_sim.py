@@ -22,7 +22,7 @@ from torch._prims_common import suggest_memory_format
 
 import memsave_fx
 from memsave_fx.compat import modes, private
-from memsave_fx.devices import checks, copies
+from memsave_fx.devices import checks, copies, memory
 from memsave_fx.machine.hosted import Hosted
 from memsave_fx.machine.order import Gradients, Order
 from memsave_fx.ops import dropout, shortcuts
@@ -124,7 +124,7 @@ def test_checks_wait_for_the_device_once(rewrite, monkeypatch):
     loss, waits, to_host = rewrite(model, x, budget="min")(x).sum(), [], checks._to_host
     monkeypatch.setattr(checks, "_to_host", lambda given: waits.append(given) or to_host(given))
     loss.backward()
-    assert [halves[0].device for halves in waits] == [SIM]
+    assert [whole.device for whole in waits] == [SIM]
 
 
 def test_failed_check_comes_out_of_backward(rewrite):
@@ -251,6 +251,60 @@ def test_a_sum_on_the_host_is_still_the_gradient():
     assert_same(run(True), run(False))
 
 
+@pytest.fixture
+def card(monkeypatch):
+    """The device has an allocator's statistics, as an XPU has. Gives the caps that were set."""
+    caps = []
+    statistics = dict.fromkeys(
+        ("memory_allocated", "memory_reserved", "max_memory_reserved"), lambda _: 0
+    )
+    statistics |= {
+        "mem_get_info": lambda _: (2**40, 2**40),
+        "empty_cache": int,
+        "get_per_process_memory_fraction": lambda _: 1.0,
+        "set_per_process_memory_fraction": lambda share, _: caps.append(share),
+    }
+    for name, function in statistics.items():
+        monkeypatch.setattr(torch.sim, name, function, raising=False)
+    yield caps
+    memory.memory_of.cache_clear()
+
+
+def test_memory_bounds_the_device_and_not_the_host(card):
+    model, x = on_sim(nn.Linear(8, 8), torch.ones(8))
+    memsave_fx.step(lambda: model(x).sum(), memory="256GiB")()
+    assert card == [0.25, 1.0]
+
+
+def test_memory_is_refused_for_a_device_that_cannot_be_measured():
+    model, x = on_sim(nn.Linear(8, 8), torch.ones(8))
+    train = memsave_fx.step(lambda: model(x).sum(), memory="auto")
+    for _ in range(2):
+        with pytest.raises(memsave_fx.MemsaveError, match=r"cannot bound the device sim.*`budget`"):
+            train()
+    assert model.weight.grad is None
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_state_that_is_loaded_stays_off_the_device(has_trained):
+    model, data = updates.network(device=SIM), updates.batches(4, SIM)
+    eager = copy.deepcopy(model)
+    theirs, ours = (updates.optimizer_for(m, updates.ADAMW) for m in (eager, model))
+    loss = torch.compiler.disable(lambda x: model(x).square().sum())
+    train = memsave_fx.step(loss, optimizer=ours, offload="cpu", budget="1MB")
+    train.fitter.updater.order = Order(Gradients.USED, True)
+    updates.ordinary(eager, theirs, data[:2], 1, None)
+    if has_trained:
+        train(data[3])
+    model.load_state_dict(eager.state_dict())
+    ours.load_state_dict(theirs.state_dict())
+    large = [t for state in ours.state.values() for t in state.values() if t.nbytes > 4096]
+    assert large and all(tensor.is_cpu for tensor in large)
+    updates.ordinary(eager, theirs, data[2:], 1, None)
+    train(data[2]), train(data[3])
+    assert_same(*(updates.state_of(m.cpu(), o) for m, o in ((model, ours), (eager, theirs))))
+
+
 def test_activations_go_to_the_host(remade):
     model, x = on_sim(*models.chain(nn.Dropout, depth=6))
     eager, loss = copy.deepcopy(model), torch.compiler.disable(lambda x: model(x).sum())
@@ -263,7 +317,7 @@ def test_activations_go_to_the_host(remade):
 
 
 @pytest.mark.parametrize("is_on_host", [False, True])
-def test_frozen_weights_stream_from_the_host(is_on_host, tmp_path, monkeypatch):
+def test_frozen_weights_stream_from_the_host(is_on_host, tmp_path, monkeypatch, card):
     monkeypatch.setattr("memsave_fx.machine.residency._ROOM_TO_STAY", 2**30)
     layers = (layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.LayerNorm(256)))
     model = nn.Sequential(*layers)

@@ -1,7 +1,7 @@
 """What only a real GPU can show."""
 
+import contextlib
 import copy
-import warnings
 
 import pytest
 import torch
@@ -10,7 +10,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import memsave_fx
+from memsave_fx import ops
+from memsave_fx.devices import checks
 from memsave_fx.meter import peak_bytes
+from memsave_fx.ops import bits
 from memsave_fx.trace import probe
 from tests.helpers import Net, assert_same, step, step_peak, trace_of
 from tests.runtime.test_surroundings import LEANEST, linear, norm, stack
@@ -135,15 +138,89 @@ def test_autocast_is_restored(way):
     assert way.replays("linear")
 
 
-def test_checks_wait_for_the_gpu_once(way):
+def test_checks_do_not_wait_for_the_gpu_once_they_have_passed(way):
     model, x = on_gpu(*stack(linear, norm, nn.Dropout))
     eager, lean = copy.deepcopy(model), way(model, x, **LEANEST)
     assert_same(step(lean, model, [x]), step(eager, eager, [x]))
-    torch.cuda.set_sync_debug_mode("warn")
+    with never_waiting():
+        gradient(lean, x)
+    assert way.replays("linear")
+
+
+@contextlib.contextmanager
+def never_waiting():
+    """The GPU is kept busy, and must still be when the block is over."""
+    torch.cuda.synchronize()
+    torch.cuda._sleep(10**9)
+    busy = torch.cuda.current_stream().record_event()
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            gradient(lean, x)
+        yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
+    assert not busy.query()
+
+
+def test_a_check_that_fails_later_stops_the_next_step(rewrite):
+    model, x = on_gpu(*stack(linear, norm, nn.SiLU))
+    lean = rewrite(model, x, **LEANEST)
+
+    def spoilt(match):
+        loss = lean(x).sum()
+        for weight in model.parameters():
+            weight.data.mul_(2)
+        torch.cuda._sleep(10**9)
+        with pytest.raises(memsave_fx.MemsaveError, match=match):
+            loss.backward()
+            torch.cuda.synchronize()
+            lean(x)
+
+    spoilt("gradients of this step are wrong")
+    gradient(lean, x)
+    spoilt("gradients of the step before are wrong")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_tiled_loss_does_not_wait_for_the_gpu(dtype, loops):
+    head = nn.Linear(256, 32000).to("cuda", dtype)
+    x, labels = torch.randn(8192, 256).to(head.weight), torch.randint(32000, (8192,)).cuda()
+    loss = lambda: F.cross_entropy(head(x).float(), labels)
+    expected = torch.autograd.grad(loss(), head.weight)[0].float()
+    train = memsave_fx.step(loss)
+    for _ in range(3):
+        train(), head.zero_grad()
+    with never_waiting():
+        train()
+    assert (head.weight.grad - expected).norm() < 0.01 * expected.norm()
+    assert peak_bytes(train, "cuda") < 0.25 * peak_bytes(lambda: loss().backward(), "cuda")
+    assert loops
+
+
+@pytest.mark.parametrize("count", [2, 1000, 3_000_000])
+def test_a_fingerprint_shows_any_change(count):
+    x = torch.randn(count, device="cuda")
+    nudged = x.clone()
+    nudged[-1] = x[-1].nextafter(x[0])
+    same, *others = map(checks.fingerprint, (x.clone(), -x, 2 * x, x.roll(1), nudged))
+    assert checks.fingerprint(x).equal(same)
+    assert not any(map(same.equal, others))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str
+)
+@pytest.mark.parametrize("count", [8, 13, 4096, 100_003])
+def test_a_mask_takes_one_kernel_each_way(dtype, count):
+    pytest.importorskip("triton")
+    tiny = torch.finfo(dtype).tiny / 2
+    odd = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf, tiny, -tiny, 1], dtype=dtype)
+    x, grad = (odd[torch.randint(8, (count + 1,))].cuda()[1:] for _ in range(2))
+    (expected,) = torch.autograd.grad(x.requires_grad_().relu(), x, grad)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        (found,) = torch.autograd.grad(ops.relu_bitmask(x), x, grad)
+    assert_same(found.view(torch.uint8), expected.view(torch.uint8))
+    names = [event.name for event in trace.events() if "bit" in event.name.partition("::")[2]]
+    assert names == ["memsave::pack_bits", "memsave::unpack_bits"]
+    packed, layout = bits.pack_nonzero(x.detach())
+    assert_same(packed.cpu(), bits.pack_nonzero(x.detach().cpu())[0])
+    assert_same(bits.unpack(packed, layout, dtype), x.bool().to(dtype))

@@ -1,19 +1,29 @@
 """`memory` and `offload`."""
 
+import contextlib
 import copy
 import errno
+import io
+import mmap
 import os
 import subprocess
 import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import memsave_fx
 from memsave_fx.devices import memory
+from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.machine import limit as room
+from memsave_fx.machine.offload import OffloadStore
+from memsave_fx.machine.state_size import StateMeter
+from memsave_fx.machine.weights import weights_of
 from memsave_fx.meter import peak_bytes
 from memsave_fx.options import Options
 from tests.helpers import Net, assert_same, step, step_peak
@@ -48,9 +58,25 @@ def test_a_refusal_names_a_memory_that_works(machine):
     assert peak_bytes(train) <= least - HELD
 
 
-def test_room_is_left_for_state_until_the_weights_change(machine, planned):
+class ByHand:
+    """Like a fused update, it moves no version."""
+
+    def __init__(self, weights):
+        self.weights = list(weights)
+
+    def step(self):
+        for weight in self.weights:
+            weight.data.sub_(weight.grad, alpha=0.01)
+
+    def zero_grad(self):
+        for weight in self.weights:
+            weight.grad = None
+
+
+@pytest.mark.parametrize("make", [ByHand, partial(torch.optim.AdamW, fused=True)])
+def test_room_is_left_for_state_until_the_first_update(machine, planned, make):
     model, x = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), torch.randn(8, 256)
-    size, optimizer = 4 * 4 * 256 * 257, torch.optim.SGD(model.parameters())
+    size, optimizer = 4 * 4 * 256 * 257, make(model.parameters())
     lean = torch.compile(model, backend="memsave", options={"memory": HELD + 7 * size // 2})
     for _ in range(3):
         lean(x).sum().backward()
@@ -58,6 +84,93 @@ def test_room_is_left_for_state_until_the_weights_change(machine, planned):
     first, later = (each.plans[0].budget / size for each in planned)
     assert 1.3 < first <= 1.5
     assert 3.2 < later <= 3.5
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_no_room_is_left_for_state_that_will_not_come(machine, planned, is_resumed):
+    model, x = nn.Linear(512, 512), torch.randn(8, 512)
+    optimizer = (torch.optim.AdamW if is_resumed else torch.optim.SGD)(model.parameters())
+    if is_resumed:
+        model(x).sum().backward(), optimizer.step(), optimizer.zero_grad()
+    room = 4 * model.weight.nbytes
+    torch.compile(model, backend="memsave", options={"memory": HELD + room})(x).sum().backward()
+    assert planned[0].plans[0].budget > 0.9 * room
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("bits", [8, 32])
+def test_the_state_of_another_librarys_optimizer_is_measured(bits, dtype):
+    bnb = pytest.importorskip("bitsandbytes")
+    weight = nn.Parameter(torch.randn(512, 512, dtype=dtype))
+    optimizer, meter = bnb.optim.AdamW([weight], optim_bits=bits), StateMeter()
+    before = weight.clone(), torch.get_rng_state()
+    coming = meter.coming(optimizer, weights_of(optimizer))
+    assert_same((weight, torch.get_rng_state()), before)
+    assert not optimizer.state and not coming.is_guess
+    weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    real = sum(tensor.nbytes for tensor in tensors_in(optimizer.state[weight]))
+    assert coming.nbytes == pytest.approx(real, rel=0.05)
+    assert meter.coming(optimizer, weights_of(optimizer)).nbytes == 0
+
+
+def test_an_unknown_optimizer_is_not_tried_and_not_refused_for_a_guess(machine):
+    class Own(torch.optim.SGD):
+        def step(self):
+            calls.append(self)
+            super().step()
+
+    calls, model = [], nn.Linear(512, 512)
+    settings = {"optimizer": Own(model.parameters()), "memory": HELD + 6 * model.weight.nbytes}
+    train = memsave_fx.step(lambda: model(torch.ones(512)).sum(), **settings)
+    with pytest.warns(UserWarning, match="memsave") as caught:
+        train()
+    assert any("expects of the optimizer's state" in str(each.message) for each in caught)
+    assert calls == [settings["optimizer"]]
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_with_room_to_spare_the_update_is_the_optimizers_own(kind):
+    def updates(**limit):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8)))
+        optimizer = torch.optim.AdamW(model.parameters(), **{kind: True})
+        train = memsave_fx.step(lambda: model(torch.ones(64)).sum(), optimizer=optimizer, **limit)
+        train()
+        with torch.profiler.profile() as trace:
+            train()
+        names = [event.name for event in trace.events()]
+        return names.count("aten::_foreach_sqrt") + names.count("aten::_fused_adamw_"), model
+
+    (roomy, first), (tight, second) = updates(memory="auto"), updates(budget="120KB")
+    assert (roomy, tight) == (1, 16)
+    assert_same(first.state_dict(), second.state_dict())
+
+
+@pytest.mark.parametrize(("second", "fits"), [(3, True), (9, False)])
+def test_each_card_has_a_limit_of_its_own(monkeypatch, second, fits):
+    """Each of two 16 GiB cards gets 3 GiB of gradients and 6 of state."""
+    with FakeTensorMode():
+        weights = [torch.empty(2**26, device=f"cuda:{i // 12}").requires_grad_() for i in range(24)]
+    monkeypatch.setattr(memory.Gpu, "held", lambda self: (3, second)[self._device.index] * 2**30)
+    monkeypatch.setattr(memory.Gpu, "bounded", lambda *_: contextlib.nullcontext())
+    fitter = memsave_fx.step(int, optimizer=torch.optim.AdamW(weights), memory="16GiB").fitter
+    fitter.prepare(None)
+    if fits:
+        budget = fitter.options(held=0).budget
+        assert budget.is_split and 3 * 2**30 < budget.nbytes < 10 * 2**30
+    else:
+        with pytest.raises(memsave_fx.BudgetError, match="on cuda:1"):
+            fitter.run((), int)
+
+
+def test_gradients_on_several_devices_are_counted_once(machine, monkeypatch):
+    monkeypatch.setattr(room.MemoryLimit, "is_split", True)
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
+    optimizer, size = torch.optim.SGD(model.parameters()), 8 * model[0].weight.nbytes
+    loss = torch.compiler.disable(lambda: model(torch.ones(256)).sum())
+    memsave_fx.step(loss, memory=HELD + 3 * size // 2)()
+    assert all(weight.grad is not None for weight in optimizer.param_groups[0]["params"])
 
 
 def test_auto_costs_nothing_where_the_step_fits(remade, followed, graphs):
@@ -103,13 +216,14 @@ def test_free_memory_heeds_the_container_and_the_other_ranks(tmp_path, monkeypat
         "b/c/memory.max": "max",
         "b/memory.max": "700",
         "b/memory.current": "400",
-        "b/memory.stat": "inactive_file 20\n",
+        "b/memory.high": "600",
+        "b/memory.stat": "inactive_file 20\nactive_file 200\nfile_dirty 30\nfile_mapped 70\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     left = [*memory._left_in_cgroups(tmp_path, tmp_path / "own")]
-    assert left == [500, 320]
+    assert left == [500, 420, 320]
     monkeypatch.setattr(memory, "_left_in_cgroups", lambda: left)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert memory.Host().free() == 80
@@ -167,11 +281,23 @@ def test_the_backend_offloads_too(tmp_path, remade, backend):
     assert "fetch from the offload store" in remade
 
 
-def test_a_full_disk_is_named(tmp_path, monkeypatch):
-    def full(*args):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def test_offloading_needs_no_call_that_only_linux_has(tmp_path, monkeypatch):
+    for owner, name in (os, "posix_fallocate"), (os, "preadv"), (mmap, "MADV_DONTNEED"):
+        monkeypatch.delattr(owner, name, raising=False)
+    store, data = OffloadStore(str(tmp_path)), torch.randint(255, (3, 5000), dtype=torch.uint8)
+    assert_same(store.put(data), data)
+    memory.Host().give_back()
+    write = store.spill()
+    first, second = write(data[0]), write(data[1])
+    assert_same(torch.stack([first(), write(data[2])(), second()]), data[[0, 2, 1]])
 
-    monkeypatch.setattr(os, "posix_fallocate", full)
+
+def test_a_full_disk_is_named(tmp_path, monkeypatch):
+    class Full(io.RawIOBase):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Full())
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(16)))
     options = {"accumulate": 2, "budget": "100KB", "offload": tmp_path}
     optimizer = torch.optim.SGD(model.parameters())

@@ -74,3 +74,11 @@ def version(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+scoped_library = found(lambda: torch.library._scoped_library)
+
+
+def composite(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the kernel by which torch spells `op` in other ops."""
+    return torch._ops.OpOverload.decompose(op, *args, **kwargs)

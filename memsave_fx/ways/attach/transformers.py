@@ -10,12 +10,13 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from memsave_fx.capture.input_hook import replace_input_hooks
-from memsave_fx.compat import private
-from memsave_fx.compat.frames import package_of
+from memsave_fx.compat import modes, private
+from memsave_fx.compat.frames import homes_of
 from memsave_fx.compat.patching import wrapped
+from memsave_fx.devices import kernels
 from memsave_fx.devices.speeds import device_of
 from memsave_fx.errors import OptionError
 from memsave_fx.options import Options
@@ -26,7 +27,9 @@ from memsave_fx.ways.attach.transformers_weights import LoadWeights
 from memsave_fx.ways.step import Step
 
 _is_loss_only = ContextVar("is_loss_only", default=False)
-_BUDGET_PER_ELEMENT = 128  # bytes, so that six blocks in float32 take a fifth of a budget
+_BUDGET_PER_ELEMENT = 21  # bytes, so that the blocks in float32 take a fifth of a budget
+_BLOCKS_WITHOUT_TRITON = 6  # that TRL holds at once
+_TOKENS = 4096  # the most in one of TRL's blocks
 # By package: the oldest major release that will do, one that is tested, and what is wrong before.
 _RELEASES = {
     "transformers": (5, "5.27", "makes its masks under `vmap`, where no plan can be made"),
@@ -105,7 +108,7 @@ class _ComputeLoss(Attached):
             args = private.uncompiled(args[0]), *args[1:]
             wants_outputs = any(args[2:3]) or kwargs.get("return_outputs")
             # A wrapper for several processes ends the graph where the model returns.
-            is_split = torch.distributed.is_available() and torch.distributed.is_initialized()
+            is_split = modes.is_distributed()
             step.state.loss_frame = (
                 self._loss_frame(args[0]) if is_split and not wants_outputs else None
             )
@@ -115,26 +118,16 @@ class _ComputeLoss(Attached):
     def _loss_frame(self, model: nn.Module) -> nn.Module | None:
         """The module that makes the loss, if no code could read its logits but the libraries'."""
         trainer = self.owner
-        is_stock = _homes(self.__wrapped__) == {"transformers"}
+        is_stock = homes_of(self.__wrapped__) == {"transformers"}
         if not is_stock or trainer.label_smoother or trainer.compute_loss_func:
             return None
         code = [*private.global_forward_hooks().values()]
         for module in model.modules():
             code += (type(module).forward, *private.forward_hooks(module).values())
             code += filter(callable, vars(module).values())
-        if not set().union(*map(_homes, code)) <= _LIBRARIES:
+        if not set().union(*map(homes_of, code)) <= _LIBRARIES:
             return None
         return getattr(trainer.model, "get_base_model", lambda: trainer.model)()
-
-
-def _homes(function: Any) -> set[str]:
-    """The packages of its code, and of all that it wraps."""
-    inner = getattr(function, "__func__", None) or getattr(function, "func", None)
-    if inner is not None:  # of a method, or a `partial`
-        return _homes(inner)
-    scope = getattr(function, "__globals__", None) or {"__name__": type(function).__module__}
-    wraps = getattr(function, "__wrapped__", None)
-    return {package_of(scope), *(_homes(wraps) if wraps else ())}
 
 
 def _without_outputs(compute_loss: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,13 +166,20 @@ class _InBlocks:
     def apply(self, *args: Any) -> Any:
         given = dict(zip(self._names, args, strict=False))
         if given.keys() >= {"hidden", "chunk_size"} and len(given) == len(args):
-            size, step = device_of([given["hidden"]]).tile, running.get()
-            if step and step.follower:
-                size = min(size, (step.follower.tape.limit.asked or 0) // _BUDGET_PER_ELEMENT)
-            words = size // max(1, len(given["hidden"]))
-            given["chunk_size"] = min(given["chunk_size"], _WORDS * max(1, words // _WORDS))
+            given["chunk_size"] = _words_in_block(given["hidden"], given["chunk_size"])
             args = (*given.values(),)
         return self._function.apply(*args)
+
+
+def _words_in_block(hidden: Tensor, most: int) -> int:
+    """With Triton TRL holds one block, so only a budget is a reason to make that smaller."""
+    tokens, step = max(1, min(len(hidden), _TOKENS)), running.get()
+    has_triton = kernels.are_for(hidden)
+    size = most * tokens if has_triton else device_of([hidden]).tile
+    if step and step.follower:
+        blocks = 1 if has_triton else _BLOCKS_WITHOUT_TRITON
+        size = min(size, (step.follower.tape.limit.asked or 0) // (_BUDGET_PER_ELEMENT * blocks))
+    return min(most, _WORDS * max(1, size // tokens // _WORDS))
 
 
 _in_blocks = cache(_InBlocks)  # Dynamo guards on its identity

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any
 
 from torch import Tensor
+from torch.utils import serialization
 
 from memsave_fx.compat import private
 from memsave_fx.compat.patching import wrapped
@@ -149,16 +150,13 @@ class _Run:
             return updater.step(own)
 
     def _load_state(self, own: Any, checkpoint: str | None) -> None:
-        with self._loading() if checkpoint else contextlib.nullcontext():
-            own(checkpoint)
-
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        if updater := self._take_optimizer():
+        is_offloaded = False
+        if checkpoint and (updater := self._take_optimizer()):
             self._fitter.prepare(self._trainer.args.device)
-        is_offloaded = updater and updater.order.offloads_state
-        with updater.loading_state() if updater and is_offloaded else contextlib.nullcontext():
-            yield
+            is_offloaded = updater.order.offloads_state
+        # Mapped, the checkpoint's state passes through memory one tensor at a time.
+        with serialization.config.patch({"load.mmap": True} if is_offloaded else {}):  # type: ignore[attr-defined]
+            own(checkpoint)
 
     def _save(self, own: Any, *args: Any, **kwargs: Any) -> Any:
         with self._fitter.memory.bounding(), self._fitter.residency.stream.running():
