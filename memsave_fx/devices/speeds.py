@@ -20,6 +20,8 @@ CPU = Device(
 )  # fmt: skip
 _GRANULE = 512
 _USABLE = 0.98  # of the size in a card's name
+_OF_BANDWIDTH, _OF_FLOPS = 0.85, 0.7  # how much of a data sheet's speed a large kernel reaches
+_TILE = 2**15  # elements for each GB/s, so that a pass over a tile far outlasts its Python
 
 
 class Card(NamedTuple):
@@ -37,10 +39,11 @@ class Card(NamedTuple):
         """Under torch's present settings, by which only convolutions use TF32 unless told to."""
         backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
         is_tf32 = (backend.fp32_precision == "tf32" for backend in backends)
-        products, convolutions = (1000 * (self.tf32 if each else self.float32) for each in is_tf32)
+        peaks = (*(self.tf32 if each else self.float32 for each in is_tf32), self.half)
+        products, convolutions, half = (1000 * _OF_FLOPS * peak for peak in peaks)
         return Device(
-            self.name, self.bandwidth, products, convolutions, 1000 * self.half, launch=2000,
-            replay=4000, cache=0, granule=_GRANULE, tile=2**24, is_gpu=True,
+            self.name, _OF_BANDWIDTH * self.bandwidth, products, convolutions, half, launch=2000,
+            replay=4000, cache=0, granule=_GRANULE, tile=_TILE * self.bandwidth, is_gpu=True,
         )  # fmt: skip
 
 

@@ -30,7 +30,9 @@ class Device(NamedTuple):
         if not kernel.moved:
             return kernel.repeats * (python + self.launch // 4)
         busy = kernel.moved / self.bandwidth
-        if kernel.is_heavy:
+        if kernel.is_heavy and self.is_gpu:  # which computes while it waits for memory
+            busy = max(busy, kernel.flops / self._speed(kernel))
+        elif kernel.is_heavy:
             busy += kernel.flops / self._speed(kernel)
         elif kernel.is_random and not self.is_gpu:
             busy *= _RANDOM_PASSES

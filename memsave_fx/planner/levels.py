@@ -19,6 +19,7 @@ from memsave_fx.ir.plan import Candidates, Footprint, Form, opens_checkpoints
 from memsave_fx.ir.trace import FOREVER, Trace
 from memsave_fx.planner.evict import Effort
 from memsave_fx.planner.ladder import Ladder
+from memsave_fx.planner.price import price
 from memsave_fx.planner.problem import Problem, Surroundings
 from memsave_fx.planner.simulate import Schedule, simulate
 from memsave_fx.planner.swaps import choose_swaps
@@ -28,7 +29,6 @@ from memsave_fx.planner.swaps import choose_swaps
 _USUAL, _TIGHT, _LEVELS = 2, 5, 15
 # Shares of the step's time. Up to these, a plan does not wait for further levels to be tried.
 _MODEST_COST, _HIGH_COST = 0.35, 0.6
-_WORTH_OF_TIME = 0.7  # with no budget, 1% of the step's time must buy 0.7% of the peak
 _MOST_SPEEDUP = 2  # beyond this, the estimate of what respellings spare is not relied on
 _LITTLE = 0.3  # of a limit, for one of the graphs that share it
 _MARGIN = 0.98  # a level must lower the peak, or the price, by this much
@@ -56,9 +56,14 @@ class Search:
         """The form with the swaps that pay, on which every level builds."""
         if (base := candidates.respellings) not in self.swaps:
             self.swaps[base] = choose_swaps(
-                self.trace_of(base, 0), candidates.swaps, lambda f: self.trace_of(base + f, 0)
+                candidates.swaps,
+                lambda form: self.trace_of(base + form, 0),
+                None if self.has_budget else self.device,
             )
         return base + self.swaps[base]
+
+    def time_of(self, form: Form) -> int:
+        return sum(map(self.device.time, self.trace_of(form, 0).kernels))
 
     def problem(self, form: Form, probed: float, surroundings: Surroundings) -> Problem:
         # Checkpoints rerun heavy ops, as a budget does, so they too forbid a write to a weight.
@@ -196,21 +201,21 @@ class Levels:
         return best
 
     @cached_property
+    def _plain_time(self) -> int:
+        return self._search.time_of(self._candidates.respellings)
+
+    @cached_property
     def _step_time(self) -> float:
         """What extra time is a share of: the step as slow as it was before the respellings.
 
         Otherwise a respelling that speeds up the step would make every replay look dearer.
         """
-        search = self._search
-        eager, respelled = (
-            sum(map(search.device.time, search.trace_of(form, 0).kernels))
-            for form in ((), self._candidates.respellings)
-        )
-        speedup = min(max(eager / max(respelled, 1), 1), _MOST_SPEEDUP)
+        speedup = min(max(self._search.time_of(()) / max(self._plain_time, 1), 1), _MOST_SPEEDUP)
         return max(self._top.time, 1) * speedup
 
     def _price(self, peak: int, time: int) -> float:
-        return peak / max(self._top.peak, 1) + _WORTH_OF_TIME * time / self._step_time
+        extra = (time - self._plain_time) / self._step_time
+        return price(peak / max(self._top.peak, 1), extra, self._search.device)
 
     def default(self) -> Schedule:
         """The best of the schedules that rerun no heavy op outside a tiled region."""

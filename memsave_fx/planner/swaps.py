@@ -1,12 +1,15 @@
-"""Which swaps pay: those that, with the other holders of a storage, free more than they add."""
+"""Which swaps pay: those that, with the other holders of a storage, free enough for their time."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from memsave_fx.ir.device import Device
 from memsave_fx.ir.plan import Candidate, Form, Kind, Swap
 from memsave_fx.ir.trace import Storage, Trace
+from memsave_fx.planner.price import price
 
 
 class _Group(NamedTuple):
@@ -15,11 +18,14 @@ class _Group(NamedTuple):
     swaps: dict[str, Swap]
     freed: set[Storage]
 
-    def pays(self) -> bool:
+    @property
+    def added(self) -> int:
+        return sum(swap.added for swap in self.swaps.values())
+
+    @property
+    def gain(self) -> int:
         # The caller may go on holding an input, so letting go of one is worth no added byte.
-        gain = sum(storage.nbytes for storage in self.freed if not storage.is_input)
-        cost = sum(swap.added for swap in self.swaps.values())
-        return gain > cost or not cost
+        return sum(storage.nbytes for storage in self.freed if not storage.is_input) - self.added
 
 
 def freed_by(swaps: Sequence[Swap]) -> set[Storage]:
@@ -36,9 +42,14 @@ def freed_by(swaps: Sequence[Swap]) -> set[Storage]:
     }
 
 
-def choose_swaps(eager: Trace, swaps: Sequence[Swap], trace_of: Callable[[Form], Trace]) -> Form:
-    """Takes the groups that pay, but never lets the peak rise above eager's."""
-    groups = [group for group in _groups(swaps) if group.pays()]
+def choose_swaps(
+    swaps: Sequence[Swap], trace_of: Callable[[Form], Trace], timed_on: Device | None
+) -> Form:
+    """Takes the groups that pay, but never lets the peak rise above eager's.
+
+    Under a budget they are not timed, as what a mask frees would otherwise take a replay.
+    """
+    eager, groups = trace_of(()), [g for g in _groups(swaps) if g.gain > 0 or not g.added]
     while groups:
         saved = {
             node: sum(storage.nbytes for storage in swap.releases & group.freed) - swap.added
@@ -49,10 +60,30 @@ def choose_swaps(eager: Trace, swaps: Sequence[Swap], trace_of: Callable[[Form],
         swapped = trace_of(form)
         if (swapped.stopped, len(swapped.nodes)) != (eager.stopped, len(eager.nodes)):
             break
-        if swapped.peak <= eager.peak:
+        if timed_on and (quick := _worth_their_time(groups, eager, swapped, timed_on)) != groups:
+            groups, timed_on = quick, None
+        elif swapped.peak <= eager.peak:
             return form
-        groups = _blameless(groups, swapped)
+        else:
+            groups = _blameless(groups, swapped)
     return ()
+
+
+def _worth_their_time(
+    groups: list[_Group], eager: Trace, swapped: Trace, device: Device
+) -> list[_Group]:
+    def times(trace: Trace) -> Counter[str | None]:
+        by_node = Counter[str | None]()
+        for node, kernel in zip(trace.working, trace.kernels, strict=True):
+            by_node[node] += device.time(kernel)
+        return by_node
+
+    def pays(group: _Group) -> bool:
+        extra = sum(after[node] - before[node] for node in group.swaps) / max(before.total(), 1)
+        return not group.added or price(-group.gain / max(eager.peak, 1), extra, device) < 0
+
+    before, after = times(eager), times(swapped)
+    return list(filter(pays, groups))
 
 
 def _groups(swaps: Sequence[Swap]) -> Iterator[_Group]:

@@ -201,11 +201,11 @@ def _select_again(op: Op, source: Tensor, values: Tensor, indices: Tensor) -> tu
 
 
 def _weight_of(loop: Loop, op: Op, flow: Flow) -> int | None:
-    """The position of a product's weight among the inputs. Half precision is summed apart."""
+    """The position of a product's weight among the inputs."""
     if op.func not in (aten.mm.default, aten.addmm.default) or op.kwargs or flow.inputs[-1]:
         return None
     weight = op.inputs[-1]
-    is_fit = op.records_grad and weight.dtype in (torch.float32, torch.float64)
+    is_fit = op.records_grad and weight.dtype.is_floating_point
     return loop.inputs.index((weight, None)) if is_fit and weight not in loop.made else None
 
 

@@ -102,6 +102,14 @@ def is_head(op: Op, largest: int) -> bool:
     return is_product and op.results[0].numel >= max(largest / 4, 2 * op.inputs[-2].numel)
 
 
+def _repays_its_sum(head: Op) -> bool:
+    """Tiles add up a weight's gradient in float32. For one in half precision, that may take more
+    than the head's whole result and its gradient."""
+    weight, result = head.inputs[-1], head.results[0]
+    is_widened = weight.requires_grad and weight.dtype.itemsize < 4
+    return not is_widened or 4 * weight.numel < 2 * result.nbytes
+
+
 def _is_low_rank(op: Op) -> bool:
     """Whether it is a product with a weight as thin as an adapter's."""
     shape = op.inputs[-1].shape if op.kernel.name in ("mm", "addmm") else (1,)
@@ -156,7 +164,11 @@ class _Search:
         if self.count:
             return largest.numel // self.count
         sizes = self._sizes(weights)
-        return max(sizes.least, self.least, sizes.of(largest.numel) // 4**self._tightness)
+        size = max(sizes.least, self.least, sizes.of(largest.numel) // 4**self._tightness)
+        if not self._device.is_gpu:
+            return size
+        # Smaller tiles would spend their time on launches, and on reading the weights again.
+        return max(size, min(self._device.tile // 8, largest.numel // 32), weights // 32)
 
     def _time(self, ops: Iterable[Op]) -> int:
         return sum(self._device.time(op.kernel) for op in ops)
@@ -224,6 +236,8 @@ class _Search:
             return not (op.kernel.is_heavy or op.kernel.is_random or takes_statistics(op))
 
         def is_affordable(op: Op) -> bool:
+            if is_head(op, seed.numel) and not _repays_its_sum(op):
+                return False
             is_free = op is seed.op or is_head(op, seed.numel) or _reads_pairs(op)
             is_wall = op.kernel.is_random or takes_statistics(op) or _is_wall_of_attention(op)
             return not is_wall and (is_free or not self._is_compute_bound(op))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from memsave_fx.compat import modes, private
 from memsave_fx.devices import checks
+from memsave_fx.devices.absent import stands_for_gpu
 from memsave_fx.devices.context import Context
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ir.trace import Kernel
@@ -38,6 +39,8 @@ from memsave_fx.tiling.loop import Loop, Tile
 from memsave_fx.tiling.whole import call_whole, run_whole
 from memsave_fx.trace.cost import adjusted
 from memsave_fx.trace.dataflow import Operand
+
+_PARTS = 16  # of a product that no kernel can add to a wider sum
 
 Values = dict[Operand, Tensor]
 
@@ -233,12 +236,26 @@ class TileLoop:
 
     def _add_product(self, sums: Sums, weight: int, input: Tensor, grad: Tensor) -> None:
         """Autograd would make a whole gradient of the weight for every tile."""
-        if (total := sums[weight]) is not None:
-            total.addmm_(input.t(), grad)
-        elif self.inputs[weight][0].stride[-1] == 1:
-            sums[weight] = input.t() @ grad
+        if self.inputs[weight][0].stride[-1] == 1:
+            sums[weight] = _plus_product(sums[weight], input.t(), grad)
         else:
-            sums[weight] = (grad.t() @ input).t()
+            total = None if sums[weight] is None else sums[weight].t()
+            sums[weight] = _plus_product(total, grad.t(), input).t()
+
+
+def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """In place. Products in half precision are summed in float32."""
+    if left.element_size() > 2:
+        return left @ right if total is None else total.addmm_(left, right)
+    if left.is_cuda or stands_for_gpu(left):
+        if total is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    if total is None:
+        total = left.new_zeros(len(left), right.size(1), dtype=torch.float32)
+    for part, rows in zip(total.chunk(_PARTS), left.chunk(_PARTS), strict=True):
+        part.add_(rows @ right)
+    return total
 
 
 def _with_factors(function: Callable[..., Any], weights: list[int], *tensors: Tensor) -> list[Any]:

@@ -59,8 +59,10 @@ def describe_kernel(
     name, traits = func.__name__.partition(".")[0], traits_of(func)
     if traits & (Trait.VIEW | Trait.UNSET):
         return Kernel(name)
-    tensors = list(tensors_in((args, result)))
-    moved = max(1, _nbytes((*tensors, *tensors_in(kwargs))))
+    # A strided copy, by which a replay's result is sampled, reads only what it writes.
+    tensors = list(tensors_in((result if func is aten.as_strided_copy.default else args, result)))
+    named = [value for name, value in kwargs.items() if name != "out"]  # which is the result
+    moved = max(1, _nbytes((*tensors, *tensors_in(named))))
     if Trait.KNOWN not in traits:
         return Kernel(str(func), moved, is_heavy=True)
     if Trait.FFT in traits:  # it takes about one pass for each dimension
@@ -104,8 +106,10 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any, moved: int
         return count * (_CPU_ATTENTION if query.is_cpu else 1)
     if "grouped_mm" in func.__name__:  # each row meets one of the groups
         return 2 * args[0].numel() * args[1].size(-1)
-    packet = aten.addmm if func is aten.addmm_.default else func.overloadpacket
-    if count := flop_registry.get(packet):
+    if func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_):  # in any dtype, or in place
+        left, right = tensors_in(args)[-2:]
+        return 2 * left.numel() * right.size(1)
+    if count := flop_registry.get(func.overloadpacket):
         return count(*args, **kwargs, out_val=result)
     return moved * _HEAVY_FLOPS_PER_BYTE
 

@@ -162,6 +162,8 @@ def _ask(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is private.grouped_mm and (dtype := args[0].dtype) == args[1].dtype == torch.float32:
         # The real kernel takes float32, but the fake one refuses it.
         return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(dtype)
+    if func is torch.ops.aten.addmm.dtype_out:  # which torch 2.11 cannot run on fakes
+        return kwargs["out"]
     return with_real_strides(func, args, func(*args, **kwargs))
 
 

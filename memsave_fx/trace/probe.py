@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from memsave_fx.compat import modes, private
+from memsave_fx.devices.absent import planned_gpu
 from memsave_fx.devices.draws import run_aside
 from memsave_fx.devices.speeds import CPU
 from memsave_fx.ir.tensors import Layout
@@ -108,6 +109,8 @@ def _fits(kernel: Kernel, limit: float, padding: int) -> bool:
     size = _operand_bytes(signature) + signature.result_bytes + kernel.workspace + padding
     if "cuda" in devices:
         return torch.cuda.is_available() and size <= limit
+    if planned_gpu.get():  # whose workspace a CPU does not show
+        return False
     is_emulated = _is_light.get() and kernel.is_half and kernel.is_heavy
     time = CPU.time(kernel._replace(repeats=1)) * (_HALF_SLOWDOWN if is_emulated else 1)
     return devices == {"cpu"} and size <= min(limit, _MAX_CPU_BYTES) and time < _MAX_CPU_TIME

@@ -154,7 +154,7 @@ def test_each_card_has_a_limit_of_its_own(monkeypatch, second, fits):
         weights = [torch.empty(2**26, device=f"cuda:{i // 12}").requires_grad_() for i in range(24)]
     monkeypatch.setattr(memory.Gpu, "held", lambda self: (3, second)[self._device.index] * 2**30)
     monkeypatch.setattr(memory.Gpu, "bounded", lambda *_: contextlib.nullcontext())
-    fitter = memsave_fx.step(int, optimizer=torch.optim.AdamW(weights), memory="16GiB").fitter
+    fitter = memsave_fx.step(lambda: 0, optimizer=torch.optim.AdamW(weights), memory="16GiB").fitter
     fitter.prepare(None)
     if fits:
         budget = fitter.options(held=0).budget
