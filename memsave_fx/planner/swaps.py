@@ -11,6 +11,8 @@ from memsave_fx.ir.plan import Candidate, Form, Kind, Swap
 from memsave_fx.ir.trace import Storage, Trace
 from memsave_fx.planner.price import price
 
+_SHORTEST_STEP = 5_000_000  # nanoseconds, with the loading of data and the update round a graph
+
 
 class _Group(NamedTuple):
     """Swaps that free something only together."""
@@ -79,10 +81,11 @@ def _worth_their_time(
         return by_node
 
     def pays(group: _Group) -> bool:
-        extra = sum(after[node] - before[node] for node in group.swaps) / max(before.total(), 1)
+        extra = sum(after[node] - before[node] for node in group.swaps) / step
         return not group.added or price(-group.gain / max(eager.peak, 1), extra, device) < 0
 
     before, after = times(eager), times(swapped)
+    step = max(before.total(), _SHORTEST_STEP)
     return list(filter(pays, groups))
 
 

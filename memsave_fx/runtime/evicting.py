@@ -160,6 +160,8 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self._before_kernel(func, tensors, forecast)
         self._make_room(forecast)
         self.limit.work += forecast.time
+        if forecast.device.is_gpu:  # which a step's arguments need not show
+            self.limit.device = forecast.device
         if call and (draws := call.context.draws):
             result = draws.noting(func)(*args, **kwargs)
             ledger.add_bytes(RANDOM_STATE)

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from memsave_fx.compat import private
-from memsave_fx.devices.speeds import device_of
+from memsave_fx.devices.speeds import CPU, device_of
+from memsave_fx.ir.device import Device
 from memsave_fx.ir.tensors import Layout, storage_id, tensors_in
 from memsave_fx.ir.trace import Kernel, Trace
 from memsave_fx.trace.cost import channel_padding
@@ -30,6 +31,7 @@ class Forecast:
     time: int
     is_plain: bool  # whether its arguments are plain tensors and constants
     is_noisy: bool = False  # whether it may add in another order each time
+    device: Device = CPU
 
 
 class Forecasts:
@@ -101,7 +103,7 @@ def _ask(signature: Signature) -> Forecast:
     if kernel.name.startswith("convolution"):
         margin += sum(map(_more_copies, (*given, *results)))
     need, is_noisy = made + kernel.workspace, _is_noisy(traits_of(signature.func), given)
-    return Forecast(kernel, need, max(margin, 0), device.time(kernel), True, is_noisy)
+    return Forecast(kernel, need, max(margin, 0), device.time(kernel), True, is_noisy, device)
 
 
 def _more_copies(tensor: Tensor) -> int:

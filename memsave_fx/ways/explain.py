@@ -97,7 +97,7 @@ def _explain_model(
 ) -> Report:
     gpu, optimizer, frozen_bits = run
     if isinstance(step := getattr(model, "__func__", model), Step):
-        model = step.function if step is model else MethodType(step.function, model.__self__)  # type: ignore[attr-defined]
+        model = step.function if step is model else MethodType(step.function, model.__self__)
         capture, options = "step", step.options.to_dict() | options
         is_for_run = options.get("memory") is not None
         optimizer = step.optimizer if optimizer is None and is_for_run else optimizer
