@@ -26,7 +26,7 @@ from memsave_fx.planner.swaps import choose_swaps
 
 # The levels are: untiled; tiled where that costs little time; three that are ever tighter; and
 # those in which whole stretches of layers run in tiles, each in twice as many as the last.
-_USUAL, _TIGHT, _LEVELS = 2, 5, 15
+_USUAL, _TIGHT, _LEVELS = 2, 5, 16
 # Shares of the step's time. Up to these, a plan does not wait for further levels to be tried.
 _MODEST_COST, _HIGH_COST = 0.35, 0.6
 _MOST_SPEEDUP = 2  # beyond this, the estimate of what respellings spare is not relied on

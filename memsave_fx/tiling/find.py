@@ -178,7 +178,8 @@ class _Growth:
         """Adds the ops that make a large tensor which only the body reads, and in tiles."""
         body = self.body
         for op in reversed(self.ops):
-            if op in body or not op.results or op.results[0].numel < big:
+            whole = op.inputs[:1] if op.is_view and len(op.results) > 1 else op.results  # a split's
+            if op in body or not whole or whole[0].numel < big:
                 continue
             wanted = {
                 (value, body[user].inputs[index] if user in body else None)

@@ -62,7 +62,7 @@ class Tiler:
         stretched, tightness = tightness - _TIGHTEST, min(tightness, _TIGHTEST)
         search = _Search(self, tightness)
         if stretched > 0:
-            search.count = 4 * 2**stretched
+            search.count = 2 * 2**stretched
             search.try_seeds(search.seeds(SMALLEST), search.stretch)
             search.count = 0
         for position, call in self._modules.items():
@@ -359,7 +359,8 @@ class _Search:
                 size = max(size, loop.size * edge // (inner << self._tightness))
             size = max(size, least)
             # In whole rows, so that a smaller input never gets a larger tile than was planned for.
-            sizes = sizes._replace(most=max(1, size // loop.row_size) * loop.row_size)
+            most = max(1, size // loop.row_size) * loop.row_size
+            sizes = sizes._replace(most=most, least=most if self.count else sizes.least)
         window = range(window.start, self._end_of_results(window[-1]))
         nodes = (self._survey.nodes[position] for position in window)
         names = tuple(node.name for node in nodes if not stays_outside(node))
