@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from memsave_fx.compat import autograd, branches, breaks, frames, private
+from memsave_fx.compat import autograd, branches, breaks, frames, modes, private
 from memsave_fx.compat.frames import break_graph, callers
 from memsave_fx.compat.patching import wrapped
 from memsave_fx.compat.private.missing import TRACING, features_off, found
@@ -112,6 +112,7 @@ def tracing(
             **settings,
         ),
         private.no_tracer_logs(),
+        modes.no_garbage_collection(),  # nearly all that a trace makes lives to its end
         contextlib.ExitStack() as stack,
     ):
         stack.callback(_made.clear)

@@ -29,6 +29,7 @@ from memsave_fx.planner.swaps import choose_swaps
 _USUAL, _TIGHT, _LEVELS = 2, 5, 16
 # Shares of the step's time. Up to these, a plan does not wait for further levels to be tried.
 _MODEST_COST, _HIGH_COST = 0.35, 0.6
+_SLOWEST = 3  # times the step's own, past which no stretch is cut into more tiles
 _MOST_SPEEDUP = 2  # beyond this, the estimate of what respellings spare is not relied on
 _LITTLE = 0.3  # of a limit, for one of the graphs that share it
 _MARGIN = 0.98  # a level must lower the peak, or the price, by this much
@@ -120,13 +121,16 @@ class Levels:
         return ladders
 
     def _stretched(self) -> Iterator[Ladder]:
-        """Each takes more time than the last. They end when more tiles gain nothing."""
+        """Each takes more time than the last. They end when more tiles gain nothing, or when
+        the step has come to be mostly the Python of its tiles."""
         earlier = list[Ladder]()
         for ladder in map(self._ladder, range(_TIGHT, _LEVELS)):
             if not ladder or not _is_lower(ladder, earlier):
                 return
             earlier.append(ladder)
             yield ladder
+            if ladder.top.time > _SLOWEST * self._step_time:
+                return
 
     @cached_property
     def _all(self) -> list[Ladder]:

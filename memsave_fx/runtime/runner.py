@@ -127,6 +127,7 @@ class Runner:
             return None
         return plans
 
+    @modes.no_garbage_collection()  # also while a stored plan is read and emitted
     def _plan(
         self,
         inputs: Sequence[Any],
