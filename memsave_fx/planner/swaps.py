@@ -80,13 +80,19 @@ def _worth_their_time(
             by_node[node] += device.time(kernel)
         return by_node
 
-    def pays(group: _Group) -> bool:
-        extra = sum(after[node] - before[node] for node in group.swaps) / step
-        return not group.added or price(-group.gain / max(eager.peak, 1), extra, device) < 0
+    def extra(group: _Group) -> float:
+        return sum(after[node] - before[node] for node in group.swaps) / step
 
     before, after = times(eager), times(swapped)
-    step = max(before.total(), _SHORTEST_STEP)
-    return list(filter(pays, groups))
+    step, spent, slow = max(before.total(), _SHORTEST_STEP), 0.0, set[int]()
+    # A swap that adds no bytes only lets go of a tensor, and so takes no time either.
+    for group in sorted((g for g in groups if g.added), key=lambda g: extra(g) / g.gain):
+        freed = group.gain / max(eager.peak, 1)
+        if price(-freed, spent + extra(group), device) < price(0, spent, device):
+            spent += extra(group)
+        else:
+            slow.add(id(group))
+    return [group for group in groups if id(group) not in slow]
 
 
 def _groups(swaps: Sequence[Swap]) -> Iterator[_Group]:

@@ -104,3 +104,36 @@ def test_cards_as_people_spell_them(names, size):
 def test_mistakes(flags, word, capsys):
     assert main(f"explain torchvision:resnet18 --input 2,3,32,32 {flags}".split()) == 2
     assert word in capsys.readouterr().err
+
+
+LLAMA_3B = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28}
+LLAMA_3B |= {"num_attention_heads": 24, "tie_word_embeddings": True}
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sizes", "flags", "way", "measured"),
+    [
+        (LLAMA_3B, "--input=2x4096", "eager", 60.0),
+        (LLAMA_3B, "--input=2x4096", "memsave", 23.1),
+        (LLAMA_8B, "--input=2x2048 --lora=8", "memsave", 16.2),
+        (LLAMA_8B, "--input=2x2048 --lora=8 --frozen-bits=4", "memsave", 7.4),
+    ],
+)
+def test_the_verdict_is_near_torchtunes_published_peaks(
+    sizes, flags, way, measured, tmp_path, capsys
+):
+    """Its README has the peaks of tensors, in GiB, for Llama 3.2 3B and Llama 3.1 8B on a GPU.
+
+    Its lean runs have checkpoints and a chunked loss, as the verdict's leanest plan does. Those
+    of the 3B with adapters are left out: offloaded activations and adapters in bfloat16 spare them
+    nearly 2 GiB of 8.5 or 4.6, and the verdict has no such setting.
+    """
+    config = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = f"{flags} --dtype=bf16 --gpu=A100 --memory=1GiB --json".split()
+    assert main(["explain", f"hf:{tmp_path}", *command]) == 0
+    shares = json.loads(capsys.readouterr().out)["fit"][way]
+    tensors = sum(shares[name] for name in ("weights", "gradients", "optimizer", "activations"))
+    assert tensors / GIB == pytest.approx(measured, rel=0.15)

@@ -4,7 +4,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import memsave_fx
+from memsave_fx.devices import kernels
 from memsave_fx.devices.speeds import gpu_named
+from memsave_fx.ways.attach.transformers import _words_in_block
 from tests.helpers import Net
 
 
@@ -63,3 +65,64 @@ def test_on_an_absent_gpu_dropout_keeps_bytes_and_attention_no_scores():
     assert kept(0.1, attends=False) - kept(0.0, attends=False) == x.numel()
     query = torch.ones(1, 1, 64, 8)
     assert F.scaled_dot_product_attention(query, query, query, dropout_p=0.5).std() > 0
+
+
+def explain_head(tokens, is_trained, **options):
+    with torch.device("meta"):
+        head = nn.Linear(4096, 128256, bias=False, dtype=torch.bfloat16).requires_grad_(is_trained)
+        x = torch.randn(tokens, 4096, dtype=torch.bfloat16, requires_grad=True)
+        y = torch.zeros(tokens, dtype=torch.long)
+    loss = lambda x, y: F.cross_entropy(head(x).float(), y)
+    return memsave_fx.explain(loss, (x, y), capture="step", gpu="A100 80GB", **options)
+
+
+def extra_time(report):
+    return report.curves[1].times[-1] / report.curves[0].times[-1] - 1
+
+
+@pytest.mark.parametrize(("tokens", "most"), [(2048, 0.55), (16384, 0.2)])
+def test_a_trained_head_in_half_precision_is_tiled(tokens, most):
+    report = explain_head(tokens, is_trained=True)
+    assert report.peak < most * report.eager_peak
+    assert extra_time(report) < 0.15
+
+
+def test_the_smallest_tiles_on_a_gpu_take_few_launches(planned):
+    report = explain_head(4096, is_trained=False, budget="min")
+    assert report.peak < 0.05 * report.eager_peak
+    assert planned[-1].plans[0].kernels < 2000
+    assert extra_time(report) < 0.15
+
+
+def test_the_default_on_a_gpu_spends_about_a_tenth_more_time_and_a_budget_may_spend_more():
+    with torch.device("meta"):
+        block = lambda: (nn.Conv2d(64, 64, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU())
+        layers = nn.Sequential(*(layer for _ in range(12) for layer in block()))
+        model, x = Net(lambda m, x: m.layers(x).sum(), layers=layers), torch.randn(256, 64, 56, 56)
+    default = memsave_fx.explain(model, (x,), gpu="A100")
+    tight = memsave_fx.explain(model, (x,), gpu="A100", budget=0.6)
+    assert tight.peak < default.peak < 0.9 * default.eager_peak
+    assert extra_time(default) < 0.12 < extra_time(tight)
+
+
+def test_a_mask_is_weighed_by_the_kernels_that_pack_it(monkeypatch):
+    def body(m, x):
+        for _ in range(8):
+            x = (x.relu() + 1).sin().cos()
+        return x.sum()
+
+    def explain():
+        return memsave_fx.explain(Net(body), (x,), gpu="A100", only="relu")
+
+    x = torch.empty(2**26, device="meta", requires_grad=True)
+    assert explain().code.count("relu_bitmask") == 8
+    monkeypatch.setattr(kernels, "are_for", lambda _: False)
+    assert (report := explain()).code.count("relu_bitmask") < 4
+    assert extra_time(report) < 0.12
+
+
+def test_with_triton_trls_blocks_keep_their_size(monkeypatch):
+    hidden = torch.empty(16384, 4096, device="meta")
+    assert _words_in_block(hidden, 32768) < 4096
+    monkeypatch.setattr(kernels, "are_for", lambda _: True)
+    assert _words_in_block(hidden, 32768) == 32768

@@ -6,6 +6,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+
+pytest.importorskip("expecttest")  # which the samples import
+
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 

@@ -219,3 +219,21 @@ def test_a_heads_gradient_is_added_in_place_from_what_eager_would_read(width, ba
     found, additions = gradients(backend(model))
     torch.testing.assert_close(found, gradients(model)[0])
     assert additions == len(loops[-1].tiles) - 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_trained_head_in_half_precision_is_as_near_to_float64_as_eagers(dtype, loops, device):
+    head = nn.Linear(32, 2000, bias=False, dtype=dtype, device=device)
+    x = torch.randn(1024, 32, dtype=dtype, device=device, requires_grad=True)
+    y = torch.randint(2000, (1024,), device=device)
+
+    def loss(x, weight):
+        return F.cross_entropy(F.linear(x, weight).float(), y, reduction="sum")
+
+    wide = [t.detach().double().requires_grad_() for t in (x, head.weight)]
+    exact, eager = (torch.autograd.grad(loss(*ts), ts) for ts in (wide, (x, head.weight)))
+    memsave_fx.step(loss, budget="min")(x, head.weight)
+    assert any(op.kernel.is_heavy for tiled in loops for op in tiled.loop.body)
+    for ours, theirs, right in zip((x.grad, head.weight.grad), eager, exact, strict=True):
+        assert ours.dtype == dtype
+        assert (ours - right).norm() < 1.5 * (theirs - right).norm()
