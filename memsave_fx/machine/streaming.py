@@ -12,12 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.devices.pages import BLOCK, MappedFiles, Span, Spans, has_pagemap
-from memsave_fx.ir.tensors import has_own_kernels, is_plain, tensors_in
+from memsave_fx.ir.tensors import has_own_kernels, is_plain, storage_id, tensors_in
 from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.trace import saves
 from memsave_fx.trace.traits import Trait, traits_of
@@ -118,7 +117,7 @@ class WeightStream(private.ThreadMode, private.QuickMode):
             return NotImplemented  # a subclass comes back as kernels on plain tensors
         with private.no_subclass_overrides():
             if _reads_values(func):
-                keys = (private.storage_id(t) for t in tensors_in(args) if _has_storage(t))
+                keys = filter(None, map(storage_id, tensors_in(args)))
                 if read := [key for key in keys if key in self.spans]:
                     self._fetch(read)
             return func(*args, **(kwargs or {}))
@@ -153,10 +152,6 @@ def _may_move(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     is_own = storage.resizable() and not storage.is_shared() and private.tensors_on(tensor) == 1
     return tensor.is_cpu and is_own and SMALL < tensor.nbytes == storage.nbytes()
-
-
-def _has_storage(tensor: Tensor) -> bool:
-    return private.layout_of(tensor) is torch.strided
 
 
 @cache
