@@ -1,4 +1,4 @@
-"""Every workload with memsave and its peers: peak, step time, first-step time and error.
+"""Workloads with memsave and its peers: peak, step time, first-step time and error.
 
     python -m benchmarks.compare [WORKLOAD ...] [--methods METHOD ...]
 
@@ -18,45 +18,60 @@ from pathlib import Path
 import torch
 
 from benchmarks.catalog import WORKLOADS
-from benchmarks.fields import FIELDS
 from benchmarks.measure import METHODS, Row, add_arguments, compare
 from benchmarks.present import draw, losses, table
-from benchmarks.tuning import LONG, TUNING
-from benchmarks.untidy import UNTIDY
-from benchmarks.workloads import MODELS
 
-BY_BLOCK, INDUCTOR = ["checkpoint", "selective"], ["inductor", "inductor:0.2"]
-OWN_LOSS = ["linear-ce", "hf-checkpoint+linear-ce", "chunker"]
 LIGER = ["liger", "hf-checkpoint+liger"]
-HEADS = dict.fromkeys(("gpt2", "llama-lora", "experts"), OWN_LOSS)
-HEADS |= {"checkpointed": ["linear-ce"], "preference": LIGER, "distill": LIGER}
-OURS = ["memsave", "budget:0.39", "budget:0.25", "budget:0.20", "budget:min", "memsave-inductor"]
-STEPS = ["memsave", "step", "step:0.45", "step:0.25", "step:0.12", "step-inductor"]
-# For each field, its usual remedy and then a tight budget.
-REMEDIES = {
-    "sentences": ["chunks", "step:0.04"],
-    "points": ["chunks", "step:0.20"],
-    "transducer": ["checkpoint", "step:0.35"],
-    "decoder": ["checkpoint", "step:0.22"],
-    "forces": ["checkpoint", "step:0.20"],
-    "fourier": ["checkpoint", "step:0.25"],
-    "ode": ["checkpoint", "step:0.06"],
+
+
+def _curve(method: str, *shares: str) -> list[str]:
+    return [f"{method}:{share}" for share in shares]
+
+
+# What the manual shows: the peers, and then our own points from the quickest to the leanest.
+SHOWN = {
+    "resnet101": [
+        *("checkpoint", "selective", "inductor:0.2", "memsave"),
+        *_curve("budget", "0.39", "0.25", "0.20"),
+        "inductor-budget:0.25",
+    ],
+    "resnet101-input": ["memsave", "memsave-inductor"],
+    "efficientnet": [
+        *("checkpoint", "inductor", "memsave"),
+        *_curve("budget", "0.27", "0.20", "0.12"),
+        "inductor-budget:0.25",
+    ],
+    "vit": [
+        *("checkpoint", "selective", "inductor:0.2", "memsave"),
+        *_curve("budget", "0.45", "0.30", "0.19"),
+        "inductor-budget:0.30",
+    ],
+    "unet": ["checkpoint", "selective", "memsave", *_curve("budget", "0.55", "0.39", "0.25")],
+    "nngp": ["checkpoint", "memsave"],
+    "fractional": ["checkpoint", "memsave", "memsave-inductor"],
+    "llama-lora": [
+        *("checkpoint", "linear-ce", "hf-checkpoint+linear-ce", "chunker", "memsave-inductor"),
+        *("step", *_curve("step", "0.25", "0.17", "0.10"), "step-inductor"),
+    ],
+    "lstm": ["checkpoint", "step", *_curve("step", "0.60", "0.38", "0.25")],
+    "graph": ["checkpoint", "step"],
+    "dice": ["checkpoint", "step"],
+    "contrastive": ["checkpoint", "step"],
+    "rays": ["checkpoint", *_curve("step", "0.50", "0.25", "0.12", "0.08")],
+    "meta": ["step:0.45"],
+    "scan": ["checkpoint", "step", "step:0.25"],
+    "sentences": ["chunks", "step", "step:0.04"],
+    "points": ["chunks", "step", "step:0.20"],
+    "transducer": ["checkpoint", "step"],
+    "decoder": ["checkpoint", "step", "step:0.22"],
+    "forces": ["checkpoint", "step", "step:0.20"],
+    "fourier": ["checkpoint", "step", "step:0.25"],
+    "ode": ["checkpoint", "step", "step:0.06"],
+    "experts": ["checkpoint", "hf-checkpoint+linear-ce", "step", "step:0.22"],
+    "preference": ["checkpoint", "hf-checkpoint+liger", "step", "step:0.12"],
+    "distill": ["checkpoint", *LIGER, "step", *_curve("step", "0.18", "0.15", "0.12")],
+    "long": ["step", "step:0.28"],
 }
-
-
-def methods_for(workload: str) -> list[str]:
-    if workload in FIELDS:
-        return ["step", *REMEDIES[workload]]
-    if workload in LONG:
-        return ["step", "step:0.28"]
-    has_blocks = workload not in ("vgg16-input", "relu-resnet18", "meta", "checkpointed")
-    # Selective checkpoints refuse a model that changes a convolution's result in place.
-    by_block = ["checkpoint"] if workload == "efficientnet" else BY_BLOCK
-    peers = by_block * has_blocks + HEADS.get(workload, [])
-    if workload in UNTIDY | TUNING:
-        return STEPS + peers
-    ours = [*OURS, "rewrite"] if workload.endswith("branching") else OURS
-    return ours + STEPS[1:] * (workload in HEADS) + peers + INDUCTOR
 
 
 def read(path: Path) -> list[Row]:
@@ -80,9 +95,11 @@ def main() -> None:
     torch.backends.cudnn.deterministic = True  # or a GPU differs even from itself
     args.results.parent.mkdir(parents=True, exist_ok=True)
 
-    for workload in args.workloads or MODELS | UNTIDY | FIELDS | TUNING:
+    for workload in args.workloads or SHOWN:
         known = {row["method"] for row in read(args.results) if row["workload"] == workload}
-        wanted = methods_for(workload) if args.methods is None else args.methods
+        wanted = (
+            SHOWN.get(workload, ["checkpoint", "step"]) if args.methods is None else args.methods
+        )
         if args.methods is None and set(wanted) & set(LIGER) and not find_spec("liger_kernel"):
             print(f"{workload}: leaving out Liger, which is not installed", file=sys.stderr)
             wanted = [method for method in wanted if method not in LIGER]

@@ -1,6 +1,7 @@
 """How long the first step takes, as a ratio to the first step under Dynamo's do-nothing backend.
 
     python -m benchmarks.planning
+    SCALE=10 python -m benchmarks.planning  # how that grows with the graph
 
 Each run has a process of its own and an empty cache. `again` is a second process with the first
 one's cache, under the smallest budget. The tensors are small, so the time is nearly all tracing.
@@ -20,11 +21,12 @@ import torch
 from torch import Tensor, nn
 
 METHODS = ("default", "min", "again")
-LIMIT_S = 200
+SCALE = int(os.environ.get("SCALE", 1))  # times the nodes, or for the dense net their arguments
+LIMIT_S = 200 * SCALE
 
 
 def dense() -> Callable[[], Tensor]:
-    layers, x = [nn.Linear(64, 64) for _ in range(75)], torch.randn(128, 64)
+    layers, x = [nn.Linear(64, 64) for _ in range(round(75 * SCALE**0.5))], torch.randn(128, 64)
 
     def loss() -> Tensor:
         seen = [x]
@@ -40,7 +42,7 @@ def loop() -> Callable[[], Tensor]:
 
     def loss() -> Tensor:
         x = start
-        for _ in range(1000):
+        for _ in range(1000 * SCALE):
             x = x + 0.1 * layer(x).tanh()
         return x.square().mean()
 
@@ -51,8 +53,8 @@ def llama() -> Callable[[], Tensor]:
     import transformers as hf
 
     config = hf.LlamaConfig(
-        hidden_size=64, intermediate_size=176, num_hidden_layers=32, num_attention_heads=4,
-        vocab_size=2000, use_cache=False,
+        hidden_size=64, intermediate_size=176, num_hidden_layers=32 * SCALE,
+        num_attention_heads=4, vocab_size=2000, use_cache=False,
     )  # fmt: skip
     model, tokens = hf.LlamaForCausalLM(config), torch.randint(2000, (2, 128))
     return lambda: model(input_ids=tokens, labels=tokens).loss

@@ -24,11 +24,13 @@ POINTS = {
     "hf-checkpoint+linear-ce": ("F.linear_cross_entropy, with checkpoints", "X", "tab:pink"),
     "liger": ("Liger", "P", "tab:gray"),
     "hf-checkpoint+liger": ("Liger, with checkpoints", "X", "tab:gray"),
+    "chunks": ("the loss in chunks, by hand", "h", "tab:orange"),
     "chunker": ("Inductor's auto-chunker", ">", "tab:green"),
     "inductor": ("Inductor", "^", "tab:green"),
     "inductor:0.2": ("Inductor, activation_memory_budget=0.2", "v", "tab:purple"),
 }
 WRONG = 0.1  # an error that no rounding explains
+_FEWEST_POINTS = 4  # of ours, for a workload to be drawn
 _NEAR = 1.02  # peaks within this factor count as equal
 
 
@@ -85,8 +87,13 @@ def losses(rows: list[Row]) -> str:
 def draw(rows: list[Row]) -> Any:
     from matplotlib.figure import Figure
 
-    workloads = by_workload([row for row in rows if row.get("time")])
-    columns = min(5, len(workloads)) or 1
+    timed = by_workload([row for row in rows if row.get("time")])
+    workloads = {
+        name: methods
+        for name, methods in timed.items()
+        if sum(map(_is_ours, methods.values())) >= _FEWEST_POINTS
+    }
+    columns = min(4, len(workloads)) or 1
     lines = -(-len(workloads) // columns) or 1
     figure = Figure(figsize=(max(8, 3 * columns), 2.4 * lines + 1), layout="constrained")
     legend = {}
@@ -103,7 +110,7 @@ def draw(rows: list[Row]) -> Any:
         legend.values(),
         legend,
         loc="outside upper center",
-        ncols=min(5, columns + 1),
+        ncols=min(4, columns + 1),
         frameon=False,
     )
     return figure
@@ -114,7 +121,8 @@ def _draw_workload(axes: Any, methods: dict[str, Row]) -> None:
     for label, (names, colour) in CURVES.items():
         rows = (row for method, row in methods.items() if method.partition(":")[0] in names)
         if points := sorted((row["peak"], row["time"]) for row in rows):
-            axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=label)
+            style = "o-" if len(points) >= _FEWEST_POINTS else "o"
+            axes.plot(*zip(*points, strict=True), style, color=colour, markersize=4, label=label)
     for method, (label, marker, colour) in POINTS.items():
         if row := methods.get(method):
             axes.plot([], marker, color=colour, label=label)

@@ -45,8 +45,9 @@ def blocks(page, language):
 
 
 # The tests of the trainers run the recipes for fine-tuning.
-RECIPES = ("docs/fine-tuning.md", "docs/recipes.md")
-SNIPPETS = [code for page in PAGES if page not in RECIPES for code in blocks(page, "python")]
+_, GAN, ACCUMULATION = blocks("docs/step.md", "python")
+OTHERS = (GAN, ACCUMULATION, *blocks("docs/fine-tuning.md", "python"))
+SNIPPETS = [code for page in PAGES for code in blocks(page, "python") if code not in OTHERS]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -121,7 +122,7 @@ def test_the_recipe_for_a_gan(graphs):
         return SimpleNamespace(**names, F=F, memsave_fx=memsave_fx)
 
     lean, eager = prepare(), prepare()
-    exec(blocks("docs/recipes.md", "python")[0], vars(lean))
+    exec(GAN, vars(lean))
     for real, noise in eager.batches:
         eager.critic.zero_grad()
         scores = -eager.critic(real), eager.critic(eager.generator(noise).detach())
@@ -146,7 +147,7 @@ def test_the_recipe_for_accumulation(graphs):
         "F": F,
         "memsave_fx": memsave_fx,
     }
-    exec(blocks("docs/recipes.md", "python")[1], names)
+    exec(ACCUMULATION, names)
     for group in batches.split(4):
         for inputs, targets in group:
             (F.mse_loss(eager(inputs), targets) / 4).backward()
@@ -159,7 +160,7 @@ def test_the_recipe_for_accumulation(graphs):
 
 @pytest.mark.slow
 def test_the_recipe_for_a_script():
-    (line,) = blocks("docs/recipes.md", "sh")
+    (line,) = (line for line in LINES if "plain_script" in line)
     words = shlex.split(line)
     commands = ["-m", "memsave_fx", *words[1:]], words[words.index("examples/plain_script.py") :]
     printed = (subprocess.check_output([sys.executable, *c], cwd=ROOT, text=True) for c in commands)
