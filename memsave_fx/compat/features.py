@@ -124,6 +124,8 @@ FEATURES = (
         nn.modules.batchnorm._NormBase._check_input_dim nn.parallel.distributed:_join_config
         nn.parallel.distributed:_use_python_reducer nn.parallel.distributed:_delay_all_reduce_params
         optim.optimizer:_optimizer_step_pre_hooks optim.optimizer._global_optimizer_pre_hooks
+        optim.optimizer:_optimizer_load_state_dict_pre_hooks
+        optim.optimizer:_optimizer_load_state_dict_post_hooks
         optim.optimizer:_optimizer_step_post_hooks optim.optimizer._global_optimizer_post_hooks""",
         _modules_work,
     ),

@@ -7,8 +7,9 @@ much leaner kernel there are told to choose one here too.
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import private
+from memsave_fx.compat.patching import wrapped
 from memsave_fx.ir.device import Device
 
 aten = torch.ops.aten
@@ -30,13 +32,29 @@ def stands_for_gpu(tensor: Tensor) -> bool:
 def planning_for(gpu: Device) -> Iterator[None]:
     token = planned_gpu.set(gpu)
     try:
-        with private.scoped_library("aten", "IMPL") as library:
+        with (
+            private.scoped_library("aten", "IMPL") as library,
+            wrapped(torch.autocast, "__init__", _cuda_as_cpu),
+        ):
             with warnings.catch_warnings(action="ignore"):  # that torch's own kernel is replaced
                 library.impl("dropout", _dropout, "AutogradCPU")
                 library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             yield
     finally:
         planned_gpu.reset(token)
+
+
+def _cuda_as_cpu(create: Callable[..., None]) -> Callable[..., None]:
+    """Without a GPU, torch would switch off an autocast that is meant for one."""
+
+    def create_for_cpu(
+        self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if device_type == "cuda" and planned_gpu.get() and not torch.cuda.is_available():
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        create(self, device_type, dtype, *args, **kwargs)
+
+    return functools.wraps(create)(create_for_cpu)
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:

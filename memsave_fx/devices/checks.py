@@ -29,6 +29,7 @@ from memsave_fx.ir.guards import sample_size
 from memsave_fx.ir.tensors import span
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_UNDER_WAY = 16  # backward passes that the host may be ahead of the device
 _COLUMNS = 61  # a prime, so that the rows of a tensor seldom start in the same one
 
 
@@ -155,7 +156,7 @@ class _Pending:
             by_device[pair[1].device].append(pair)
         with _unseen():
             copies = [_Comparison(group) for group in by_device.values()]
-        raise_late_failure(waits=True)
+        raise_late_failure(waits=len(_under_way) >= _MOST_UNDER_WAY)
         for copy in copies:
             if not _passed.issuperset(claim.subject for claim, _ in pairs):
                 copy.wait()
@@ -202,10 +203,13 @@ class _Comparison:
         ]
         whole, self._arrival = _to_host(torch.cat(halves))
         self._halves = whole.split([len(half) for half in halves])
-        # Without their tensors, which are the device's memory.
+        for tensor in (t for claim, found in pairs for t in (claim.expected, found) if t.is_cuda):
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        # Without their tensors and their closures, which hold the device's memory.
         self._claims = {
             dtype: [
-                (claim._replace(expected=whole), len(found)) for claim, found in by_dtype[dtype]
+                (claim._replace(summarize=sample, expected=whole), len(found))
+                for claim, found in by_dtype[dtype]
             ]
             for dtype in dtypes
         }

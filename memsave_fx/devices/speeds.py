@@ -60,6 +60,7 @@ CARDS = (
     Card("V100", 32 * _USABLE, 900, 15.7, 15.7, 125, "32gb"),
     Card("T4", 14.7, 320, 8.1, 8.1, 65),
     Card("RTX 4090", 23.5, 1008, 82.6, 82.6, 165),
+    Card("RTX 4090", 15.7, 576, 33, 33, 66, "laptop"),
     Card("RTX 3090", 23.5, 936, 35.6, 35.6, 71),
 )
 _TYPICAL = Card("GPU", 0, 2000, 30, 156, 312)
@@ -75,8 +76,10 @@ def _find(name: str) -> Card | None:
 
 
 def _size_in(name: str) -> int:
-    size = re.search(r"(?<![a-z\d])(\d{2,3}) ?gi?b?\b", name.lower())
-    return int(size[1]) if size else 0
+    """As in "80GB", "80G", "A100 80", or the slice "1g.5gb"."""
+    spellings = r"(?<![a-z\d])(?:(\d{1,3}) ?gi?b|(\d{2,3}) ?gi?|(?<=\d[ -])(\d\d)$)\b"
+    size = re.search(spellings, name.lower().strip())
+    return int(size[size.lastindex or 0]) if size else 0
 
 
 def _card_named(name: object) -> Card:

@@ -39,12 +39,13 @@ def _unpack(packed, values, result, count, BYTES: tl.constexpr):  # type: ignore
 @triton.jit
 def _digest(words, sums, count, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
     total = tl.zeros((WORDS,), tl.uint32)
-    for block in range(tl.program_id(0), tl.cdiv(count, WORDS), tl.num_programs(0)):
+    for block in range(tl.program_id(0), (count - 1) // WORDS + 1, tl.num_programs(0)):
         place = tl.cast(block, tl.int64) * WORDS + tl.arange(0, WORDS)
         # Each word is mixed with its place, so that neither a move nor a change to all cancels.
         word = tl.load(words + place, place < count, 0).to(tl.uint32)
         mixed = (word + place.to(tl.uint32) * 0x2545F491) * 0x6C8E9CF5
-        total += mixed ^ (mixed >> 15)
+        mixed = (mixed ^ (mixed >> 15)) * 0x2C1B3C6D  # or two changes of sign could cancel
+        total += mixed ^ (mixed >> 13)
     tl.store(sums + tl.program_id(0), tl.sum(total).to(tl.int32))
 
 

@@ -168,6 +168,8 @@ def _bytes(tensors: Sequence[Tensor]) -> int:
 
 
 def _state_bytes(optimizer: Optimizer, trained: Sequence[Tensor]) -> int:
+    if isinstance(optimizer, torch.optim.LBFGS):  # two vectors for each step of its history
+        return (2 * optimizer.param_groups[0]["history_size"] + 2) * _bytes(trained)
     likes, group = {weight.dtype: weight for weight in trained}, optimizer.param_groups[0]
     shares = {dtype: state_share(optimizer, group, like) for dtype, like in likes.items()}
     return int(sum(w.nbytes * (GUESS if (s := shares[w.dtype]) is None else s) for w in trained))

@@ -74,8 +74,14 @@ def explain_run(
 
 
 def _limit(options: Options, gpu: str | None, device: torch.device) -> tuple[int | None, str]:
-    if gpu is not None and options.memory in (None, "auto"):
-        size = speeds.memory_of_card(gpu)
-        return size, f"the {speeds.gpu_named(gpu).name}'s {format_bytes(size)}"
+    if gpu is not None:
+        size, asked = speeds.memory_of_card(gpu), options.memory
+        if not isinstance(asked, int):
+            return size, f"the {speeds.gpu_named(gpu).name}'s {format_bytes(size)}"
+        if 0.9 * asked > size:  # a card has a little less than its name says
+            raise OptionError(
+                f"`memory` is {format_bytes(asked)}, but the {gpu} has {format_bytes(size)}. Leave "
+                "`memory` out, or name a larger card."
+            )
     (room := MemoryLimit(options)).enter([device])
     return room.limit or None, format_bytes(room.limit)

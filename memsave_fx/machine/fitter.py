@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from memsave_fx.compat import private
 from memsave_fx.errors import BudgetError, OptionError
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.machine.limit import MemoryLimit, Needs
@@ -122,7 +123,7 @@ class Fitter(Limits):
         self.updater, self._reached = updater, None
         self.memory.sees_optimizer = bool(updater)
         self._stop_loading()
-        if updater and self.store:
+        if updater and self.store and private.load_hooks(updater.optimizer) is not None:
             is_offloaded = partial(_offloads_state, weakref.ref(self))
             loader = StateLoader(updater.optimizer, self.store, is_offloaded)
             self._stop_loading = weakref.finalize(self, loader.remove)
@@ -130,8 +131,12 @@ class Fitter(Limits):
     def offloads_state(self) -> bool:
         """For state that is about to be loaded, perhaps before any step."""
         if self._reached is None:
+            is_on_host = all(weight.is_cpu for weight in self._weights())
+            if is_on_host and self.state.options.offload == "cpu":
+                return False  # the model has yet to be moved
             self.prepare(None)
             self._reached = None  # as the step's arguments may lead to more
+            self.memory.leave()  # and the model may yet be moved
         return bool(self.updater and self.updater.order.offloads_state)
 
     def backward(self, scope: Scope, backward: Callable[[Tensor], Any], loss: Tensor) -> None:
@@ -156,7 +161,7 @@ class Fitter(Limits):
         return self.memory.options(self._with_weights(self._needs), held)
 
     def _with_weights(self, needs: Needs) -> Needs:
-        """Those come during a step, so they are counted anew each time."""
+        """Adds the mapped weights that are yet to be read. They come in during a step."""
         residency = self.residency
         needs = needs._replace(is_split=self.memory.is_split)
         return needs._replace(weights=residency.coming(), is_streamed=residency.is_streamed)

@@ -115,6 +115,11 @@ class MemoryLimit:
         self._beside = besides[self._devices[0].device]
         return self.limit - sum(self._beside.values())
 
+    def leave(self) -> None:
+        """Before any step has run, the devices can be chosen anew."""
+        if not self.has_run:
+            self._devices = []
+
     def _give_back(self) -> None:
         for each in self._devices:
             each.memory.give_back()

@@ -31,7 +31,8 @@ def offload_state(store: OffloadStore, state: dict[str, Any], weight: Tensor) ->
 class StateLoader:
     """Hooks on `load_state_dict`, which would put all the state on its weights' device at once.
 
-    It gets an empty tensor for each large one, and so tells the dtype that it would have made.
+    Each large tensor is held back, and torch loads an empty one in its place. That shows the dtype
+    that torch would have cast it to. The real one is then cast alike, and offloaded.
     """
 
     def __init__(
@@ -51,7 +52,8 @@ class StateLoader:
 
     def _hold_back(self, optimizer: Optimizer, given: dict[str, Any]) -> dict[str, Any] | None:
         self._large = {}
-        if not self._is_offloaded():
+        is_alone = private.load_hooks(optimizer) == [self._hold_back, self._offload]
+        if not (is_alone and self._is_offloaded()):  # another hook may read or change the state
             return None
         self._store.settle()
         numbers = (number for group in given["param_groups"] for number in group["params"])

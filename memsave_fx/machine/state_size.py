@@ -20,8 +20,10 @@ from memsave_fx.machine import weights as each
 from memsave_fx.machine.streaming import parts_of
 
 GUESS = 2.0  # times the weights, as Adam needs
-# The optimizers of these packages do nothing but update their weights, so one can be tried.
-_TRIED = each.TORCHS_PACKAGES | {"bitsandbytes", "timm", "torchao", "transformers"}
+# These, like torch's own, change only their weights and their state, so a twin can be tried.
+_PACKAGES = each.TORCHS_PACKAGES | {"bitsandbytes", "timm", "torchao", "transformers"}
+_TRIED = {"Optimizer8bit", "Adam8bit", "AdamW8bit", "Adam4bit", "AdamW4bit"}
+_TRIED |= {"Adafactor", "Adan", "Lamb", "Lars", "Lion"}
 _TRIAL_SHAPE = 256, 256  # large enough for its state to be quantised, and too small to be paged
 
 
@@ -35,9 +37,10 @@ def state_share(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> fl
 
     A twin of the optimizer takes a step on one small weight, of the dtype and device of `like`.
     """
-    if not each.homes_of_methods(optimizer) <= _TRIED:
+    homes, kinds = each.homes_of_methods(optimizer), type(optimizer).__mro__
+    is_foreign = not homes <= each.TORCHS_PACKAGES
+    if is_foreign and not (homes <= _PACKAGES and any(k.__name__ in _TRIED for k in kinds)):
         return None
-    is_foreign = not each.homes_of_methods(optimizer) <= each.TORCHS_PACKAGES
     is_real = not (like.is_meta or private.is_fake(like))
     device = like.device if is_foreign and is_real else torch.device("cpu")
     twin = object.__new__(type(optimizer))

@@ -30,6 +30,10 @@ from memsave_fx.machine.sums import OffloadedSums
 from memsave_fx.trace import saves
 
 _ROOMY = 4  # times the gradients. With that much room, the ordinary order costs no recomputing.
+_IN_OWN_STEP = (
+    "The step failed inside the optimizer's update, so any weight may be updated in part. The "
+    "gradients are cleared. Go on from a checkpoint."
+)
 _MOST_NAMES = 20
 
 
@@ -79,6 +83,7 @@ class Updater:
         self.has_fallen_back = False  # whether a forward pass has ever shown an obstacle
         self.is_split = False  # as in `Budget`
         self._meter = StateMeter()
+        self._in_own_step = False  # whether the optimizer is updating all the weights at once
         self._weights: dict[Tensor, dict[str, Any]] = {}
         self._reached: Sequence[Any] = ()
         self._is_separable = False
@@ -392,7 +397,9 @@ class Updater:
             self._update_the_rest()
             self.optimizer.step()  # with no gradient left, for the scheduler
         else:
+            self._in_own_step = self._is_apart
             self._finish_as_usual()
+            self._in_own_step = False
         self.optimizer.zero_grad()
 
     def _fits_own_update(self, room: Callable[[], float]) -> bool:
@@ -464,9 +471,10 @@ class Updater:
         try:
             yield
         except BaseException as error:
-            if not self.updated and self._in_update is None:
+            if not (self.updated or self._in_own_step) and self._in_update is None:
                 raise
-            note = self._describe_updated()
+            note = _IN_OWN_STEP if self._in_own_step else self._describe_updated()
+            self._in_own_step = False
             self.optimizer.zero_grad()
             self.calls = 0
             if not isinstance(error, Exception):

@@ -32,7 +32,7 @@ def layout_of(dense: Tensor) -> Strided:
 
 
 def pack(mask: Tensor) -> tuple[Tensor, Strided]:
-    """Packs `mask`, dense zeros and ones of a byte each that start a storage, and destroys it."""
+    """`mask` has dense zeros and ones of a byte each that start a storage. It may be destroyed."""
     if kernels.are_for(mask):
         return kernels.pack_bits(mask), layout_of(mask)
     flags = mask.as_strided((mask.numel(),), (1,))
@@ -45,7 +45,9 @@ def pack(mask: Tensor) -> tuple[Tensor, Strided]:
 def pack_nonzero(values: Tensor) -> tuple[Tensor, Strided]:
     """Packs `values != 0`, and leaves `values` as they are."""
     is_packed = values.is_contiguous(memory_format=private.suggest_memory_format(values))
-    return pack(values if kernels.are_for(values) and is_packed else values.bool())
+    if kernels.are_for(values) and is_packed:
+        return kernels.pack_bits(values), layout_of(values)
+    return pack(values.bool())
 
 
 def unpack(bits: Tensor, layout: Strided, dtype: torch.dtype = torch.uint8) -> Tensor:

@@ -36,7 +36,8 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def is_plain_backward(grad: Tensor) -> bool:
     """Whether backward may reuse memory: it is neither being differentiated nor batched."""
-    return not torch.is_grad_enabled() and _is_ordinary(grad) and not private.is_batched(grad)
+    is_differentiated = torch.is_grad_enabled() or private.is_transformed()
+    return not is_differentiated and _is_ordinary(grad) and not private.is_batched(grad)
 
 
 def per_dimension(sizes: Sizes, dims: int) -> list[int]:

@@ -37,6 +37,7 @@ class Guard:
 
     def __init__(self, inputs: Sequence[Tensor | None], small: Iterable[int], subject: str) -> None:
         self.copies: dict[int, Tensor] = {}
+        self.weights: set[int] = set()  # the positions of those among the copies
         self._checks: dict[int, checks.Claim] = {}
         if private.backward_pass_id() >= 0:  # this is a replay, after which no user's code runs
             return
@@ -44,9 +45,11 @@ class Guard:
         for position, tensor in enumerate(inputs):
             if tensor is None or not (base := private.base_of(tensor)).is_leaf:
                 continue
+            is_weight = base.requires_grad or isinstance(base, nn.Parameter)
             if position in small or is_foreign(tensor):
                 self.copies[position] = copy_of(tensor)
-            elif base.requires_grad or isinstance(base, nn.Parameter):
+                self.weights.update([position] * is_weight)
+            elif is_weight:
                 self._checks[position] = checks.on_input(tensor, subject)
             else:
                 claim = checks.on_result(tensor, _TOLERANCE, subject, is_whole=True)

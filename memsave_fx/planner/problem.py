@@ -247,7 +247,7 @@ class Problem:
             value.is_heavy = any(kernel.is_heavy or kernel.is_random for kernel in own[:count])
             if node.shortcut is not None:
                 value.is_heavy = False
-                if not self.device.is_gpu:  # where it only spares the side effects
+                if not self.device.is_gpu:  # on a GPU, it takes as long as the op itself
                     value.cost = min(value.cost, self._passes(2, value.nbytes))
             value.cost += self.device.replay + checks
         if node.shortcut is None:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from memsave_fx.compat import modes, private
+from memsave_fx.devices import kernels
 from memsave_fx.ir.graph import NUMBER, Graph
 from memsave_fx.ir.source import origin
-from memsave_fx.ir.tensors import exact_kind_of, is_dense, is_foreign, storage_id
+from memsave_fx.ir.tensors import exact_kind_of, is_dense, is_foreign, storage_id, tensors_in
 from memsave_fx.trace.effects import is_known_code
 from memsave_fx.trace.fake import is_activation
 
@@ -108,7 +109,8 @@ def stored_key(graph: Graph, inputs: Sequence[Any], *settings: Any) -> str | Non
             value(item) if type(item) is not int else node.meta.get(NUMBER) or item
             for node, item in pairs
         ]
-        machine = platform.machine(), torch.backends.cpu.get_cpu_capability()
+        has_triton = any(map(kernels.are_for, tensors_in(inputs)))
+        machine = platform.machine(), torch.backends.cpu.get_cpu_capability(), has_triton
         return repr((nodes(graph), given, machine, settings))
     except _Unknown:
         return None

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from memsave_fx.compat import modes, private
-from memsave_fx.devices import checks
-from memsave_fx.devices.absent import stands_for_gpu
+from memsave_fx.devices import checks, kernels
 from memsave_fx.devices.context import Context
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ir.trace import Kernel
@@ -39,8 +38,6 @@ from memsave_fx.tiling.loop import Loop, Tile
 from memsave_fx.tiling.whole import call_whole, run_whole
 from memsave_fx.trace.cost import adjusted
 from memsave_fx.trace.dataflow import Operand
-
-_PARTS = 16  # of a product that no kernel can add to a wider sum
 
 Values = dict[Operand, Tensor]
 
@@ -81,14 +78,16 @@ class TileLoop:
             run_whole(loop.after, tensors, loop.end, set())
         return tensors
 
-    def has_changed(self, position: int, copy: Tensor, input: Tensor) -> bool:
+    def has_changed(self, position: int, copy: Tensor, input: Tensor, is_weight: bool) -> bool:
         """Whether an input was written unseen since the forward pass, as eager would then read it.
 
-        On a GPU, one that the first step left alone is only checked, for which nobody waits.
+        To compare makes the host wait for a GPU. So data that the first step left alone is taken to
+        be unchanged, and a check raises an error if it is not. A weight is always compared, since a
+        clamp may begin to change it at any step.
         """
         if private.is_fake(input):
             return False
-        if not (input.is_cpu or input.is_complex()) and self._stays.get(position):
+        if not (is_weight or input.is_cpu or input.is_complex()) and self._stays.get(position):
             checks.on_copy(copy, self.policy.subject).check(input)
             return False
         is_same = torch.equal(copy, input)
@@ -237,25 +236,10 @@ class TileLoop:
     def _add_product(self, sums: Sums, weight: int, input: Tensor, grad: Tensor) -> None:
         """Autograd would make a whole gradient of the weight for every tile."""
         if self.inputs[weight][0].stride[-1] == 1:
-            sums[weight] = _plus_product(sums[weight], input.t(), grad)
+            sums[weight] = kernels.plus_product(sums[weight], input.t(), grad)
         else:
             total = None if sums[weight] is None else sums[weight].t()
-            sums[weight] = _plus_product(total, grad.t(), input).t()
-
-
-def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """In place. Products in half precision are summed in float32."""
-    if left.element_size() > 2:
-        return left @ right if total is None else total.addmm_(left, right)
-    if left.is_cuda or stands_for_gpu(left):
-        if total is None:
-            return torch.mm(left, right, out_dtype=torch.float32)
-        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    if total is None:
-        total = left.new_zeros(len(left), right.size(1), dtype=torch.float32)
-    for part, rows in zip(total.chunk(_PARTS), left.chunk(_PARTS), strict=True):
-        part.add_(rows @ right)
-    return total
+            sums[weight] = kernels.plus_product(total, grad.t(), input).t()
 
 
 def _with_factors(function: Callable[..., Any], weights: list[int], *tensors: Tensor) -> list[Any]:
@@ -304,7 +288,9 @@ class _Tiled(private.Function):
             position: inputs[position]
             for position in copied
             if (is_plain and not is_early and not inputs[position].is_cpu)
-            or tiled.has_changed(position, old[position], inputs[position])
+            or tiled.has_changed(
+                position, old[position], inputs[position], position in ctx.guard.weights
+            )
         }
         if is_early and not live:
             scale = partial(tiled.early.scaled, grad=grads[tiled.early.output])

@@ -215,6 +215,8 @@ class Recorder(private.QuickMode):
     def stop(self, error: Exception, line: source.Line | None = None) -> None:
         why = str(error) if isinstance(error, NeedsValue) else source.summary(error)
         where = source.at(line or source.line_of_error(error))
-        self.step.stopped = self.step.stopped or f"The analysis stopped{where}: {why}."
+        self.step.stopped = (
+            self.step.stopped or f"The analysis stopped{where}: {why.removesuffix('.')}."
+        )
         self.step.has_failed |= not isinstance(error, NeedsValue)
         self.step.forward_end = min(self.step.forward_end, self.step.now)

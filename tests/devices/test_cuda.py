@@ -143,7 +143,8 @@ def test_checks_do_not_wait_for_the_gpu_once_they_have_passed(way):
     eager, lean = copy.deepcopy(model), way(model, x, **LEANEST)
     assert_same(step(lean, model, [x]), step(eager, eager, [x]))
     with never_waiting():
-        gradient(lean, x)
+        for _ in range(3):
+            gradient(lean, x)
     assert way.replays("linear")
 
 
@@ -182,7 +183,7 @@ def test_a_check_that_fails_later_stops_the_next_step(rewrite):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_tiled_loss_does_not_wait_for_the_gpu(dtype, loops):
-    head = nn.Linear(256, 32000).to("cuda", dtype)
+    head = nn.Linear(256, 32000, bias=False).to("cuda", dtype)
     x, labels = torch.randn(8192, 256).to(head.weight), torch.randint(32000, (8192,)).cuda()
     loss = lambda: F.cross_entropy(head(x).float(), labels)
     expected = torch.autograd.grad(loss(), head.weight)[0].float()
@@ -224,3 +225,11 @@ def test_a_mask_takes_one_kernel_each_way(dtype, count):
     packed, layout = bits.pack_nonzero(x.detach())
     assert_same(packed.cpu(), bits.pack_nonzero(x.detach().cpu())[0])
     assert_same(bits.unpack(packed, layout, dtype), x.bool().to(dtype))
+
+
+def test_a_mask_is_unpacked_from_bits_with_gaps():
+    pytest.importorskip("triton")
+    packed = torch.randint(256, (6, 5), dtype=torch.uint8)
+    layout = bits.Strided(torch.Size((6, 8)), (8, 1))
+    expected = bits.unpack(packed[:, 2].contiguous(), layout)
+    assert_same(bits.unpack(packed.cuda()[:, 2], layout).cpu(), expected)

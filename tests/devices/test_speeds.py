@@ -5,7 +5,7 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx.devices import kernels
-from memsave_fx.devices.speeds import gpu_named
+from memsave_fx.devices.speeds import gpu_named, memory_of_card
 from memsave_fx.ways.attach.transformers import _words_in_block
 from tests.helpers import Net
 
@@ -126,3 +126,30 @@ def test_with_triton_trls_blocks_keep_their_size(monkeypatch):
     assert _words_in_block(hidden, 32768) < 4096
     monkeypatch.setattr(kernels, "are_for", lambda _: True)
     assert _words_in_block(hidden, 32768) == 32768
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's autocast is then a real one")
+def test_on_an_absent_gpu_its_autocast_counts():
+    def peak(device, is_on=True):
+        def loss(x):
+            with torch.autocast(device, torch.bfloat16, is_on):
+                return model(x).sum()
+
+        return memsave_fx.explain(loss, (x,), capture="step", gpu="A100").eager_peak
+
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.GELU())))
+    x = torch.randn(4096, 64)
+    assert peak("cuda") == peak("cpu") < 0.7 * peak("cpu", is_on=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("A100 80", 80), ("a100-80", 80), ("A100 1g.5gb", 5), ("A 100", 40), ("RTX 4090 Laptop", 16)],
+)
+def test_the_size_of_a_card_as_people_spell_it(name, size):
+    assert memory_of_card(name) == pytest.approx(size * 2**30, rel=0.03)
+
+
+def test_a_limit_above_the_card_is_refused():
+    with pytest.raises(memsave_fx.MemsaveError, match=r"the T4 has 14\.7 GiB"):
+        memsave_fx.explain(nn.Linear(4, 4), (torch.ones(4),), gpu="T4", memory="80GiB")

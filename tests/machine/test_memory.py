@@ -413,3 +413,59 @@ def test_a_plan_serves_as_long_as_it_fits_what_memory_leaves(monkeypatch, machin
     train(), model.zero_grad()
     assert len(planned) == 2
     assert peak_bytes(train) <= left // 8
+
+
+def test_an_optimizer_with_a_generator_of_its_own_is_not_tried():
+    timm = pytest.importorskip("timm.optim.kron")
+    optimizer = timm.Kron([nn.Parameter(torch.ones(8, 8))], deterministic=True)
+    before = optimizer.rng.getstate()
+    assert StateMeter().coming(optimizer, weights_of(optimizer)).is_guess
+    assert optimizer.rng.getstate() == before
+
+
+def test_a_failure_inside_the_optimizers_own_update_is_named(monkeypatch):
+    def fail(_):
+        raise torch.OutOfMemoryError("no room")
+
+    model = nn.Linear(8, 8)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    train = memsave_fx.step(lambda: model(torch.ones(8)).sum(), optimizer=optimizer, budget="1GB")
+    monkeypatch.setattr(torch, "_foreach_sqrt", fail)
+    with pytest.raises(memsave_fx.MemsaveError, match=r"updated in part.*no room"):
+        train()
+    assert model.weight.grad is None
+
+
+def test_state_loads_before_the_model_has_moved():
+    optimizer = torch.optim.AdamW(nn.Linear(8, 8).parameters(), lr=0.5)
+    saved = torch.optim.AdamW(nn.Linear(8, 8).parameters(), lr=0.25).state_dict()
+    train = memsave_fx.step(lambda: 0, optimizer=optimizer, offload="cpu", memory="auto")
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["lr"] == 0.25 and not train.fitter.memory.limit
+
+
+def test_a_hook_on_loading_sees_the_state_though_that_is_offloaded(tmp_path):
+    def doubled(_, given):
+        states = given["state"].items()
+        return given | {"state": {n: s | {"exp_avg": 2 * s["exp_avg"]} for n, s in states}}
+
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(8)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    limit = {"budget": "100kB", "strict": False, "offload": str(tmp_path)}
+    train = memsave_fx.step(lambda: model(torch.ones(128)).sum(), optimizer=optimizer, **limit)
+    optimizer.register_load_state_dict_pre_hook(doubled)
+    with pytest.warns(UserWarning, match="memsave"):
+        train()
+    assert train.fitter.offloads_state()
+    expected = 2 * optimizer.state[model[0].weight]["exp_avg"]
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same(optimizer.state[model[0].weight]["exp_avg"], expected)
+
+
+def test_an_optimizer_that_wraps_another_can_be_given_with_offload(tmp_path):
+    timm, model = pytest.importorskip("timm.optim"), nn.Linear(4, 4)
+    optimizer, before = timm.Lookahead(torch.optim.SGD(model.parameters(), 1)), model.bias.clone()
+    settings = {"optimizer": optimizer, "memory": "auto", "offload": str(tmp_path)}
+    with pytest.warns(UserWarning, match="Lookahead is not known"):
+        memsave_fx.step(lambda: model(torch.ones(4)).sum(), **settings)()
+    assert_same(model.bias, before - 1)

@@ -237,3 +237,22 @@ def test_a_trained_head_in_half_precision_is_as_near_to_float64_as_eagers(dtype,
     for ours, theirs, right in zip((x.grad, head.weight.grad), eager, exact, strict=True):
         assert ours.dtype == dtype
         assert (ours - right).norm() < 1.5 * (theirs - right).norm()
+
+
+def test_a_clamp_that_first_bites_in_a_later_step_gives_eagers_gradients(loops, device):
+    head, scale = nn.Linear(32, 4096, device=device), nn.Parameter(torch.ones((), device=device))
+    x, y = torch.randn(2048, 32, device=device), torch.randint(4096, (2048,), device=device)
+
+    def loss():
+        return F.cross_entropy(head(x) * scale, y)
+
+    def gradient(run, value):
+        scale.data.fill_(value)
+        result = run()
+        scale.data.clamp_(0, 2)
+        return torch.autograd.grad(result, head.weight)
+
+    lean = torch.compile(loss, backend="memsave")
+    for value in 1.0, 1.5, 3.0:
+        torch.testing.assert_close(gradient(lean, value), gradient(loss, value))
+    assert loops[0].early

@@ -51,6 +51,14 @@ def has_step_hooks(optimizer: Any) -> bool:
     return any((*own, home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks))
 
 
+def load_hooks(optimizer: Any) -> list[Any] | None:
+    """Those before and after `load_state_dict`. None for a wrapper that can have none."""
+    if "_optimizer_load_state_dict_pre_hooks" not in vars(optimizer):
+        return None
+    before = optimizer._optimizer_load_state_dict_pre_hooks
+    return [*before.values(), *optimizer._optimizer_load_state_dict_post_hooks.values()]
+
+
 def call_with_forward(
     module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:

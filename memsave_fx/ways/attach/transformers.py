@@ -108,9 +108,9 @@ class _ComputeLoss(Attached):
             args = private.uncompiled(args[0]), *args[1:]
             wants_outputs = any(args[2:3]) or kwargs.get("return_outputs")
             # A wrapper for several processes ends the graph where the model returns.
-            is_split = modes.is_distributed()
+            is_distributed = modes.is_distributed()
             step.state.loss_frame = (
-                self._loss_frame(args[0]) if is_split and not wants_outputs else None
+                self._loss_frame(args[0]) if is_distributed and not wants_outputs else None
             )
         with smaller_blocks() if "tile" in self.options.enabled else contextlib.nullcontext():
             return step(*args, **kwargs)

@@ -12,6 +12,7 @@ from torch.utils import serialization
 
 from memsave_fx.compat import private
 from memsave_fx.compat.patching import wrapped
+from memsave_fx.devices import checks
 from memsave_fx.devices.memory import memory_of
 from memsave_fx.machine.driven import DrivenUpdater
 from memsave_fx.machine.weights import why_inseparable
@@ -159,6 +160,7 @@ class _Run:
             own(checkpoint)
 
     def _save(self, own: Any, *args: Any, **kwargs: Any) -> Any:
+        checks.raise_late_failure(waits=True)  # before wrong weights could be saved
         with self._fitter.memory.bounding(), self._fitter.residency.stream.running():
             return own(*args, **kwargs)
 
