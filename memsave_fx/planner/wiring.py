@@ -11,6 +11,13 @@ from memsave_fx.planner.problem import Op, Value
 from memsave_fx.planner.simulate import Rerun, Schedule
 
 
+def _stop(op: Op, reach: Value) -> int | None:
+    """After how many saves a replay may end. Tensors that are saved together share a rank."""
+    if not reach.is_early:
+        return None
+    return 1 + max(value.storage.saves[0].index for value in op.values if value.rank <= reach.rank)
+
+
 def wire(schedule: Schedule) -> tuple[Site, ...]:
     trace = schedule.problem.trace
     tolerance = max(map(tolerance_for, {storage.dtype for storage in trace.storages}), default=0)
@@ -38,8 +45,7 @@ def wire(schedule: Schedule) -> tuple[Site, ...]:
         numbers[rerun] = len(replays[op.node.name])
         inputs = zip(op.inputs, rerun.sources, op.node.read_counters, strict=True)
         sources = tuple(source(v, r, counter) if v and r else None for v, r, counter in inputs)
-        stop = reach.storage.saves[0].index + 1 if reach.is_early else None
-        replays[op.node.name].append(Replay(sources, stop))
+        replays[op.node.name].append(Replay(sources, _stop(op, reach)))
         if any(r in noisy or r.op.node.is_unordered for r in rerun.sources if r):
             noisy.add(rerun)
     for need, rerun in schedule.served:

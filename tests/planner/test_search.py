@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from memsave_fx.devices.speeds import CPU
@@ -12,6 +13,7 @@ from memsave_fx.planner.evict import Effort
 from memsave_fx.planner.ladder import Ladder
 from memsave_fx.planner.problem import Problem, Surroundings
 from memsave_fx.planner.simulate import simulate
+from memsave_fx.planner.wiring import wire
 from tests.helpers import image, trace_of
 
 
@@ -83,3 +85,16 @@ def test_rungs_descend_and_repeat(seed):
 def test_empty_schedule_is_the_observed_step():
     problem = problem_of(0)
     assert simulate(problem, {}).peak == problem.trace.peak
+
+
+def test_a_replay_goes_on_through_all_the_tensors_that_are_saved_together():
+    attend = lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).sin()
+    trace = trace_of(attend, image(2, 2, 64, 16))
+    first, second, *_ = (s.saves[0] for s in trace.storages if s.saves and not s.is_external)
+    first.time = second.time = max(first.time, second.time)  # as a loop over tiles saves its inputs
+    problem = Problem(trace, CPU, True, Surroundings())
+    early = [value for value in problem.values if value.is_early]
+    assert len({value.rank for value in early}) < len(early)
+    for reach in early:
+        (site,) = (site for site in wire(simulate(problem, {0: [reach]})) if site.replays)
+        assert max(site.inner) < site.replays[0].stop
