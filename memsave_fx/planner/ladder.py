@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from memsave_fx.planner.evict import Effort, EvictionWeights, Facts, find_order
+from memsave_fx.planner.evict import Effort, EvictionWeights, Facts, Order, find_order
 from memsave_fx.planner.problem import Problem
 from memsave_fx.planner.simulate import Schedule, simulate
 
@@ -37,7 +37,10 @@ class Ladder:
 
     @cached_property
     def _cheap(self) -> _Search:
-        walks, facts = min(self._walks // 2, 90), Facts(self.problem, allow_heavy=False)
+        walks, facts = (
+            min(self._walks // 2, 90 + 2 * self.spare),
+            Facts(self.problem, allow_heavy=False),
+        )
         return _Search(self, facts, self.top, walks, _MAX_CHEAP_COST)
 
     @cached_property
@@ -90,7 +93,7 @@ class _Search:
     ) -> None:
         self.facts, self._top = facts, top
         self._effort, self._ceiling = ladder.effort, ladder.ceiling
-        self._max_cost, self._found = max_cost * facts.problem.cost, list[Schedule]()
+        self._max_cost, self._found = max_cost * facts.problem.cost, dict[Schedule, Order]()
         self._tastes = _TASTES if walks >= 30 else _TASTES[1:2]
         limits = min(walks // len(self._tastes), _MAX_LIMITS)
         self._halvings = min(_MAX_HALVINGS, limits // 2 + 1)
@@ -102,14 +105,25 @@ class _Search:
         orders = (
             find_order(self.facts, int(limit), t, self._max_cost, self._effort) for t in tastes
         )
-        found = [simulate(self.facts.problem, order) for order in orders if order is not None]
-        self._found += found
+        found = {simulate(self.facts.problem, o): o for o in orders if o is not None}
+        self._found |= found
         return bool(found)
 
     def _try_under(self, schedule: Schedule, seed: int) -> None:
         """A small graph has walks to spare. They try other choices, partly by chance."""
         taste = self._tastes[seed % 2 % len(self._tastes)]._replace(seed=seed)
         self._meets(max(schedule.peak - 1, self.facts.floor), [taste])
+
+    def _try_fewer(self, schedule: Schedule) -> None:
+        """A walk may evict a value that is back by the time of the peak, which gains nothing."""
+        order = self._found.get(schedule, {})
+        for index in list(order)[: self._spare]:
+            if all(
+                value.can_keep for op in (v.op for v in order[index]) if op for value in op.values
+            ):
+                fewer = {i: replays for i, replays in order.items() if i != index}
+                if (found := simulate(self.facts.problem, fewer)).peak <= schedule.peak:
+                    self._found[found] = order = fewer
 
     def _descent(self, lowest: int = 0) -> list[Schedule]:
         rungs = [self._top]
@@ -129,6 +143,7 @@ class _Search:
             low, high = (low, middle) if self._meets(middle, self._tastes) else (middle, high)
         for seed in range(1, self._spare // 2):
             self._try_under(self._descent()[-1], seed)
+        self._try_fewer(self._descent()[-1])
         return self._descent()[-1]
 
     @cached_property

@@ -14,13 +14,19 @@ from torch.utils.checkpoint import checkpoint
 
 import memsave_fx
 from memsave_fx import CaptureError
+from memsave_fx.runtime.tape import Taped, call_module
 from tests.helpers import Net, assert_same, frozen_cnn, image, step
 
 LOG = []
 
 
 def opaque(lean):
-    return [node.target for node in lean.graph.nodes if node.op == "call_module"]
+    called = (node.target for node in lean.graph.nodes if node.op == "call_module")
+    return [name for name in called if not _is_replayed_function(lean.get_submodule(name))]
+
+
+def _is_replayed_function(module):
+    return isinstance(module, Taped) and module.function is not call_module
 
 
 def branches_on_value(self, x):
