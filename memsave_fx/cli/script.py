@@ -57,14 +57,14 @@ def _run(options: Options, limits: dict[str, str], start: Callable[[str], Any], 
 
 def _run_module(name: str) -> None:
     sys.path[0] = os.getcwd()
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+    runpy.run_module(name, {"__builtins__": builtins}, run_name="__main__", alter_sys=True)
 
 
 def _run_path(path: str) -> None:
     """`runpy` would make `__file__` as relative as `sys.argv[0]`, and drop `__main__` too soon."""
     if not os.path.isfile(path):
         del sys.path[0]
-        runpy.run_path(path, run_name="__main__")
+        runpy.run_path(path, {"__builtins__": builtins}, run_name="__main__")
         return
     file = os.path.abspath(path)
     sys.path[0] = os.path.dirname(os.path.realpath(path))

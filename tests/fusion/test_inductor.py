@@ -150,8 +150,8 @@ def test_compiled_tiles_add_to_a_weights_gradient_in_place(kernels):
     trace = trace_function(function, inputs)
     tiled = TileLoop(find_loop(trace.ops, 0, 160), 160, partial(compile_function, mode=None))
     with torch.profiler.profile() as profile:
-        found = results(lambda *inputs: trace.run(tiled.run, inputs), inputs)
-    torch.testing.assert_close(found, results(function, inputs), rtol=1e-3, atol=1e-3)
+        found = results(lambda *inputs: trace.run(tiled.run, inputs), inputs, 1)
+    torch.testing.assert_close(found, results(function, inputs, 1), rtol=1e-3, atol=1e-3)
     assert sum(event.name == "aten::addmm_" for event in profile.events()) == 3 * 5 - 2
 
 
