@@ -6,6 +6,8 @@ Each stays the `.grad` of its weight. So whatever the user does between two call
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,6 +22,20 @@ class OffloadedSums:
     def __init__(self, store: OffloadStore) -> None:
         self._store = store
         self._places: dict[Tensor, Tensor] = {}  # by weight
+        self.staying: set[Tensor] = set()  # the weights whose gradients this step must not move
+
+    def begin(self, weights: Iterable[Tensor]) -> None:
+        """A gradient that the user holds stays where it is, as backward must go on adding to it."""
+        self.staying = set(filter(self._would_part_from_user, weights))
+        for weight in self.staying:
+            self.fetch(weight)
+
+    def _would_part_from_user(self, weight: Tensor) -> bool:
+        if weight.grad is None or weight.grad.is_sparse:
+            return False
+        if isinstance(weight.grad, _Away):
+            return _is_named(weight) or weight.grad.is_viewed()
+        return not self.holds(weight) and (_is_named(weight) or private.tensors_on(weight.grad) > 1)
 
     def holds(self, weight: Tensor) -> bool:
         grad, place = weight.grad, self._places.get(weight)
@@ -54,6 +70,13 @@ class OffloadedSums:
             self._store.put(place, place)
 
 
+def _is_named(weight: Tensor) -> bool:
+    """Whether Python holds its gradient, going by the references to one that nobody holds."""
+    unheld = torch.empty(0, device="cpu")
+    unheld.grad = torch.empty(0, device="cpu")
+    return sys.getrefcount(weight.grad) > sys.getrefcount(unheld.grad)
+
+
 def _can_reuse(place: Tensor, grad: Tensor) -> bool:
     """Not if the user still holds the gradient of an earlier update."""
     is_alike = (place.shape, place.stride(), place.dtype) == (grad.shape, grad.stride(), grad.dtype)
@@ -80,6 +103,9 @@ class _Away(Tensor):
             self._tensor = self._store.fetch(self._tensor, self.device)
             del self._alias
         return self._tensor
+
+    def is_viewed(self) -> bool:
+        return self._tensor.device == self.device and private.tensors_on(self._tensor) > 1
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

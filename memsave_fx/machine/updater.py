@@ -114,6 +114,8 @@ class Updater:
         for collection in (self.updated, self._norms, self._waiting):
             collection.clear()
         self._inspect()
+        if self._sums:
+            self._sums.begin(self._weights)
         if self.order not in self._orders():
             self.order = self._orders()[-1 if self.order.offloads_state else 0]
 
@@ -314,6 +316,8 @@ class Updater:
     @private.never_compiled
     def _offload(self, weight: Tensor) -> None:
         if not self._sums or weight.grad is None or weight.grad.is_sparse:
+            return
+        if weight in self._sums.staying:
             return
         self.has_changed = True
         places: list[Tensor] = []

@@ -251,6 +251,29 @@ def test_a_sum_on_the_host_is_still_the_gradient():
     assert_same(run(True), run(False))
 
 
+@pytest.mark.parametrize("hold", [lambda grad: grad, lambda grad: grad[1]], ids=["whole", "view"])
+@pytest.mark.parametrize("first", [Gradients.KEPT, Gradients.OFFLOADED])
+def test_a_gradient_that_the_user_holds_goes_on_growing(first, hold):
+    def run(through_memsave):
+        torch.manual_seed(0)
+        model, held = updates.network(device=SIM), None
+        optimizer = updates.optimizer_for(model, updates.ADAMW)
+        loss = torch.compiler.disable(lambda x: model(x).square().sum())
+        train = memsave_fx.step(
+            loss, optimizer=optimizer, accumulate=4, offload="cpu", budget="1MB"
+        )
+        train.fitter.updater.order = Order(first)
+        for x in updates.batches(3, SIM):
+            train(x) if through_memsave else (loss(x) / 4).backward()
+            held = hold(model.layers[2].weight.grad) if held is None else held
+            train.fitter.updater.order = Order(Gradients.OFFLOADED)
+        others = (w for w in model.parameters() if w is not model.layers[2].weight)
+        assert any(map(train.fitter.updater._sums.holds, others)) == through_memsave
+        return held.cpu()
+
+    assert_same(run(True), run(False))
+
+
 @pytest.fixture
 def card(monkeypatch):
     """The device has an allocator's statistics, as an XPU has. Gives the caps that were set."""
