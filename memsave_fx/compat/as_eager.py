@@ -89,8 +89,8 @@ def tracing(
         (functions.WrapperUserFunctionVariable, "call_function", _cached_function),
         (variables.TorchInGraphFunctionVariable, "call_function", _is_traced),
         (torch._dynamo.utils, "warn_once", _warning),
-        (builder.VariableBuilder, "_wrap", _generator),
-        (builder.VariableBuilder, "wrap_literal", partial(breaks.literal, integers)),
+        # Not `wrap_literal`, which Dynamo puts in a table that would keep a rule for good.
+        (builder.VariableBuilder, "_wrap", partial(_value, integers)),
         (misc.DebuggingVariable, "call_function", _log),
         (base.MutationType, "__init__", _note_made),
         (side_effects.SideEffects, "mutation", _note_changed),
@@ -165,10 +165,10 @@ def _module(call: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     return call(module, tx, args, kwargs)
 
 
-def _generator(wrap: Any, maker: Any, value: Any) -> Any:
-    """Dynamo would run a copy of one that has not started, and never advance the real one."""
+def _value(integers: breaks.Integers, wrap: Any, maker: Any, value: Any) -> Any:
+    """Dynamo would run a copy of a generator that has not started, and not advance the real one."""
     if type(value) is not GeneratorType:
-        return wrap(maker, value)
+        return breaks.literal(integers, wrap, maker, value)
     maker.install_guards(guards.GuardBuilder.TYPE_MATCH)
     return variables.UserDefinedObjectVariable(value, source=maker.source)
 

@@ -59,7 +59,7 @@ def stack_at_break(collect: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def literal(seen: Integers, wrap: Callable[..., Any], maker: Any, value: object) -> Any:
-    """Wraps the reading of a constant. An integer that has grown since a trace is left open.
+    """Wraps the reading of a value. An integer that has grown since a trace is left open.
 
     Dynamo takes that of a module to be fixed, so one that counts its calls is traced at each.
     """

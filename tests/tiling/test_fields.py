@@ -250,6 +250,14 @@ def test_a_module_that_counts_its_calls_is_traced_twice(graphs):
     assert len(set(graphs)) == 2
 
 
+def test_an_integer_of_another_model_is_not_taken_for_a_counter(graphs):
+    x, body = torch.randn(4, 8), lambda self, x: self.layer(x).repeat(self.repeats, 1).tanh()
+    for repeats in 2, 3:
+        model = Net(body, layer=nn.Linear(8, 8), repeats=repeats)
+        memsave_fx.step(lambda model=model: model(x).sum())()
+        assert f".repeat({repeats}, 1)" in graphs[-1].code
+
+
 def test_messages_are_tiled_by_edges_and_not_in_slivers_of_their_features(loops):
     nodes, weights = torch.randn(4000, 4, 32), torch.rand(50_000, 4, 1, requires_grad=True)
     source, target = torch.randint(4000, (2, 50_000))

@@ -38,6 +38,14 @@ def test_a_recurrent_layer_runs_in_pieces(layer, graphs):
     assert "pieces along time" in graphs[-1].code
 
 
+def test_a_recurrent_layer_runs_in_pieces_with_a_rate_of_dropout_that_changes(graphs):
+    x = torch.randn(24, 256, 32)
+    for rate in 0.1, 0.2, 0.0:
+        loss = lambda model: model(x)[0][-1].square().mean()
+        check(nn.LSTM(32, 32, 2, dropout=rate), loss, 0.45, 1e-5, steps=1)
+        assert "pieces along time" in graphs[-1].code
+
+
 SUMS = {
     "index_add": lambda zeros, at, rows: zeros.index_add(0, at, rows),
     "scatter_add_": lambda zeros, at, rows: zeros.scatter_add_(

@@ -26,7 +26,8 @@ def offer(traced: Traced, options: Options, count: int, taken: Form) -> Form:
         args: Any = node.args
         if node.target not in _RECURRENT or node.name in inside or node.kwargs:
             continue
-        if not all(type(arg) in (bool, int, float) for arg in args[3:]):  # as for packed sequences
+        # Not so for packed sequences. The rate of dropout may be one that Dynamo left open.
+        if not all(type(arg) in (bool, int) for arg in (*args[3:5], *args[6:])):
             continue
         layers, dropout, train, is_both_ways, is_turned = args[4:]
         sequence = traced.calls[node.name].tensors[0] if node.name in traced.calls else None
