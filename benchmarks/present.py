@@ -110,7 +110,7 @@ def draw(rows: list[Row]) -> Any:
         legend.values(),
         legend,
         loc="outside upper center",
-        ncols=min(4, columns + 1),
+        ncols=3,
         frameon=False,
     )
     return figure
