@@ -53,6 +53,7 @@ class Host:
         self._watcher: threading.Thread | None = None
         self._mark = self._highest = 0
         self._growth = _GROWTH
+        self._blocks = 0  # that are bounded, and in progress
 
     def held(self) -> int:
         held = _process(os.getpid()).memory_info().rss
@@ -82,14 +83,18 @@ class Host:
     def bounded(self, limit: int) -> Iterator[None]:
         if not _malloc_trim():
             warnings.warn(_NO_TRIM, stacklevel=1)
-        self.give_back_above(limit - self.allowance(max(0, limit - self.held())))
-        yield
+        self._blocks += 1
+        try:
+            self.give_back_above(limit - self.allowance(max(0, limit - self.held())))
+            yield
+        finally:
+            self._blocks -= 1
 
     def give_back_above(self, mark: int, growth: int = _GROWTH) -> None:
         """Whenever memory is over `mark`, and has grown by `growth` since the last time.
 
         A thread does so. It goes on through the caller's backward and update, and ends once memory
-        has stood still for some seconds.
+        has stood still for some seconds outside a step. Planning may be as still as that.
         """
         self._mark = mark
         self._growth = growth
@@ -101,7 +106,7 @@ class Host:
         trimmed = last = 0
         changed = time.monotonic()
         while time.monotonic() - changed < _IDLE_SECONDS:
-            if (held := self.held()) != last:
+            if (held := self.held()) != last or self._blocks:
                 last, changed = held, time.monotonic()
             if held > max(self._mark, trimmed + self._growth):
                 self.give_back()
