@@ -17,9 +17,9 @@ from tests import models
 from tests.helpers import Net, assert_same, image, products, step, step_peak
 
 
-def minimum(way, model, x):
+def minimum(way, model, x, **options):
     with pytest.raises(BudgetError) as refusal:
-        way(model, x, budget=1)(x).sum().backward()
+        way(model, x, budget=1, **options)(x).sum().backward()
     return refusal.value.minimum
 
 
@@ -36,15 +36,16 @@ def minimum(way, model, x):
 )
 def test_holds_from_the_first_step_and_is_predicted(way, build):
     model, x = build()
-    least, most = minimum(way, model, x), step_peak(model, model, x)
+    exact = {"skip": "tile"}  # tiles round otherwise
+    least, most = minimum(way, model, x, **exact), step_peak(model, model, x)
     assert least < 0.7 * most
     for budget in (least, (3 * least + most) // 4):
-        lean = way(model, x, budget=budget)
+        lean = way(model, x, budget=budget, **exact)
         measured = step_peak(lean, model, x)
         assert measured <= budget
         eager = copy.deepcopy(model)
         assert_same(step(lean, model, [x]), step(eager, eager, [x]))
-    report = explain(model, (x,), capture=way.name, budget=budget)
+    report = explain(model, (x,), capture=way.name, budget=budget, **exact)
     assert report.peak == pytest.approx(measured, rel=0.1)
     assert report.peak <= report.budget == budget
 
