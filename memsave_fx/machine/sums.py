@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -71,10 +72,16 @@ class OffloadedSums:
 
 
 def _is_named(weight: Tensor) -> bool:
-    """Whether Python holds its gradient, going by the references to one that nobody holds."""
-    unheld = torch.empty(0, device="cpu")
-    unheld.grad = torch.empty(0, device="cpu")
-    return sys.getrefcount(weight.grad) > sys.getrefcount(unheld.grad)
+    """Whether Python holds its gradient."""
+    return sys.getrefcount(weight.grad) > _references_if_unheld()
+
+
+@cache
+def _references_if_unheld() -> int:
+    """To a gradient that only its weight holds."""
+    weight = torch.empty(0, device="cpu")
+    weight.grad = torch.empty(0, device="cpu")
+    return sys.getrefcount(weight.grad)
 
 
 def _can_reuse(place: Tensor, grad: Tensor) -> bool:

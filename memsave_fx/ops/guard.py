@@ -48,7 +48,8 @@ class Guard:
             is_weight = base.requires_grad or isinstance(base, nn.Parameter)
             if position in small or is_foreign(tensor):
                 self.copies[position] = copy_of(tensor)
-                self.weights.update([position] * is_weight)
+                if is_weight:
+                    self.weights.add(position)
             elif is_weight:
                 self._checks[position] = checks.on_input(tensor, subject)
             else:

@@ -37,10 +37,8 @@ class Ladder:
 
     @cached_property
     def _cheap(self) -> _Search:
-        walks, facts = (
-            min(self._walks // 2, 90 + 2 * self.spare),
-            Facts(self.problem, allow_heavy=False),
-        )
+        walks = min(self._walks // 2, 90 + 2 * self.spare)
+        facts = Facts(self.problem, allow_heavy=False)
         return _Search(self, facts, self.top, walks, _MAX_CHEAP_COST)
 
     @cached_property
@@ -118,9 +116,8 @@ class _Search:
         """A walk may evict a value that is back by the time of the peak, which gains nothing."""
         order = self._found.get(schedule, {})
         for index in list(order)[: self._spare]:
-            if all(
-                value.can_keep for op in (v.op for v in order[index]) if op for value in op.values
-            ):
+            ops = [reach.op for reach in order[index] if reach.op]
+            if all(value.can_keep for op in ops for value in op.values):
                 fewer = {i: replays for i, replays in order.items() if i != index}
                 if (found := simulate(self.facts.problem, fewer)).peak <= schedule.peak:
                     self._found[found] = order = fewer
