@@ -11,7 +11,7 @@ from torch import Tensor
 
 from memsave_fx.compat import private
 from memsave_fx.compat.private import FakeTensor
-from memsave_fx.ir.tensors import Layout, is_plain, tensors_in
+from memsave_fx.ir.tensors import Layout, is_plain, storage_id, tensors_in
 from memsave_fx.ir.trace import Kernel
 from memsave_fx.trace.cost import describe_kernel
 from memsave_fx.trace.strides import with_real_strides
@@ -35,7 +35,7 @@ class Signature(NamedTuple):
     func: Any
     args: tuple[Any, ...]  # a layout for a tensor, a tuple for a list, and any scalar in a _Scalar
     names: tuple[str, ...]  # of the last of `args`
-    result_bytes: int = 0
+    result_bytes: int = 0  # of those that it does not write over an argument
 
     def arguments(self, make: Callable[[Layout], Any]) -> tuple[list[Any], dict[str, Any]]:
         values, count = _build(self.args, make), len(self.args) - len(self.names)
@@ -110,7 +110,9 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         _known[key] = answer, (kernel := describe_kernel(func, args, kwargs, None))
         return answer(func, args, kwargs), kernel
     result = _ask(func, args, kwargs)
-    made = sum(Layout.of(t).nbytes for t in tensors_in(result) if t.layout == torch.strided)
+    given = set(map(private.storage_id, tensors))
+    new = (t for t in tensors_in(result) if storage_id(t) not in (None, *given))
+    made = sum(Layout.of(tensor).nbytes for tensor in new)
     signature = Signature(func, described, tuple(kwargs), made)
     kernel = describe_kernel(func, args, kwargs, result, signature)
     answer = _ask if has_values else _answer(func, args, kwargs, tensors, result)

@@ -105,3 +105,15 @@ def test_attention_on_a_gpu_has_its_seed_on_the_host_and_may_group_queries():
 )
 def test_heavy_kernels_go_by_the_table(op, is_heavy):
     assert (Trait.HEAVY in traits_of(op.default)) == is_heavy
+
+
+def test_a_write_to_part_of_a_large_tensor_is_not_taken_to_copy_all_of_it():
+    def body(_, x):
+        large = x.repeat(1, 500)
+        large[:, :1].copy_(x)
+        return large
+
+    x = torch.randn(1000, 1, requires_grad=True)
+    step = trace_of(Net(body), x)
+    copy = next(kernel for kernel in step.kernels if kernel.name == "copy_")
+    assert probe.cautious_workspace(copy) == 2 * x.nbytes
