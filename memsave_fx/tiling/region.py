@@ -23,12 +23,13 @@ from memsave_fx.tiling.find import find_loop, largest_size
 from memsave_fx.tiling.forward_grads import find_early
 from memsave_fx.tiling.loop import Tiling
 from memsave_fx.tiling.tiles import Compiler, TileLoop
+from memsave_fx.trace.effects import OnlyKernels
 
 Way = Callable[[Any], Any] | None
 """A function of the tuple of inputs; or None, to run the nodes as they are."""
 
 
-class TracedGraph(nn.Module):
+class TracedGraph(OnlyKernels):
     """Some nodes of a graph, which run in a way that `prepare` makes from their kernels."""
 
     def __init__(self, graph: fx.Graph, prepare: Callable[[TracedCall], Way]) -> None:

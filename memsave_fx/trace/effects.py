@@ -56,12 +56,19 @@ def is_known_code(node: fx.Node) -> bool:
     return home.partition(".")[0] in _PURE_PACKAGES or home.startswith(_OUR_OPS)
 
 
+class OnlyKernels(nn.Module):
+    """A module of ours that has no state, and runs only nodes that were found to have no hazard."""
+
+
 @contextlib.contextmanager
 def watching(module: nn.Module, record: Node) -> Iterator[bool]:
     """Sets `record.hazard` if `module`, which runs in the block, is not safe to run again.
 
     Gives False if the block must not run it even once, as that could not be undone.
     """
+    if isinstance(module, OnlyKernels):  # to watch calls would make tracing five times as slow
+        yield True
+        return
     state, streams = Snapshot(module), RandomState()
     names = (unwatched_name(part, state) for part in module.modules())
     effects = [f"reads `{name}`, which may change unseen" for name in names if name]
