@@ -110,6 +110,10 @@ def loops_through(
             taken = growth.halo() if any(flow.window for flow in growth.body.values()) else -1
 
 
+def _passed_on(loop: Loop | None) -> float:
+    return sum(value.nbytes for value, _ in loop.outputs) if loop else math.inf
+
+
 @dataclass
 class _Growth:
     """The body of one loop, as it grows from a seed."""
@@ -120,14 +124,24 @@ class _Growth:
     body: dict[Op, Flow] = field(default_factory=dict)
 
     def loop(self, seed: Operand, axis: Axis, is_stretch: bool) -> Loop | None:
-        ops, body = self.ops, self.body
         assert seed.op is not None
         if not (flow := self._usable(seed.op, seed, axis)):
             return None
-        body[seed.op] = flow
+        self.body[seed.op] = flow
         self._push()
         self._pull(0 if is_stretch else BIG * seed.numel)
+        grown = dict(self.body)
         self._prune(BIG * seed.numel, keeps_loss=not is_stretch)
+        loop = self._finished()
+        if not is_stretch or _passed_on(loop) < BIG * seed.nbytes:
+            return loop
+        self.body = grown  # whose small ops at the end may be a recurrence over a large tensor
+        self._prune(0, keeps_loss=False)
+        longer = self._finished()
+        return longer if 2 * _passed_on(longer) < _passed_on(loop) else loop
+
+    def _finished(self) -> Loop | None:
+        ops, body = self.ops, self.body
         # Batch norm is replayed quickly from its input, so tiles pay only if they spare that too.
         if any(takes_statistics(op) and op.inputs[0].op not in body for op in body):
             return None

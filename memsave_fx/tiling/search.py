@@ -13,7 +13,8 @@ from memsave_fx.ir.plan import Candidate, Form, Kind
 from memsave_fx.tiling.body import Body
 from memsave_fx.tiling.calls import TracedCall, trace_module
 from memsave_fx.tiling.cpu_kernels import faster_way
-from memsave_fx.tiling.find import CONVOLUTION, find_loop, spared
+from memsave_fx.tiling.cuts import cut
+from memsave_fx.tiling.find import CONVOLUTION, find_loop, largest_size, spared
 from memsave_fx.tiling.forward_grads import find_early
 from memsave_fx.tiling.loop import BIG, Loop, Tiling
 from memsave_fx.tiling.rules import has_rule, takes_statistics
@@ -227,9 +228,28 @@ class _Search:
             if seed.op and seed.op not in tried and seed.op.position in self._free:
                 for window, loop, pays in grow(seed):
                     tried.update(op for op in loop.body if not op.kernel.is_heavy)
-                    if pays and self.claim(window, loop, {op.position for op in loop.body}):
+                    parts = self._parts(window, loop) if pays else ()
+                    if [
+                        w
+                        for w, own in parts
+                        if self.claim(w, own, {op.position for op in own.body})
+                    ]:
                         self._work = self._patience
                         break
+
+    def _parts(self, window: range, loop: Loop) -> list[tuple[range, Loop]]:
+        """A stretch is cut where little crosses, provided that each part has a loop."""
+        share = max(1 / self.count, loop.share(0)) if self.count else 1
+        found = []
+        for part in cut(loop, window, share) if self.count else ():
+            ops = [op for position in part for op in self._free[position]]
+            size = largest_size(ops) // self.count
+            own = part != window and find_loop(ops, part[-1], size, is_stretch=True)
+            if not own or own.share(size) > 2 * share:
+                break
+            found.append((part, own))
+        is_whole = found and found[-1][0].stop == window.stop
+        return found if is_whole else [(window, loop)]
 
     def cheap(self, seed: Operand) -> Iterator[tuple[range, Loop, bool]]:
         def is_light(op: Op) -> bool:

@@ -152,7 +152,7 @@ def lattice(is_broken):
 
 @pytest.mark.parametrize("budget", [None, True])
 def test_picks_from_a_joint_tensor_after_a_break_share_one_gradient(loops, budget):
-    check_step(*lattice(is_broken=True), 0.55, budget=budget)
+    check_step(*lattice(is_broken=True), 0.55, steps=3, budget=budget)
     assert "repeat" in kernels(loops)
 
 
@@ -272,3 +272,29 @@ def test_messages_are_tiled_by_edges_and_not_in_slivers_of_their_features(loops)
     memsave_fx.step(loss)(lean)
     torch.testing.assert_close(lean.grad, eager.grad)
     assert {each.loop.rows for each in loops} == {50_000}
+
+
+# Recurrences
+
+
+class Recurrence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(8, 32), nn.Linear(32, 8)
+        self.decay = nn.Parameter(torch.rand(32, 64))
+
+    def forward(self, x):
+        rate = self.inner(x)
+        kept = torch.exp(-F.softplus(rate)[..., None] * self.decay)
+        added = rate[..., None].tanh() * self.decay
+        state, outputs = 0, []
+        for t in range(x.shape[1]):
+            state = kept[:, t] * state + added[:, t]
+            outputs.append(state.mean(-1))
+        return x + self.outer(torch.stack(outputs, 1))
+
+
+def test_a_long_stretch_is_cut_where_little_crosses(loops):
+    model, x = nn.Sequential(*(Recurrence() for _ in range(4))).double(), double(16, 16, 8)
+    check_step(model, lambda model: model(x).square().mean(), 0.1, steps=1, budget=True)
+    assert len(set(loops)) == len(model)

@@ -50,6 +50,18 @@ def test_holds_from_the_first_step_and_is_predicted(way, build):
     assert report.peak <= report.budget == budget
 
 
+def test_the_least_budget_holds_with_tiles(backend, loops):
+    model, x = models.densenet()
+    eager = copy.deepcopy(model)
+    least = minimum(backend, model, x)
+    lean = backend(model, x, budget=least)
+    torch.testing.assert_close(
+        step(lean, model, [x]), step(eager, eager, [x]), rtol=1e-3, atol=1e-4
+    )
+    assert step_peak(lean, model, x) <= least
+    assert loops
+
+
 def test_holds_on_each_device(way, device):
     model, x = models.chain(depth=16)
     model, x = model.to(device), x.detach().to(device)
