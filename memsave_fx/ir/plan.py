@@ -138,12 +138,23 @@ class Footprint(NamedTuple):
     backward: int
     outputs: tuple[int, ...] = ()  # 0 for one that the graph does not make
     saved_outputs: int = 0  # the part of those that `kept` counts
-    keeps_inputs: bool = False  # even those that eager lets go of
+    saved_inputs: int = 0  # the activations that it is given and keeps, which `kept` leaves out
     writes_outside: bool = False  # whether it changes a tensor that was there before it
+    given: int = 0  # how much lower `backward` is without the gradients of its outputs
 
     @property
     def kept_inside(self) -> int:
         return self.kept - self.saved_outputs
+
+    def beside(self, recorded: Footprint) -> Footprint:
+        """For a step that was recorded under another plan. The inputs and outputs that only this
+        one keeps are not among the bytes between the graphs, so they count as its own."""
+        inputs = max(0, self.saved_inputs - recorded.saved_inputs)
+        return self._replace(
+            kept=self.kept + inputs,
+            backward=self.backward + inputs,
+            saved_outputs=min(self.saved_outputs, recorded.saved_outputs),
+        )
 
 
 NO_FOOTPRINT = Footprint(0, 0, 0, 0, 0, 0, 0)

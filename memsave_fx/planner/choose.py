@@ -16,7 +16,6 @@ from memsave_fx.ir.plan import (
     Candidates,
     Footprint,
     Form,
-    Kind,
     Leftover,
     Plan,
     opens_checkpoints,
@@ -137,11 +136,10 @@ class _Planner:
         failure = self.search.failure
         notes = [f"A graph cannot be tiled or fused. {failure}"] if failure else []
         notes += [_CUT_SHORT] * self.search.effort.is_spent
-        has_regions = any(candidate.kind in (Kind.TILE, Kind.FUSE) for candidate in form)
         plan = Plan(
             form,
             wire(schedule),
-            schedule.footprint._replace(keeps_inputs=has_regions),
+            schedule.footprint,
             eager=self._eager,
             notes=tuple(notes),
             warning=" ".join(["may save less than it could.", *notes]) if notes else None,

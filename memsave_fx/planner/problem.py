@@ -73,6 +73,7 @@ class Tick(NamedTuple):
     during: int
     retained: int  # as `during`, if backward frees nothing that was saved
     outside: int
+    given: int  # the part of `during` that is the gradients of the graph's results
 
 
 class Problem:
@@ -94,6 +95,7 @@ class Problem:
         self.needs.sort(key=lambda need: need.start)
         self.values, self.cost = list(self._values.values()), self._times[-1]
 
+        self.saved_inputs = sum(s.nbytes for s in trace.storages if s.is_input and s.saves)
         made = [storage for storage in trace.storages if not storage.is_external]
         lives = [(self._time(s.born), self._idle_from(s) - 1, s.nbytes) for s in made]
         self.workspace = [kernel.workspace for kernel in trace.kernels]
@@ -105,6 +107,9 @@ class Problem:
         held = self._until_the_end([(self._time(s.freed), s.nbytes) for s in outputs])
         self.outside = [slack + size * holds_outputs for size in held]
         self.outside[self.turn] += reserve
+        given = filter(None, trace.given)
+        lives_given = ((self._time(s.born), self._time(s.freed), s.nbytes) for s in given)
+        self._given = totals(lives_given, self.length)
         kept = [(last, size) for first, last, size in lives if first < self.turn <= last]
         self._divide(self._until_the_end(kept))
 
@@ -119,7 +124,8 @@ class Problem:
         cuts = {0, self.turn, self.turn + 1, *(op.node.start for op in self.ops)}
         cuts.update(value.idle_from for value in self.values)
         cuts.update(time for need in self.needs for time in (need.start, need.end + 1))
-        cuts.update(t for t in range(1, self.length) if self.outside[t] != self.outside[t - 1])
+        for fixed in self.outside, self._given:
+            cuts.update(t for t in range(1, self.length) if fixed[t] != fixed[t - 1])
         self._cuts = [*sorted(cut for cut in cuts if cut < self.length), self.length]
         levels = list(map(int.__add__, self.during, self.workspace))
         with_kept = list(map(int.__add__, levels, retained))
@@ -127,7 +133,8 @@ class Problem:
         for first, stop in pairwise(self._cuts):
             level = max(levels[first:stop])
             sizes = self.before[first], level, max(with_kept[first:stop])
-            self.ticks.append(Tick(levels.index(level, first), *sizes, self.outside[first]))
+            others = self.outside[first], self._given[first]
+            self.ticks.append(Tick(levels.index(level, first), *sizes, *others))
 
     def tick(self, time: int) -> int:
         """The number of the tick that `time` is in; past the end, the number of ticks."""

@@ -24,25 +24,26 @@ class Between(NamedTuple):
 
     in_code: int = 0  # at most, while its uncaptured code ran
     at_graph: int = 0  # as its graph began
+    is_strided: bool = False  # whether its graph was given a gradient that it may have to copy
 
     def merged(self, other: Between) -> Between:
-        return Between(*map(max, self, other))
+        return Between._make(map(max, self, other))
 
 
 class Stage(NamedTuple):
     choices: Sequence[Footprint]
     forward: Between
     backward: Between
-    inputs: int = 0  # the bytes of the activations that its graph reads
     may_branch: bool = True  # whether another step could go on otherwise from here
 
     def peak(self, choice: Footprint, headroom: int = 0) -> int:
         """Above what the earlier graphs keep. `headroom` is left free where it may branch."""
-        inputs = self.inputs if choice.keeps_inputs else 0
+        # The record has the gradients that it is given, so the plan's own stand only for copies.
+        backward = choice.backward - (0 if self.backward.is_strided else choice.given)
         return max(
             self.forward.in_code,
             self.forward.at_graph + max(choice.forward, headroom if self.may_branch else 0),
-            self.backward.at_graph + inputs + choice.backward - choice.saved_outputs,
+            self.backward.at_graph + backward - choice.saved_outputs,
             self.backward.in_code,
         )
 

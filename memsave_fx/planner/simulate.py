@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from operator import add
+from operator import add, sub
 from typing import Any
 
 from memsave_fx.ir.guards import GPU_FINGERPRINT, sample_size
@@ -116,11 +116,10 @@ def _measure(
     rows = []
     for tick, count in zip(problem.ticks, slipped, strict=True):
         if count:
-            rows += [
-                (tick.time, tick.before, tick.before + tick.retained - tick.during, tick.outside)
-            ] * count
-        rows.append((tick.time, tick.during, tick.retained, tick.outside))
-    times, fixed, retained, outside = zip(*rows, strict=True)
+            with_kept = tick.before + tick.retained - tick.during
+            rows += [tick._replace(during=tick.before, retained=with_kept)] * count
+        rows.append(tick)
+    times, _, fixed, retained, outside, given = zip(*rows, strict=True)
     chosen = list(map(add, planned, checks))
     levels, turn = list(map(add, fixed, chosen)), times.index(problem.turn)
     timeline = list(map(add, levels, outside))
@@ -138,8 +137,10 @@ def _measure(
         forward=max(levels[: turn + 1]),
         kept=levels[turn],
         backward=max(levels[turn:]),
+        given=max(levels[turn:]) - max(map(sub, levels[turn:], given[turn:])),
         outputs=tuple(s.nbytes if s else 0 for s in outputs),
         saved_outputs=sum(s.nbytes for s in outputs if s and s.freed >= problem.turn),
+        saved_inputs=problem.saved_inputs,
         writes_outside=any(s.is_external and s.last_write >= 0 for s in trace.storages),
     )
     return footprint, times[timeline.index(footprint.peak)]

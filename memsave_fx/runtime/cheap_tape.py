@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -110,9 +110,7 @@ class CheapTape(StagedTape):
         """An estimate, from the forward pass so far."""
         return _STEP_PER_FORWARD * self.limit.work
 
-    def run_plan(
-        self, plan: Plan, is_whole: bool, inputs: Sequence[Any], run: Callable[[], T]
-    ) -> T:
+    def run_plan(self, plan: Plan, is_whole: bool, run: Callable[[], T]) -> T:
         """A graph of a few large kernels is followed, under its plan, like the code round it."""
         self._graphs += 1
         limit, footprint = self.limit, plan.footprint
@@ -127,7 +125,7 @@ class CheapTape(StagedTape):
             return run()
         self._sweep()
         limit.work += footprint.time // _STEP_PER_FORWARD
-        return self.run_graph(footprint, inputs, run)
+        return self.run_graph(footprint, run)
 
     def _noted(
         self, func: Any, arguments: Any, tensors: list[Tensor], written: Any, forecast: Forecast

@@ -99,7 +99,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         self._spill = store.spill() if store else None
         self._speed = store.speed if store else 0.0
         self._ranked: list[tuple[float, int, weakref.ref[LiveValue]]] = []
-        self._evicted_since_ranking = 0
+        self.evicted = self._evicted_at_ranking = 0  # bytes
 
     @private.never_compiled
     def __torch_dispatch__(
@@ -270,7 +270,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
 
     @property
     def has_evicted(self) -> bool:
-        return self.limit.largest_evicted > 0
+        return self.evicted > 0
 
     def _before_kernel(self, func: Any, tensors: list[Tensor], forecast: Forecast) -> None:
         """For a subclass."""
@@ -310,7 +310,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
         need += self._reserved
         if self.ledger.held + need <= (limit := self.limit.target):
             return
-        is_ranked = self._evicted_since_ranking * _RANKINGS > limit
+        is_ranked = (self.evicted - self._evicted_at_ranking) * _RANKINGS > limit
         with private.as_outside_kernels(), private.no_subclass_overrides():
             if is_ranked:
                 self._rank()
@@ -332,7 +332,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             if cost is not None
         ]
         heapq.heapify(self._ranked)
-        self._evicted_since_ranking = 0
+        self._evicted_at_ranking = self.evicted
 
     def _cost_now(self, value: LiveValue) -> float | None:
         """That of a long replay is remembered until its turn comes, as it takes long to find."""
@@ -393,7 +393,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             if self.on_evict and value.maker:
                 self.on_evict(eviction.holds[0].tensor, value.maker.forecast.kernel.name)
         self.ledger.add_bytes(self.limit.device.rounded(8 * sample_size(value.nbytes // 4)))
-        self._evicted_since_ranking += value.nbytes
+        self.evicted += value.nbytes
         self.limit.largest_evicted = max(self.limit.largest_evicted, value.nbytes)
         eviction.carry_out(self._read, lambda m: partial(self._rerun, m), self._tolerance)
         return True
@@ -437,6 +437,7 @@ class EvictingTape(private.ThreadMode, private.QuickMode):
             key: tensor.untyped_storage().nbytes()
             for tensor in filter(is_plain, saved)
             if (key := private.storage_id(tensor)) not in self.ledger.values
+            and tensor.dim()  # a Python number is saved as a tensor that no kernel sees
             and not is_weight(tensor)
         }
         return sum(sizes.values())

@@ -6,7 +6,8 @@ Such a step is in one of two states:
   tape follows only the code between the graphs. That shows whether the step keeps to the path.
   If it does so to the end of forward, backward is not followed at all.
 - On a new path the tape follows every kernel, which holds the budget at once. The record of that
-  step makes the path known.
+  step makes the path known. If no plans fit it, later steps are followed too, but for a backward
+  pass that `repeat.py` knows to need nothing.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ from memsave_fx.runtime.evicting import noting_exposure
 from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.module import running_origin
 from memsave_fx.runtime.record import Visit
+from memsave_fx.runtime.repeat import Repeat, key_of_backward
 from memsave_fx.runtime.runner import Plans
 from memsave_fx.runtime.staged_tape import StagedTape
 from memsave_fx.runtime.state import Limits
@@ -78,12 +80,14 @@ class Follower:
         )
         self.follows_backward: bool | None = None  # until forward is over
         self.path: paths.Path | None = None  # if forward has kept to a known one to its end
+        self.repeat: Repeat | None = None  # if it has not, and another step may repeat it
         self.limits = limits
         self.state = state
         self.undo = Undo(self.tape.ledger)
         self._kind = sizes if options.budget.share is not None else None  # of its paths
         self.whole: Plan | None = None  # while one graph is all of the step
         self._fork: paths.Fork | None = None  # that the step has reached, while its path is known
+        self._unrecorded = 0  # the bytes between the graphs that only their plans keep
         self._walked = object()  # of the nodes whose backward is followed, or is not this step's
         self._hooks = contextlib.ExitStack()
         self._gathered = 0  # the bytes that are counted for FSDP's weights
@@ -126,11 +130,11 @@ class Follower:
         with self.tape, noting_exposure():
             yield
 
-    def run_whole(self, plan: Plan, run: Callable[[], T], inputs: Sequence[Any]) -> T:
+    def run_whole(self, plan: Plan, run: Callable[[], T]) -> T:
         self.whole = plan
         self._is_recorded = False  # if more should follow, this graph has not run as a part
         self.tape.ledger.can_undo = False
-        return self.tape.run_graph(plan.footprint, inputs, run)
+        return self.tape.run_graph(plan.footprint, run)
 
     def run_part(
         self,
@@ -146,18 +150,21 @@ class Follower:
         if sharded is not None:
             self._note_sharding(sharded, inputs)
         with private.no_mode(tape):
-            self._fork = self._fork_at(tape.visit(plans))
+            self._fork = self._fork_at(visit := tape.visit(plans))
             if self._fork:
                 plan = self._fork.plan
             else:  # FSDP frees a layer's weights after its forward, so only a plan can replay it
                 plan = followed if sharded is None else plans.choices()[0]
-        assert followed.eager and plan.footprint
+        assert followed.eager and followed.footprint and plan.footprint
+        own = plan.footprint.beside(followed.footprint)
+        self._unrecorded += own.kept_inside - plan.footprint.kept_inside
         tape.limit.note_graph(tape.ledger.held, followed.eager, plan.footprint)
-        if plan is followed:
-            return tape.run_graph(None, inputs, partial(run, plan))
-        if plan.footprint.writes_outside:
+        footprint = None if plan is followed else plan.footprint
+        if footprint and footprint.writes_outside:
             tape.ledger.can_undo = False
-        return tape.run_graph(plan.footprint, inputs, partial(run, plan))
+        output = tape.run_graph(footprint, partial(run, plan))
+        visit.watch_gradients(tensors_in(output))
+        return output
 
     def _note_sharding(self, model: nn.Module, inputs: Sequence[Any]) -> None:
         """FSDP gathers weights by resizing their storages, which no kernel shows."""
@@ -179,7 +186,9 @@ class Follower:
         if visit is tape.record.visits[0]:
             fork = self.state.paths.first(self._kind, visit)
         else:
-            fork = paths.within(self._fork and self._fork.next.get(visit.key), visit)
+            fork = paths.within(
+                self._fork and self._fork.next.get(visit.key), visit, self._unrecorded
+            )
         if fork:
             tape.limit.allow(fork.peak)
         return fork
@@ -205,12 +214,27 @@ class Follower:
             state.limit = tape.limit.asked or self.path.peak
             state.summary.note_peaks(self.path.peak, tape.limit.eager)
             return False
+        self.repeat = repeat = self._repeat_at(root)
+        tape.begin_backward(repeat.room if repeat else 0)
+        if repeat and repeat.peak and repeat.peak <= (tape.limit.asked or repeat.peak):
+            self.follows_backward = False
+            state.limit = tape.limit.asked or state.limit
+            state.summary.note_peaks(repeat.peak, tape.limit.eager)
+            return False
         state.needs_audit = True  # unless backward gets through all its checks
-        tape.begin_backward()
         is_checked = state.sees_loss and tape.ledger.is_audited and not tape.has_planned_graphs
         if is_checked and (unseen := tape.unseen_bytes([root])) > SLACK:
             state.warn(_UNSEEN, _UNSEEN.format(format_bytes(unseen)))
         return True
+
+    def _repeat_at(self, root: Node | None) -> Repeat | None:
+        """Only for a step that the tape sees all of, and whose backward changes no weight."""
+        tape, state, budget = self.tape, self.state, self.tape.limit.budget
+        is_seen = state.sees_loss and not (tape.has_planned_graphs or tape.ledger.is_audited)
+        is_plain_pass = budget.update is None and not (budget.is_streamed or self.limits.store)
+        if not (is_seen and is_plain_pass and (key := key_of_backward(root))):
+            return None
+        return state.repeats.get((tape.course, key), Repeat)
 
     # A backward pass that the step runs itself
 
@@ -271,6 +295,9 @@ class Follower:
         if not private.keeps_graph():
             return
         self._is_retained = True
+        if self.repeat:
+            self.repeat.peak = None
+            self.repeat = None
         state.is_higher_order |= torch.is_grad_enabled() and not self.whole
         planned = self.whole.footprint if self.whole else self.path
         excess = planned.retained_peak - (state.limit or 0) if planned else 0
@@ -290,6 +317,8 @@ class Follower:
         if self._is_recorded and is_in_order and not state.is_higher_order:
             self._record_path()
         if limit.asked is None or limit.peak <= limit.asked:
+            if self.repeat and not tape.has_copied_in_backward:
+                self.repeat.note(tape.evicted_in_backward, tape.held_for_backward, limit.peak)
             return
         if not limit.budget.is_strict:
             if not self.limits.find_room():

@@ -29,7 +29,6 @@ class Fork:
 
     graph: Plans | None = None
     forward: Between = field(default_factory=Between)
-    inputs: int = 0
     choice: int = 0
     peak: int = 0  # the highest of the paths through it
     next: dict[Hashable, Fork] = field(default_factory=dict)
@@ -41,8 +40,9 @@ class Fork:
         return self.graph.choices()[self.choice]
 
     def footprints(self) -> list[Footprint]:
-        plans = self.graph.choices() if self.graph else [Plan(footprint=NO_FOOTPRINT)]
-        return [plan.footprint for plan in plans if plan.footprint]
+        if not (self.graph and (followed := self.graph.plans[0].footprint)):
+            return [NO_FOOTPRINT]
+        return [plan.footprint.beside(followed) for plan in self.graph.choices() if plan.footprint]
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class Path:
 
     def stages(self) -> list[share.Stage]:
         stages = [
-            share.Stage(fork.footprints(), fork.forward, backward, fork.inputs)
+            share.Stage(fork.footprints(), fork.forward, backward)
             for fork, backward in zip(self.forks, self.backward, strict=True)
         ]
         stages[-1] = stages[-1]._replace(may_branch=self.may_go_on and len(stages) > 1)
@@ -140,7 +140,6 @@ class Paths:
         is_dropped = old and old.is_first_record and tree.is_planned is False
         for fork, visit in zip(forks, visits, strict=True):
             fork.graph = visit.graph
-            fork.inputs = max(fork.inputs, visit.inputs)
             is_alone = is_dropped and len(tree.paths) == 1
             fork.forward = visit.forward if is_alone else fork.forward.merged(visit.forward)
         if old:
@@ -159,10 +158,10 @@ class Paths:
             tree.is_planned = None
 
 
-def within(fork: Fork | None, visit: Visit) -> Fork | None:
-    """`fork`, unless `visit` has held more than its record."""
+def within(fork: Fork | None, visit: Visit, allowed: int = 0) -> Fork | None:
+    """`fork`, unless `visit` has held more than its record and the `allowed` bytes."""
     excess = map(int.__sub__, visit.forward, fork.forward) if fork else ()
-    return fork if all(size <= _SCALARS for size in excess) else None
+    return fork if all(size <= _SCALARS + allowed for size in excess) else None
 
 
 def _inputs_of_choice(tree: _Tree) -> set[Hashable]:

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.autograd.graph import Node
 
 from memsave_fx.compat import private
 from memsave_fx.ir.plan import Footprint
+from memsave_fx.ir.tensors import is_plain
 from memsave_fx.planner.share import Between
 from memsave_fx.runtime.runner import Plans
 
@@ -22,7 +24,6 @@ class Visit:
     code: int = 0  # a hash of the kernels that the uncaptured code ran
     graph: Plans | None = None
     nodes: range = range(sys.maxsize, sys.maxsize)  # the sequence numbers of the graph's nodes
-    inputs: int = 0  # the bytes of the activations that the graph reads
     forward: Between = field(default_factory=Between)
     backward: Between = field(default_factory=Between)
     footprint: Footprint | None = None  # if the graph ran under a plan, until its backward begins
@@ -30,6 +31,18 @@ class Visit:
     @property
     def key(self) -> Hashable:
         return self.code, self.graph
+
+    def watch_gradients(self, results: Iterable[Tensor]) -> None:
+        """Notes how those of the graph's `results` are laid out, once they come."""
+        for node in filter(None, {tensor.grad_fn for tensor in results}):
+            if private.sequence_number(node) in self.nodes:
+                node.register_prehook(self._note_given)
+
+    @private.never_compiled
+    def _note_given(self, gradients: Iterable[Tensor | None]) -> None:
+        given = (gradient for gradient in gradients if gradient is not None)
+        if not all(is_plain(gradient) and gradient.is_contiguous() for gradient in given):
+            self.backward = self.backward._replace(is_strided=True)
 
 
 class Record:
@@ -85,7 +98,7 @@ class Record:
         levels = []
         later = update or 0
         for visit, own in zip(reversed(self.visits), reversed(made), strict=True):
-            in_code, at_graph = visit.backward
-            levels.append(Between(in_code + later + own, at_graph + later))
+            in_code, at_graph, is_strided = visit.backward
+            levels.append(Between(in_code + later + own, at_graph + later, is_strided))
             later += own
         return levels[::-1]

@@ -171,12 +171,12 @@ class Scope:
         run = partial(self._run_plan, runner, call.inputs)
         if follower and plans.plans[0].footprint:
             return follower.run_part(plans, run, call.inputs, call.sharded, call.may_be_whole)
-        return self._run_unfollowed(plans.plans[0], call.inputs, partial(run, plans.plans[0]))
+        return self._run_unfollowed(plans.plans[0], partial(run, plans.plans[0]))
 
-    def _run_unfollowed(self, plan: Plan, inputs: Sequence[Any], run: Callable[[], T]) -> T:
+    def _run_unfollowed(self, plan: Plan, run: Callable[[], T]) -> T:
         """A graph that no follower runs."""
         if tape := self._cheap_tape:
-            return tape.run_plan(plan, bool(self._whole), inputs, run)
+            return tape.run_plan(plan, bool(self._whole), run)
         return run()
 
     def evaluate(self, call: GraphCall) -> Any:
@@ -186,7 +186,7 @@ class Scope:
             options = replace(options, memory=None, budget=Budget(self.state.limit or None))
         runner, plans = self.plans_for(call, options, Role.EVALUATION)
         run = partial(self._run_plan, runner, call.inputs, plans.plans[0])
-        return self._run_unfollowed(plans.plans[0], call.inputs, run)
+        return self._run_unfollowed(plans.plans[0], run)
 
     def plans_for(self, call: GraphCall, options: Options, role: Role) -> tuple[Runner, Plans]:
         with private.no_mode(self.follower.tape if self.follower else self._cheap_tape):
@@ -233,8 +233,8 @@ class Scope:
             self._measurement = Measurement(True, tensors_in(inputs[:8]))
             run = partial(self._measurement.run, run)
         if self.follower:
-            return self.follower.run_whole(plan, run, inputs)
-        return self._run_unfollowed(plan, inputs, run)
+            return self.follower.run_whole(plan, run)
+        return self._run_unfollowed(plan, run)
 
     def _run_plan(self, runner: Runner, inputs: Sequence[Any], plan: Plan) -> Any:
         self.latest_module = runner.module(plan)
@@ -286,6 +286,8 @@ class Scope:
     def _note_peak(self) -> None:
         """For the report. One step is measured under each plan, and one on each known path."""
         path = self.follower.path if self.follower else None
+        if self.follower and self.follower.repeat:
+            self.peak = self.follower.repeat.peak
         if known := self._whole or path:
             self.peak = known.measured_peak = known.measured_peak or self._measurement.peak
         if path:

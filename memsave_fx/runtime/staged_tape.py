@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +32,8 @@ class StagedTape(EvictingTape):
         self.kernels = 0  # that it has followed, without its replays
         self.held_by_results = 0  # the bytes between the graphs, as the latest one ended
         self.has_planned_graphs = False
+        self.course = 0  # a hash of its forward kernels, with what each found held and took
+        self.held_for_backward = self._evicted_before = self._copies_before = 0
 
     def _before_kernel(self, func: Any, tensors: list[Tensor], forecast: Forecast) -> None:
         record = self.record
@@ -39,12 +41,13 @@ class StagedTape(EvictingTape):
         between = self.ledger.between + self._reserved
         need = forecast.need + forecast.workspace_margin
         if self._is_forward:
+            self.course = hash((self.course, id(func), need, self.ledger.held))
             if not record.is_in_graph:
                 record.note_code((func, *[t.requires_grad for t in tensors]), between + need)
         elif (visit := record.note_backward(between, need)) and (footprint := visit.footprint):
             # From here on the ledger sees what the graph makes, but not when it frees what it kept.
             visit.footprint = None
-            self._make_room_for_graph(footprint.backward - footprint.kept)
+            self._make_room_for_graph(footprint.backward - footprint.given - footprint.kept)
             self.ledger.add_bytes(-footprint.kept_inside)
 
     def _add_result(self, tensor: Tensor) -> LiveValue:
@@ -62,15 +65,11 @@ class StagedTape(EvictingTape):
         visit.forward = visit.forward._replace(at_graph=self.ledger.between + self._reserved)
         return visit
 
-    def run_graph(
-        self, footprint: Footprint | None, inputs: Sequence[Any], run: Callable[[], T]
-    ) -> T:
+    def run_graph(self, footprint: Footprint | None, run: Callable[[], T]) -> T:
         """With a `footprint` the graph has a plan of its own, and counts as one large kernel."""
         ledger, record = self.ledger, self.record
         visit = record.visits[-1]
         visit.footprint = footprint
-        activations = (t for t in inputs if isinstance(t, Tensor) and t.grad_fn and is_plain(t))
-        visit.inputs = sum(tensor.nbytes for tensor in activations)
         first = private.next_sequence_number()
         if footprint and visit.graph:
             self._make_room_for_graph(footprint.forward)
@@ -144,9 +143,24 @@ class StagedTape(EvictingTape):
                     if not value.is_weight:  # for a further call, which may find it changed
                         self.ledger.audit(value)
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, room: int) -> None:
+        """Evicts `room` bytes ahead of it."""
         self._is_forward = False
         self.limit.end_forward()
+        if room:
+            with private.no_mode(self), modes.no_autocast():
+                self._free(self.limit.target - self.ledger.held + room)
+        self.held_for_backward = self.ledger.held
+        self._evicted_before, self._copies_before = self.evicted, self.ledger.copies
+
+    @property
+    def evicted_in_backward(self) -> int:
+        return self.evicted - self._evicted_before
+
+    @property
+    def has_copied_in_backward(self) -> bool:
+        """Whether backward overwrote a value that a replay could read."""
+        return self.ledger.copies > self._copies_before
 
     def note_gradients(self, gradients: Iterable[Tensor | None]) -> None:
         """Those that the caller's loss has made."""

@@ -14,6 +14,7 @@ from memsave_fx.planner.online_limit import Learned
 from memsave_fx.runtime.evicting import Store
 from memsave_fx.runtime.paths import Paths
 from memsave_fx.runtime.payoff import Payoff
+from memsave_fx.runtime.repeat import Repeat
 from memsave_fx.runtime.resident import ResidentCeiling
 from memsave_fx.runtime.summary import Summary
 from memsave_fx.trace.forecast import Forecasts
@@ -30,6 +31,7 @@ class StepState:
         self.paths = Paths()
         self.forecasts = LRU[Forecasts](4)  # by the settings of torch
         self.learned = LRU[Learned](256)  # by the sizes of the arguments
+        self.repeats = LRU[Repeat](64)  # by the course of a followed forward pass
         self.payoffs = LRU[Payoff](64)  # with no budget, by the magnitude of the arguments
         self.summary = Summary()
         self.resident = ResidentCeiling()

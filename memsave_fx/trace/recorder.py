@@ -196,6 +196,7 @@ class Recorder(private.QuickMode):
                 self.step.forward_end = self.step.now
                 roots = [root for root in roots if not root.dim()]  # as whoever has a loss holds it
                 if loss is not None:
+                    loss.grad_fn.register_hook(self._note_given)  # type: ignore[union-attr]
                     with self.in_place.watching(loss, self):
                         leaves = backward_from(loss, self.update)
         except BudgetError:
@@ -206,6 +207,10 @@ class Recorder(private.QuickMode):
         for leaf in leaves:
             leaf.grad = None
         return self.step
+
+    @private.never_compiled
+    def _note_given(self, gradients: Any, _: object) -> None:
+        self.step.given = list(map(self.storage_of, gradients))
 
     def close(self) -> None:
         """Stops following the storages, which then count as never freed."""

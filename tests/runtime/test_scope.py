@@ -1,5 +1,6 @@
 """Steps that are more than one graph: new paths are followed, and known ones run under plans."""
 
+import contextlib
 import copy
 import pickle
 
@@ -206,3 +207,48 @@ def test_a_formula_that_branches_on_its_weight_is_tiled(backend, loops):
     assert set(vars(model.layers[1])) == before
     loops.clear()
     assert peak_bytes(lambda: model(x).sum().backward()) and not loops
+
+
+def test_a_plan_that_keeps_its_output_where_the_followed_form_did_not(followed):
+    """The first step runs the softmax in tiles, and so its record lacks the result."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(mlp(1, 32), nn.Linear(32, 256)), torch.randn(4096, 32)
+
+    def loss(model):
+        scores = model(x).log_softmax(-1)
+        torch._dynamo.graph_break()
+        return scores[:, 0].mean() + scores[:, 1].mean()
+
+    most, expected = outcome(model, eagerly(model, loss))
+    for share in (0.6, 0.75, 0.95):
+        lean = memsave_fx.step(lambda: loss(model), budget=int(share * most))
+        for _ in range(3):
+            followed.clear()
+            peak, found = outcome(model, lean)
+            torch.testing.assert_close(found, expected)
+            assert peak <= share * most
+        assert not followed
+
+
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_a_gradient_between_graphs_counts_once_unless_it_is_copied(followed, is_strided):
+    model, x = nn.Linear(8, 64), torch.randn(64, 64, 8)
+    scale = torch.randn(64, 64, 64)
+    scale = scale.permute(2, 1, 0).contiguous().permute(2, 1, 0) if is_strided else scale
+
+    class Weighted(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, h: h.sum())
+        backward = staticmethod(lambda ctx, grad: grad * scale)
+
+    def loss(model):
+        return torch.compiler.disable(Weighted.apply)(model(x))
+
+    most, expected = outcome(model, eagerly(model, loss))
+    assert most == pytest.approx((1 + is_strided) * scale.nbytes, rel=0.05)
+    budget = int(1.5 * scale.nbytes)
+    lean = memsave_fx.step(lambda: loss(model), budget=budget, strict=False, skip="tile")
+    with pytest.warns(match="cannot meet") if is_strided else contextlib.nullcontext():
+        for _ in range(3):
+            followed.clear()
+            assert_same(outcome(model, lean)[1], expected)
+    assert ("aten.mm.default" in followed) == is_strided
