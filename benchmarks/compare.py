@@ -35,6 +35,7 @@ SHOWN = {
         *_curve("budget", "0.39", "0.25", "0.20"),
         "inductor-budget:0.25",
     ],
+    "resnet101-no-conv": ["inductor:0.2", "memsave-inductor"],
     "resnet101-input": ["memsave", "memsave-inductor"],
     "efficientnet": [
         *("checkpoint", "inductor", "memsave"),
@@ -48,7 +49,9 @@ SHOWN = {
     ],
     "unet": ["checkpoint", "selective", "memsave", *_curve("budget", "0.55", "0.39", "0.25")],
     "nngp": ["checkpoint", "memsave"],
-    "fractional": ["checkpoint", "memsave", "memsave-inductor"],
+    "relu-resnet18": ["inductor", "memsave", "memsave-inductor"],
+    "fractional": ["checkpoint", "inductor:0.2", "memsave", "memsave-inductor"],
+    "fractional-branching": ["inductor", "inductor:0.2", "rewrite", "memsave-inductor"],
     "llama-lora": [
         *("checkpoint", "linear-ce", "hf-checkpoint+linear-ce", "chunker", "memsave-inductor"),
         *("step", *_curve("step", "0.25", "0.17", "0.10"), "step-inductor"),
@@ -62,13 +65,16 @@ SHOWN = {
     "scan": ["checkpoint", "step", "step:0.25"],
     "sentences": ["chunks", "step", "step:0.04"],
     "points": ["chunks", "step", "step:0.20"],
-    "transducer": ["checkpoint", "step"],
+    "transducer": ["checkpoint", "step", "step:0.35"],
     "decoder": ["checkpoint", "step", "step:0.22"],
     "forces": ["checkpoint", "step", "step:0.20"],
     "fourier": ["checkpoint", "step", "step:0.25"],
     "ode": ["checkpoint", "step", "step:0.06"],
-    "experts": ["checkpoint", "hf-checkpoint+linear-ce", "step", "step:0.22"],
-    "preference": ["checkpoint", "hf-checkpoint+liger", "step", "step:0.12"],
+    "experts": [
+        *("checkpoint", "chunker", "hf-checkpoint+linear-ce"),
+        *("step", "step:0.22", "step-inductor"),
+    ],
+    "preference": ["checkpoint", *LIGER, "step", "step:0.12"],
     "distill": ["checkpoint", *LIGER, "step", *_curve("step", "0.18", "0.15", "0.12")],
     "long": ["step", "step:0.28"],
 }

@@ -20,7 +20,7 @@ import memsave_fx
 from benchmarks.tuning import lora
 from memsave_fx.meter import peak_bytes
 
-LENGTHS = [2000 * 2**power for power in range(4)]
+LENGTHS = [2000 * 2**power for power in range(6)]
 WORDS = 4000
 MASK_BYTES = 5  # for each pair of positions: a bool, and the float that attention makes of it
 STYLES = {
