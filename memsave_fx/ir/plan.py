@@ -140,13 +140,13 @@ class Footprint(NamedTuple):
     saved_outputs: int = 0  # the part of those that `kept` counts
     saved_inputs: int = 0  # the activations that it is given and keeps, which `kept` leaves out
     writes_outside: bool = False  # whether it changes a tensor that was there before it
-    given: int = 0  # how much lower `backward` is without the gradients of its outputs
+    output_grads: int = 0  # what the gradients of its outputs add to `backward`
 
     @property
     def kept_inside(self) -> int:
         return self.kept - self.saved_outputs
 
-    def beside(self, recorded: Footprint) -> Footprint:
+    def relative_to(self, recorded: Footprint) -> Footprint:
         """For a step that was recorded under another plan. The inputs and outputs that only this
         one keeps are not among the bytes between the graphs, so they count as its own."""
         inputs = max(0, self.saved_inputs - recorded.saved_inputs)

@@ -124,7 +124,7 @@ class Trace:
     working: list[str | None] = field(default_factory=list)  # for each time, the node at work
     nodes: dict[str, Node] = field(default_factory=dict)
     outputs: list[Storage | None] = field(default_factory=list)
-    given: list[Storage | None] = field(default_factory=list)  # the gradients of those
+    output_grads: list[Storage | None] = field(default_factory=list)
     loss_input_bytes: int = 0  # of the results that a loss has yet to read, in float32 at least
     forward_end: int = FOREVER
     shared_casts: set[str] = field(default_factory=set)  # nodes that share a cast by autocast

@@ -19,14 +19,16 @@ from memsave_fx.compat import modes, private
 from memsave_fx.errors import MemsaveError, OptionError
 from memsave_fx.ir.tensors import tensors_in
 from memsave_fx.ir.units import format_bytes
-from memsave_fx.machine import obstacles, scalers
+from memsave_fx.machine import scalers
 from memsave_fx.machine import weights as each
 from memsave_fx.machine.limit import Needs
 from memsave_fx.machine.offload import OffloadStore
 from memsave_fx.machine.order import Gradients, Order, orders
+from memsave_fx.machine.readers import Readers
 from memsave_fx.machine.state_offload import fetch_state, offload_state, update_offloaded
 from memsave_fx.machine.state_size import Coming, StateMeter
 from memsave_fx.machine.sums import OffloadedSums
+from memsave_fx.runtime import obstacles
 from memsave_fx.trace import saves
 
 _ROOMY = 4  # times the gradients. With that much room, the ordinary order costs no recomputing.
@@ -136,7 +138,7 @@ class Updater:
             root = torch.autograd.graph.get_gradient_edge(loss).node  # the loss may be a leaf
             nodes = list(saves.walk([root]))
             is_twice = leanest is Gradients.MEASURED
-            self.obstacle = obstacles.why_not_early(nodes, self._first_node, is_captured, is_twice)
+            self.obstacle = obstacles.why_unknown(nodes, self._first_node, is_captured, is_twice)
             self._readers.note_saves(nodes)
             self._may_update_early = self.obstacle is None
             if self.obstacle == obstacles.READER and self._store:
@@ -152,10 +154,10 @@ class Updater:
         return obstacles.HOOK if any(map(private.has_leaf_hooks, self._weights)) else None
 
     @cached_property
-    def _readers(self) -> obstacles.Readers:
+    def _readers(self) -> Readers:
         """For the weights as they were last inspected. The ordinary order does not need it."""
         others = (t for m in self._modules for t in (*m.parameters(False), *m.buffers(False)))
-        return obstacles.Readers(self._weights, others)
+        return Readers(self._weights, others)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

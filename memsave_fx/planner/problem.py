@@ -73,7 +73,7 @@ class Tick(NamedTuple):
     during: int
     retained: int  # as `during`, if backward frees nothing that was saved
     outside: int
-    given: int  # the part of `during` that is the gradients of the graph's results
+    output_grads: int  # a part of `during`
 
 
 class Problem:
@@ -107,9 +107,9 @@ class Problem:
         held = self._until_the_end([(self._time(s.freed), s.nbytes) for s in outputs])
         self.outside = [slack + size * holds_outputs for size in held]
         self.outside[self.turn] += reserve
-        given = filter(None, trace.given)
-        lives_given = ((self._time(s.born), self._time(s.freed), s.nbytes) for s in given)
-        self._given = totals(lives_given, self.length)
+        grads = filter(None, trace.output_grads)
+        lives_of_grads = ((self._time(s.born), self._time(s.freed), s.nbytes) for s in grads)
+        self._output_grads = totals(lives_of_grads, self.length)
         kept = [(last, size) for first, last, size in lives if first < self.turn <= last]
         self._divide(self._until_the_end(kept))
 
@@ -124,7 +124,7 @@ class Problem:
         cuts = {0, self.turn, self.turn + 1, *(op.node.start for op in self.ops)}
         cuts.update(value.idle_from for value in self.values)
         cuts.update(time for need in self.needs for time in (need.start, need.end + 1))
-        for fixed in self.outside, self._given:
+        for fixed in self.outside, self._output_grads:
             cuts.update(t for t in range(1, self.length) if fixed[t] != fixed[t - 1])
         self._cuts = [*sorted(cut for cut in cuts if cut < self.length), self.length]
         levels = list(map(int.__add__, self.during, self.workspace))
@@ -133,7 +133,7 @@ class Problem:
         for first, stop in pairwise(self._cuts):
             level = max(levels[first:stop])
             sizes = self.before[first], level, max(with_kept[first:stop])
-            others = self.outside[first], self._given[first]
+            others = self.outside[first], self._output_grads[first]
             self.ticks.append(Tick(levels.index(level, first), *sizes, *others))
 
     def tick(self, time: int) -> int:

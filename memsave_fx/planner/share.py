@@ -24,7 +24,7 @@ class Between(NamedTuple):
 
     in_code: int = 0  # at most, while its uncaptured code ran
     at_graph: int = 0  # as its graph began
-    is_strided: bool = False  # whether its graph was given a gradient that it may have to copy
+    strided: int = 0  # of the gradients that its graph was given, those that it may have to copy
 
     def merged(self, other: Between) -> Between:
         return Between._make(map(max, self, other))
@@ -38,8 +38,9 @@ class Stage(NamedTuple):
 
     def peak(self, choice: Footprint, headroom: int = 0) -> int:
         """Above what the earlier graphs keep. `headroom` is left free where it may branch."""
-        # The record has the gradients that it is given, so the plan's own stand only for copies.
-        backward = choice.backward - (0 if self.backward.is_strided else choice.given)
+        # The record has the gradients of the outputs, so those in the plan stand only for copies.
+        counted_twice = min(choice.output_grads - self.backward.strided, self.backward.at_graph)
+        backward = choice.backward - max(0, counted_twice)
         return max(
             self.forward.in_code,
             self.forward.at_graph + max(choice.forward, headroom if self.may_branch else 0),

@@ -119,7 +119,7 @@ def _measure(
             with_kept = tick.before + tick.retained - tick.during
             rows += [tick._replace(during=tick.before, retained=with_kept)] * count
         rows.append(tick)
-    times, _, fixed, retained, outside, given = zip(*rows, strict=True)
+    times, _, fixed, retained, outside, grads = zip(*rows, strict=True)
     chosen = list(map(add, planned, checks))
     levels, turn = list(map(add, fixed, chosen)), times.index(problem.turn)
     timeline = list(map(add, levels, outside))
@@ -137,7 +137,7 @@ def _measure(
         forward=max(levels[: turn + 1]),
         kept=levels[turn],
         backward=max(levels[turn:]),
-        given=max(levels[turn:]) - max(map(sub, levels[turn:], given[turn:])),
+        output_grads=max(levels[turn:]) - max(map(sub, levels[turn:], grads[turn:])),
         outputs=tuple(s.nbytes if s else 0 for s in outputs),
         saved_outputs=sum(s.nbytes for s in outputs if s and s.freed >= problem.turn),
         saved_inputs=problem.saved_inputs,

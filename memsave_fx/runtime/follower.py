@@ -37,8 +37,9 @@ from memsave_fx.runtime import keys, paths
 from memsave_fx.runtime.evicting import noting_exposure
 from memsave_fx.runtime.ledger import Ledger
 from memsave_fx.runtime.module import running_origin
+from memsave_fx.runtime.obstacles import marking_hooks
 from memsave_fx.runtime.record import Visit
-from memsave_fx.runtime.repeat import Repeat, key_of_backward
+from memsave_fx.runtime.repeat import Repeat, key_of_step
 from memsave_fx.runtime.runner import Plans
 from memsave_fx.runtime.staged_tape import StagedTape
 from memsave_fx.runtime.state import Limits
@@ -88,6 +89,8 @@ class Follower:
         self.whole: Plan | None = None  # while one graph is all of the step
         self._fork: paths.Fork | None = None  # that the step has reached, while its path is known
         self._unrecorded = 0  # the bytes between the graphs that only their plans keep
+        self._first_node = private.next_sequence_number()
+        self._may_repeat = state.has_plain_backward and not limits.store
         self._walked = object()  # of the nodes whose backward is followed, or is not this step's
         self._hooks = contextlib.ExitStack()
         self._gathered = 0  # the bytes that are counted for FSDP's weights
@@ -127,7 +130,8 @@ class Follower:
         if not self.state.sees_loss:  # what made the arguments is no part of the step
             for tensor in tensors_in(arguments):
                 self.tape.stop_at(tensor.grad_fn, self._walked)
-        with self.tape, noting_exposure():
+        marking = marking_hooks() if self._may_repeat else contextlib.nullcontext()
+        with self.tape, noting_exposure(), marking:
             yield
 
     def run_whole(self, plan: Plan, run: Callable[[], T]) -> T:
@@ -156,7 +160,7 @@ class Follower:
             else:  # FSDP frees a layer's weights after its forward, so only a plan can replay it
                 plan = followed if sharded is None else plans.choices()[0]
         assert followed.eager and followed.footprint and plan.footprint
-        own = plan.footprint.beside(followed.footprint)
+        own = plan.footprint.relative_to(followed.footprint)
         self._unrecorded += own.kept_inside - plan.footprint.kept_inside
         tape.limit.note_graph(tape.ledger.held, followed.eager, plan.footprint)
         footprint = None if plan is followed else plan.footprint
@@ -214,27 +218,12 @@ class Follower:
             state.limit = tape.limit.asked or self.path.peak
             state.summary.note_peaks(self.path.peak, tape.limit.eager)
             return False
-        self.repeat = repeat = self._repeat_at(root)
-        tape.begin_backward(repeat.room if repeat else 0)
-        if repeat and repeat.peak and repeat.peak <= (tape.limit.asked or repeat.peak):
-            self.follows_backward = False
-            state.limit = tape.limit.asked or state.limit
-            state.summary.note_peaks(repeat.peak, tape.limit.eager)
-            return False
         state.needs_audit = True  # unless backward gets through all its checks
+        tape.begin_backward()
         is_checked = state.sees_loss and tape.ledger.is_audited and not tape.has_planned_graphs
         if is_checked and (unseen := tape.unseen_bytes([root])) > SLACK:
             state.warn(_UNSEEN, _UNSEEN.format(format_bytes(unseen)))
         return True
-
-    def _repeat_at(self, root: Node | None) -> Repeat | None:
-        """Only for a step that the tape sees all of, and whose backward changes no weight."""
-        tape, state, budget = self.tape, self.state, self.tape.limit.budget
-        is_seen = state.sees_loss and not (tape.has_planned_graphs or tape.ledger.is_audited)
-        is_plain_pass = budget.update is None and not (budget.is_streamed or self.limits.store)
-        if not (is_seen and is_plain_pass and (key := key_of_backward(root))):
-            return None
-        return state.repeats.get((tape.course, key), Repeat)
 
     # A backward pass that the step runs itself
 
@@ -244,8 +233,25 @@ class Follower:
             loss.grad_fn.register_prehook(self.note_pass)
         if not self.end_forward(loss.grad_fn):
             return False
-        self.add_nodes(loss.grad_fn)
         self.tape.roots.append(loss.grad_fn)
+        if self._may_repeat and self._repeats(loss.grad_fn):
+            self.follows_backward = False
+            return False
+        self.add_nodes(loss.grad_fn)
+        return True
+
+    def _repeats(self, root: Node | None) -> bool:
+        """Evicts ahead as earlier such steps suggest, and says whether that will do."""
+        tape, state = self.tape, self.state
+        if not (key := key_of_step(tape, root, self._first_node)):
+            return False
+        self.repeat = repeat = state.repeats.get(key, Repeat)
+        tape.evict_ahead(repeat.evict_ahead)
+        if not (repeat.peak and repeat.covers(tape)):
+            return False
+        state.needs_audit = False
+        state.limit = tape.limit.asked or state.limit
+        state.summary.note_peaks(repeat.peak, tape.limit.eager)
         return True
 
     def follow_backward(self, backward: Callable[[], object]) -> int:
@@ -295,9 +301,6 @@ class Follower:
         if not private.keeps_graph():
             return
         self._is_retained = True
-        if self.repeat:
-            self.repeat.peak = None
-            self.repeat = None
         state.is_higher_order |= torch.is_grad_enabled() and not self.whole
         planned = self.whole.footprint if self.whole else self.path
         excess = planned.retained_peak - (state.limit or 0) if planned else 0
@@ -317,8 +320,8 @@ class Follower:
         if self._is_recorded and is_in_order and not state.is_higher_order:
             self._record_path()
         if limit.asked is None or limit.peak <= limit.asked:
-            if self.repeat and not tape.has_copied_in_backward:
-                self.repeat.note(tape.evicted_in_backward, tape.held_for_backward, limit.peak)
+            if self.repeat:
+                self.repeat.learn(tape)
             return
         if not limit.budget.is_strict:
             if not self.limits.find_room():

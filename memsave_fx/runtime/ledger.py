@@ -27,7 +27,6 @@ class Ledger:
         self.between = 0  # of the values that lie between graphs, those that are evicted included
         self.can_undo = True  # unless the step has changed what it does not see
         self.keeps_copies = True  # of small tensors that are overwritten
-        self.copies = 0  # how often a value had to move to a copy, as it was still held
         self._tracker = StorageTracker(self._uncount)
         self.values = self._tracker.records  # by storage
         self._overwritten: dict[int, tuple[Tensor, Tensor] | None] = {}  # from before the step
@@ -166,7 +165,6 @@ class Ledger:
         if value.storage() is None or not (is_needed or is_kept):
             value.raw = value.kept = None
             return
-        self.copies += is_needed
         copy = value.tensor().clone()
         self.add(copy, LiveValue(value.nbytes, value.device, False) if value.is_external else value)
         value.raw, value.audit = weakref.ref(copy.untyped_storage()), None

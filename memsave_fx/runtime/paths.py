@@ -42,7 +42,9 @@ class Fork:
     def footprints(self) -> list[Footprint]:
         if not (self.graph and (followed := self.graph.plans[0].footprint)):
             return [NO_FOOTPRINT]
-        return [plan.footprint.beside(followed) for plan in self.graph.choices() if plan.footprint]
+        return [
+            plan.footprint.relative_to(followed) for plan in self.graph.choices() if plan.footprint
+        ]
 
 
 @dataclass(eq=False)

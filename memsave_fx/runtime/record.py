@@ -36,13 +36,14 @@ class Visit:
         """Notes how those of the graph's `results` are laid out, once they come."""
         for node in filter(None, {tensor.grad_fn for tensor in results}):
             if private.sequence_number(node) in self.nodes:
-                node.register_prehook(self._note_given)
+                node.register_prehook(self._note_layouts)
 
     @private.never_compiled
-    def _note_given(self, gradients: Iterable[Tensor | None]) -> None:
-        given = (gradient for gradient in gradients if gradient is not None)
-        if not all(is_plain(gradient) and gradient.is_contiguous() for gradient in given):
-            self.backward = self.backward._replace(is_strided=True)
+    def _note_layouts(self, gradients: Iterable[Tensor | None]) -> None:
+        for grad in gradients:
+            if grad is not None and not (is_plain(grad) and grad.is_contiguous()):
+                size = grad.numel() * grad.element_size()
+                self.backward = self.backward._replace(strided=self.backward.strided + size)
 
 
 class Record:
@@ -98,7 +99,7 @@ class Record:
         levels = []
         later = update or 0
         for visit, own in zip(reversed(self.visits), reversed(made), strict=True):
-            in_code, at_graph, is_strided = visit.backward
-            levels.append(Between(in_code + later + own, at_graph + later, is_strided))
+            in_code, at_graph, strided = visit.backward
+            levels.append(Between(in_code + later + own, at_graph + later, strided))
             later += own
         return levels[::-1]

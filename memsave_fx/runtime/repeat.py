@@ -11,36 +11,49 @@ from dataclasses import dataclass
 
 from torch.autograd.graph import Node
 
-from memsave_fx.compat import private
+from memsave_fx.runtime.obstacles import why_unknown
+from memsave_fx.runtime.staged_tape import StagedTape
 from memsave_fx.runtime.undo import leaves_of
 from memsave_fx.trace import saves
 
-_MOST_TRIES = 3
+_MOST_FAILURES = 3
+_MOST_AHEAD = 1 / 2  # of what forward has left. More is evicted only where replays nest.
 
 
 @dataclass
 class Repeat:
     """What backward has needed of the tape, after one and the same forward pass."""
 
-    room: int = 0  # the bytes to evict ahead of it
-    peak: int | None = None  # of the step, once backward has needed nothing more
-    tries: int = 0
+    evict_ahead: int = 0  # bytes
+    failures: int = 0  # the passes that evicted all the same
+    held: int = 0  # as a pass began that evicted nothing
+    peak: int | None = None  # of that step
 
-    def note(self, evicted: int, held: int, peak: int) -> None:
-        """After a followed pass that began with `held` bytes, and `evicted` so many."""
-        self.tries += 1
-        self.peak = None if evicted else peak
-        if self.tries < _MOST_TRIES and 2 * evicted < held:
-            self.room += evicted
-        elif evicted:  # which its own replays have made, as when checkpoints nest
-            self.room, self.tries = 0, _MOST_TRIES
+    def covers(self, tape: StagedTape) -> bool:
+        """Whether the backward pass that is about to begin is known to fit without the tape."""
+        if self.peak is None or tape.held_for_backward > self.held:
+            return False
+        return tape.limit.asked is None or self.peak <= tape.limit.asked
+
+    def learn(self, tape: StagedTape) -> None:
+        """From a pass that `tape` has followed."""
+        self.held = tape.held_for_backward
+        if not (evicted := tape.evicted - tape.evicted_before_backward):
+            self.peak = tape.limit.peak
+            return
+        self.peak = None
+        self.failures += 1 if evicted < _MOST_AHEAD * self.held else _MOST_FAILURES
+        self.evict_ahead = self.evict_ahead + evicted if self.failures < _MOST_FAILURES else 0
 
 
-def key_of_backward(root: Node | None) -> Hashable | None:
-    """What the forward kernels do not show of it. None if a weight has a hook, which may update
-    that weight in some steps only."""
-    nodes = list(saves.walk([root]))
-    leaves = leaves_of(nodes)
-    if any(map(private.has_leaf_hooks, leaves)):
+def key_of_step(tape: StagedTape, root: Node | None, first: int) -> Hashable | None:
+    """None unless all that backward will run is known. The step began at the node `first`."""
+    budget = tape.limit.budget
+    is_seen = not (tape.has_planned_graphs or tape.ledger.is_audited)
+    if not is_seen or budget.update is not None or budget.is_streamed:
         return None
-    return len(nodes), hash(tuple((leaf.nbytes, leaf.grad is None) for leaf in leaves))
+    nodes = list(saves.walk([root]))
+    if why_unknown(nodes, first, is_captured=False, is_twice=True):
+        return None
+    gradients = tuple((leaf.nbytes, leaf.grad is None) for leaf in leaves_of(nodes))
+    return tape.forward_hash, len(nodes), hash(gradients)

@@ -32,8 +32,8 @@ class StagedTape(EvictingTape):
         self.kernels = 0  # that it has followed, without its replays
         self.held_by_results = 0  # the bytes between the graphs, as the latest one ended
         self.has_planned_graphs = False
-        self.course = 0  # a hash of its forward kernels, with what each found held and took
-        self.held_for_backward = self._evicted_before = self._copies_before = 0
+        self.forward_hash = 0  # of those kernels, with what each found held and took
+        self.held_for_backward = self.evicted_before_backward = 0
 
     def _before_kernel(self, func: Any, tensors: list[Tensor], forecast: Forecast) -> None:
         record = self.record
@@ -41,13 +41,14 @@ class StagedTape(EvictingTape):
         between = self.ledger.between + self._reserved
         need = forecast.need + forecast.workspace_margin
         if self._is_forward:
-            self.course = hash((self.course, id(func), need, self.ledger.held))
+            self.forward_hash = hash((self.forward_hash, id(func), need, self.ledger.held))
             if not record.is_in_graph:
                 record.note_code((func, *[t.requires_grad for t in tensors]), between + need)
         elif (visit := record.note_backward(between, need)) and (footprint := visit.footprint):
             # From here on the ledger sees what the graph makes, but not when it frees what it kept.
             visit.footprint = None
-            self._make_room_for_graph(footprint.backward - footprint.given - footprint.kept)
+            # It has the gradients of the graph's outputs already, and will see any copy of them.
+            self._make_room_for_graph(footprint.backward - footprint.output_grads - footprint.kept)
             self.ledger.add_bytes(-footprint.kept_inside)
 
     def _add_result(self, tensor: Tensor) -> LiveValue:
@@ -143,24 +144,16 @@ class StagedTape(EvictingTape):
                     if not value.is_weight:  # for a further call, which may find it changed
                         self.ledger.audit(value)
 
-    def begin_backward(self, room: int) -> None:
-        """Evicts `room` bytes ahead of it."""
+    def begin_backward(self) -> None:
         self._is_forward = False
         self.limit.end_forward()
-        if room:
-            with private.no_mode(self), modes.no_autocast():
-                self._free(self.limit.target - self.ledger.held + room)
-        self.held_for_backward = self.ledger.held
-        self._evicted_before, self._copies_before = self.evicted, self.ledger.copies
 
-    @property
-    def evicted_in_backward(self) -> int:
-        return self.evicted - self._evicted_before
-
-    @property
-    def has_copied_in_backward(self) -> bool:
-        """Whether backward overwrote a value that a replay could read."""
-        return self.ledger.copies > self._copies_before
+    def evict_ahead(self, nbytes: int) -> None:
+        """Call it between forward and backward."""
+        if nbytes:
+            with modes.no_autocast():
+                self._free(self.limit.target - self.ledger.held + nbytes)
+        self.held_for_backward, self.evicted_before_backward = self.ledger.held, self.evicted
 
     def note_gradients(self, gradients: Iterable[Tensor | None]) -> None:
         """Those that the caller's loss has made."""

@@ -31,13 +31,14 @@ class StepState:
         self.paths = Paths()
         self.forecasts = LRU[Forecasts](4)  # by the settings of torch
         self.learned = LRU[Learned](256)  # by the sizes of the arguments
-        self.repeats = LRU[Repeat](64)  # by the course of a followed forward pass
+        self.repeats = LRU[Repeat](64)  # by what a followed forward pass has done
         self.payoffs = LRU[Payoff](64)  # with no budget, by the magnitude of the arguments
         self.summary = Summary()
         self.resident = ResidentCeiling()
         self.measures_next = False  # whether the latest step was on a path with no measured peak
         self.enables_gradients = False  # whether its code has switched them on by itself
         self.loss_frame: object = None  # a module of whose results only the loss will be read
+        self.has_plain_backward = False  # whether each step ends in our own `loss.backward()`
         self.has_many_calls = False  # whether a step has called it twice
         self.is_retained = False  # whether a backward pass has retained the graph
         self.is_higher_order = False  # whether a step has taken gradients of gradients

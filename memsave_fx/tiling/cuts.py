@@ -28,9 +28,11 @@ def cut(loop: Loop, window: range, share: float) -> list[range]:
             lives.append((value.op.position + 1 - start, end - start, value.nbytes))
             saves[value.op.position - start] += value.nbytes * value.is_saved
     crossing, saved = totals(lives, count), [0, *accumulate(saves)]  # just before each node
+    # A node without a kernel may only unpack the result of the one before it.
+    places = sorted({op.position - start for op in loop.body} - {0})
 
     def narrowest(middle: float, reach: float) -> int | None:
-        near = (at for at in range(1, count) if abs(saved[at] - middle) < reach)
+        near = (at for at in places if abs(saved[at] - middle) < reach)
         return min(near, key=lambda at: (crossing[at], abs(saved[at] - middle)), default=None)
 
     def held(cuts: list[int]) -> float:

@@ -135,7 +135,9 @@ class _Growth:
         loop = self._finished()
         if not is_stretch or _passed_on(loop) < BIG * seed.nbytes:
             return loop
-        self.body = grown  # whose small ops at the end may be a recurrence over a large tensor
+        # Small ops at the end may be a recurrence, which reads a large tensor one step at a time.
+        # Without them that tensor would come out whole.
+        self.body = grown
         self._prune(0, keeps_loss=False)
         longer = self._finished()
         return longer if 2 * _passed_on(longer) < _passed_on(loop) else loop

@@ -85,6 +85,10 @@ def _size(ops: Iterable[Op]) -> int:
     return sum(1 + len(op.inputs) for op in ops)
 
 
+def _positions(loop: Loop) -> set[int]:
+    return {op.position for op in loop.body}
+
+
 def _is_small(op: Op, big: float) -> bool:
     """Whether it may as well run whole. A mask that is drawn is packed into bits."""
     return op.kernel.is_random or all(value.numel < big for value in op.inputs + op.results)
@@ -228,28 +232,33 @@ class _Search:
             if seed.op and seed.op not in tried and seed.op.position in self._free:
                 for window, loop, pays in grow(seed):
                     tried.update(op for op in loop.body if not op.kernel.is_heavy)
-                    parts = self._parts(window, loop) if pays else ()
-                    if [
-                        w
-                        for w, own in parts
-                        if self.claim(w, own, {op.position for op in own.body})
-                    ]:
+                    if pays and self._claim_in_parts(window, loop):
                         self._work = self._patience
                         break
 
-    def _parts(self, window: range, loop: Loop) -> list[tuple[range, Loop]]:
-        """A stretch is cut where little crosses, provided that each part has a loop."""
+    def _claim_in_parts(self, window: range, loop: Loop) -> bool:
+        """A stretch is cut where little crosses, provided that each part can be a region."""
         share = max(1 / self.count, loop.share(0)) if self.count else 1
-        found = []
-        for part in cut(loop, window, share) if self.count else ():
-            ops = [op for position in part for op in self._free[position]]
-            size = largest_size(ops) // self.count
-            own = part != window and find_loop(ops, part[-1], size, is_stretch=True)
-            if not own or own.share(size) > 2 * share:
-                break
-            found.append((part, own))
-        is_whole = found and found[-1][0].stop == window.stop
-        return found if is_whole else [(window, loop)]
+        windows = cut(loop, window, share) if self.count else []
+        loops = [self._loop_of_part(part, share) for part in windows] if len(windows) > 1 else []
+        if not loops or not all(loops):
+            return self.claim(window, loop, _positions(loop))
+        for part, own in zip(windows, filter(None, loops), strict=True):
+            self.claim(part, own, _positions(own))
+        return True
+
+    def _loop_of_part(self, part: range, share: float) -> Loop | None:
+        ops = [op for position in part for op in self._free[position]]
+        if any(op.writes_before(part.start) for op in ops):
+            return None
+        size = largest_size(ops) // self.count
+        loop = find_loop(ops, part[-1], size, is_stretch=True)
+        is_fine = loop and loop.share(size) <= 2 * share
+        return (
+            loop
+            if loop and is_fine and not self._survey.is_changed_later(part, _positions(loop))
+            else None
+        )
 
     def cheap(self, seed: Operand) -> Iterator[tuple[range, Loop, bool]]:
         def is_light(op: Op) -> bool:

@@ -57,7 +57,7 @@ def is_known_code(node: fx.Node) -> bool:
 
 
 class OnlyKernels(nn.Module):
-    """A module of ours that has no state, and runs only nodes that were found to have no hazard."""
+    """A module of ours that does nothing but run nodes in which no hazard was found."""
 
 
 @contextlib.contextmanager

@@ -196,7 +196,7 @@ class Recorder(private.QuickMode):
                 self.step.forward_end = self.step.now
                 roots = [root for root in roots if not root.dim()]  # as whoever has a loss holds it
                 if loss is not None:
-                    loss.grad_fn.register_hook(self._note_given)  # type: ignore[union-attr]
+                    loss.grad_fn.register_hook(self._note_output_grads)  # type: ignore[union-attr]
                     with self.in_place.watching(loss, self):
                         leaves = backward_from(loss, self.update)
         except BudgetError:
@@ -209,8 +209,8 @@ class Recorder(private.QuickMode):
         return self.step
 
     @private.never_compiled
-    def _note_given(self, gradients: Any, _: object) -> None:
-        self.step.given = list(map(self.storage_of, gradients))
+    def _note_output_grads(self, gradients: Any, _: object) -> None:
+        self.step.output_grads = list(map(self.storage_of, gradients))
 
     def close(self) -> None:
         """Stops following the storages, which then count as never freed."""

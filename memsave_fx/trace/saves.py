@@ -20,9 +20,9 @@ def walk(roots: Iterable[Any], mark: object = None) -> Iterator[Any]:
             # Torch frees the nodes that Python has seen by recursion, so a deep graph would
             # overflow the stack. Python frees a chain of its own containers in pieces.
             metadata[_EDGES] = edges
-            if mark in metadata:
-                continue
             if mark is not None:
+                if mark in metadata:
+                    continue
                 metadata[mark] = None
         yield node
         pending += (edge for edge, _ in edges)

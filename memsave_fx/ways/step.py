@@ -52,6 +52,7 @@ class Step:
         self.options = options
         self.optimizer = update[0] if update else None
         self.state = StepState(options, sees_loss=True)
+        self.state.has_plain_backward = backward is None
         self._backward = backward
         self._update = update
         self.fitter = fitter = Fitter(self.state, (function, backward))

@@ -12,10 +12,11 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import memsave_fx
-from memsave_fx.machine import obstacles, weights
-from memsave_fx.machine.obstacles import Readers
+from memsave_fx.machine import weights
 from memsave_fx.machine.order import Gradients, Order
+from memsave_fx.machine.readers import Readers
 from memsave_fx.meter import peak_bytes
+from memsave_fx.runtime import obstacles
 from tests.helpers import Net, assert_same
 from tests.steps import mlp
 
@@ -277,8 +278,8 @@ def test_a_loss_that_runs_its_own_backward_passes_is_updated_once():
 
 
 def test_a_gradient_for_an_updated_weight_raises(monkeypatch):
-    monkeypatch.setattr(obstacles, "why_not_early", lambda *_: None)
-    monkeypatch.setattr(obstacles.Readers, "is_alone", lambda *_: True)
+    monkeypatch.setattr(obstacles, "why_unknown", lambda *_: None)
+    monkeypatch.setattr(Readers, "is_alone", lambda *_: True)
     model = nn.Linear(WIDTH, WIDTH, bias=False)
     optimizer = optim.SGD(model.parameters())
     train = memsave_fx.step(in_pieces(model), optimizer=optimizer, budget="min")

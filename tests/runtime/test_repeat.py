@@ -33,7 +33,9 @@ def test_backward_is_no_longer_followed(build, share, monkeypatch, remade):
 
 
 def test_nested_replays_stay_followed(followed):
-    lean = check(*chain(48), 0.2, steps=6)
+    model, loss = chain(48)
+    lean = check(model, loss, 0.2, steps=6)
+    model.zero_grad()
     followed.clear()
     lean()
     assert TANH_BACKWARD in followed
@@ -73,22 +75,81 @@ def test_a_step_that_makes_gradients_does_not_repeat_one_that_added_to_them(foll
     assert TANH_BACKWARD in followed
 
 
-def test_a_hook_that_begins_to_update_weights_late():
-    def train(model, step):
+class Calling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, action):
+        ctx.action = action
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.action()
+        return grad, None
+
+
+def passing(hook):
+    return lambda h, weight, action: (hook(h, weight, action), h)[1]
+
+
+USERS_CODE = {
+    "tensor": passing(lambda h, _, action: h.register_hook(lambda _: action())),
+    "node": passing(lambda h, _, action: h.grad_fn.register_prehook(lambda _: action())),
+    "weight": passing(
+        lambda _, w, action: w.register_post_accumulate_grad_hook(lambda _: action())
+    ),
+    "function": lambda h, _, action: Calling.apply(h, action),
+}
+
+
+@pytest.mark.parametrize("kind", USERS_CODE)
+def test_code_in_backward_that_begins_to_write_late(kind):
+    def train(model, make_step):
         calls = []
 
-        def update(_):
+        def action():
             if len(calls) > 6:
                 with torch.no_grad():
                     model[0].bias.add_(1)  # which only a replay reads again
 
-        model[-2].weight.register_post_accumulate_grad_hook(update)
-        return [calls.append(1) or outcome(model, step)[1] for _ in range(8)]
+        @uncaptured
+        def loss(model):
+            calls.append(1)
+            return USERS_CODE[kind](model(x), model[-2].weight, action).square().mean()
 
-    model, loss = chain()
-    eager = copy.deepcopy(model)
-    lean = memsave_fx.step(lambda: loss(model), budget="60%")
-    assert_same(train(model, lean), train(eager, eagerly(eager, loss)))
+        step = make_step(model, loss)
+        return [outcome(model, step)[1] for _ in range(8)]
+
+    def lean(model, loss):
+        return memsave_fx.step(lambda: loss(model), budget=12 * x.nbytes)
+
+    model, x = mlp(16), torch.randn(1024, 64)
+    assert_same(train(copy.deepcopy(model), lean), train(model, eagerly))
+
+
+@pytest.mark.parametrize("retains", ["graph", "grads"])
+def test_a_step_that_begins_to_retain_late_holds_its_budget(retains):
+    model, x, calls, kept = mlp(24), torch.randn(1024, 64), [], []
+
+    @uncaptured
+    def loss():
+        calls.append(1)
+        kept[:] = [h := model[:2](x)]
+        for layer in model[2:]:
+            h = layer(h)
+            if len(kept) < 5 and isinstance(layer, nn.Tanh) and layer in model[-8:]:
+                kept.append(h)
+        for h in kept if retains == "grads" and len(calls) > 6 else ():
+            h.retain_grad()
+        return kept[-1].square().mean()
+
+    def backward(loss):
+        loss.backward(retain_graph=len(calls) > 6)
+
+    budget = 20 * x.nbytes
+    lean = memsave_fx.step(loss, budget=budget, backward=backward if retains == "graph" else None)
+    for _ in range(8):
+        kept.clear()
+        assert outcome(model, lean)[0] <= budget
 
 
 def test_python_numbers_are_not_taken_for_unseen_tensors():

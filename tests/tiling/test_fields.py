@@ -9,8 +9,9 @@ from torch import nn
 
 import memsave_fx
 from memsave_fx.passes.respell.picks import pick
+from memsave_fx.tiling.search import Tiler
 from tests.helpers import Net
-from tests.steps import eagerly, outcome
+from tests.steps import eagerly, mlp, outcome
 from tests.tiling.test_tile import assert_near, check, double, share
 
 
@@ -298,3 +299,32 @@ def test_a_long_stretch_is_cut_where_little_crosses(loops):
     model, x = nn.Sequential(*(Recurrence() for _ in range(4))).double(), double(16, 16, 8)
     check_step(model, lambda model: model(x).square().mean(), 0.1, steps=1, budget=True)
     assert len(set(loops)) == len(model)
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [
+        lambda h: torch.cat(torch.var_mean(h.view(-1, 4, 64), -1), -1),
+        lambda h: torch.var_mean(h.view(-1, 8, 32), -1)[1],
+        lambda h: h.view(-1, 8, 32).mean(-1).relu_().mul(2).add_(1),
+    ],
+    ids=["tuple", "half a tuple", "in place"],
+)
+def test_parts_share_no_node(narrow, loops, monkeypatch):
+    def body(self, x):
+        for block in self.blocks:
+            x = narrow(block(x))
+        return x
+
+    def offer(tiler, _):
+        found = original(tiler, 4)  # the first level of stretches
+        names = [name for region in found for name in region.nodes]
+        assert len(names) == len(set(names))
+        return found
+
+    original = Tiler.offer
+    monkeypatch.setattr(Tiler, "offer", offer)
+    blocks = (nn.Sequential(nn.Linear(8, 256), mlp(3, 256)) for _ in range(4))
+    model, x = Net(body, blocks=nn.ModuleList(blocks)).double(), double(2048, 8)
+    check_step(model, lambda model: model(x).square().mean(), 0.25, steps=1, budget=True)
+    assert len(set(loops)) > 1

@@ -120,7 +120,7 @@ def test_a_step_that_the_tape_follows_is_predicted_out_of_place(monkeypatch):
     uncaptured = torch.compiler.disable(lambda: x.max(0)[0])
     step = memsave_fx.step(lambda: uncaptured().sum(), budget=10 * MATRIX)
     monkeypatch.setattr(Follower, "_fork_at", lambda *_: None)  # no path is ever known
-    monkeypatch.setattr(Follower, "_repeat_at", lambda *_: None)
+    monkeypatch.setattr(Follower, "_repeats", lambda *_: False)
     assert memsave_fx.explain(step).peak >= 2 * MATRIX
 
 
