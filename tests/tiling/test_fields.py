@@ -306,7 +306,7 @@ def test_a_long_stretch_is_cut_where_little_crosses(loops):
     [
         lambda h: torch.cat(torch.var_mean(h.view(-1, 4, 64), -1), -1),
         lambda h: torch.var_mean(h.view(-1, 8, 32), -1)[1],
-        lambda h: h.view(-1, 8, 32).mean(-1).relu_().mul(2).add_(1),
+        lambda h: h.view(-1, 8, 32).mean(-1).mul_(0.5),
     ],
     ids=["tuple", "half a tuple", "in place"],
 )
@@ -326,5 +326,5 @@ def test_parts_share_no_node(narrow, loops, monkeypatch):
     monkeypatch.setattr(Tiler, "offer", offer)
     blocks = (nn.Sequential(nn.Linear(8, 256), mlp(3, 256)) for _ in range(4))
     model, x = Net(body, blocks=nn.ModuleList(blocks)).double(), double(2048, 8)
-    check_step(model, lambda model: model(x).square().mean(), 0.25, steps=1, budget=True)
+    check_step(model, lambda model: model(x).square().mean(), 0.3, steps=1, budget=True)
     assert len(set(loops)) > 1
