@@ -28,8 +28,8 @@ def cut(loop: Loop, window: range, share: float) -> list[range]:
             lives.append((value.op.position + 1 - start, end - start, value.nbytes))
             saves[value.op.position - start] += value.nbytes * value.is_saved
     crossing, saved = totals(lives, count), [0, *accumulate(saves)]  # just before each node
-    # A node without a kernel may only unpack the result of the one before it.
-    places = sorted({op.position - start for op in loop.body} - {0})
+    # A node that has no kernel, or that works in place, belongs with the one before it.
+    places = sorted({op.position - start for op in loop.body if not op.overwrites} - {0})
 
     def narrowest(middle: float, reach: float) -> int | None:
         near = (at for at in places if abs(saved[at] - middle) < reach)
