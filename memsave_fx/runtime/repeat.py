@@ -55,5 +55,5 @@ def key_of_step(tape: StagedTape, root: Node | None, first: int) -> Hashable | N
     nodes = list(saves.walk([root]))
     if why_unknown(nodes, first, is_captured=False, is_twice=True):
         return None
-    gradients = tuple((leaf.nbytes, leaf.grad is None) for leaf in leaves_of(nodes))
+    gradients = tuple((leaf.shape, leaf.dtype, leaf.grad is None) for leaf in leaves_of(nodes))
     return tape.forward_hash, len(nodes), hash(gradients)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import memsave_fx
+from memsave_fx.runtime.follower import Follower
 from tests.helpers import assert_same
 from tests.steps import check, eagerly, mlp, outcome, penalty, physics
 
@@ -163,3 +164,14 @@ def test_python_numbers_are_not_taken_for_unseen_tensors():
         return h.sum()
 
     check(nn.Linear(8, 8), loss, 1, steps=1, budget=2**20)  # whose warning would be an error
+
+
+def test_a_sparse_leaf(monkeypatch):
+    model, x = mlp(2), torch.randn(64, 64)
+    edges = torch.eye(64).to_sparse().requires_grad_()
+    loss = uncaptured(lambda model: torch.sparse.mm(edges, model(x)).square().mean())
+    lean = memsave_fx.step(lambda: loss(model), budget=2**20)
+    expected = outcome(model, eagerly(model, loss))[1]
+    monkeypatch.setattr(Follower, "_fork_at", lambda *_: None)  # so that every step is followed
+    for _ in range(4):
+        assert_same(outcome(model, lean)[1], expected)
