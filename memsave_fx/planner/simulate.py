@@ -129,6 +129,7 @@ def _measure(
         is_own = storage and not storage.is_external and storage not in seen
         outputs.append(storage if is_own else None)
         seen.add(storage)
+    backward = max(levels[turn:])
     footprint = Footprint(
         peak=max(timeline),
         own_peak=max(map(add, fixed, planned)),
@@ -136,8 +137,8 @@ def _measure(
         time=0,
         forward=max(levels[: turn + 1]),
         kept=levels[turn],
-        backward=max(levels[turn:]),
-        output_grads=max(levels[turn:]) - max(map(sub, levels[turn:], grads[turn:])),
+        backward=backward,
+        output_grads=backward - max(map(sub, levels[turn:], grads[turn:])),
         outputs=tuple(s.nbytes if s else 0 for s in outputs),
         saved_outputs=sum(s.nbytes for s in outputs if s and s.freed >= problem.turn),
         saved_inputs=problem.saved_inputs,

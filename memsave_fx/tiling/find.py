@@ -130,10 +130,13 @@ class _Growth:
         self.body[seed.op] = flow
         self._push()
         self._pull(0 if is_stretch else BIG * seed.numel)
+        if not is_stretch:
+            self._prune(BIG * seed.numel, keeps_loss=True)
+            return self._finished()
         grown = dict(self.body)
-        self._prune(BIG * seed.numel, keeps_loss=not is_stretch)
+        self._prune(BIG * seed.numel, keeps_loss=False)
         loop = self._finished()
-        if not is_stretch or _passed_on(loop) < BIG * seed.nbytes:
+        if _passed_on(loop) < BIG * seed.nbytes:
             return loop
         # Small ops at the end may be a recurrence, which reads a large tensor one step at a time.
         # Without them that tensor would come out whole.

@@ -238,8 +238,10 @@ class _Search:
 
     def _claim_in_parts(self, window: range, loop: Loop) -> bool:
         """A stretch is cut where little crosses, provided that each part can be a region."""
-        share = max(1 / self.count, loop.share(0)) if self.count else 1
-        windows = cut(loop, window, share) if self.count else []
+        if not self.count:
+            return self.claim(window, loop, _positions(loop))
+        share = max(1 / self.count, loop.share(0))
+        windows = cut(loop, window, share)
         loops = [self._loop_of_part(part, share) for part in windows] if len(windows) > 1 else []
         if not loops or not all(loops):
             return self.claim(window, loop, _positions(loop))

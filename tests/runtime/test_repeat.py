@@ -9,23 +9,17 @@ from torch import nn
 import memsave_fx
 from memsave_fx.runtime.follower import Follower
 from tests.helpers import assert_same
+from tests.runtime.test_evicting import chain, uncaptured
 from tests.steps import check, eagerly, mlp, outcome, penalty, physics
 
-uncaptured = torch.compiler.disable
 TANH_BACKWARD = "aten.tanh_backward.default"
-
-
-def chain(depth=16):
-    x = torch.randn(1024, 64)
-    return mlp(depth), uncaptured(lambda model: model(x).square().mean())
 
 
 @pytest.mark.parametrize(("build", "share"), [(physics, 1.2), (penalty, 0.8), (chain, 0.7)])
 def test_backward_is_no_longer_followed(build, share, monkeypatch, remade):
-    passes, follow = [], memsave_fx.runtime.follower.Follower.follow_backward
+    passes, follow = [], Follower.follow_backward
     monkeypatch.setattr(
-        "memsave_fx.runtime.follower.Follower.follow_backward",
-        lambda *args: passes.append(1) or follow(*args),
+        Follower, "follow_backward", lambda *args: passes.append(1) or follow(*args)
     )
     lean = check(*build(), share, steps=7, skip="tile")
     assert 1 < len(passes) < 6
